@@ -1,0 +1,1 @@
+"""A small GPT language model, written as for DDP. Run it with `make demo`."""
