@@ -1,0 +1,29 @@
+# Each target sets up its own virtual environment. ARGS is passed on, as in: make demo ARGS="--data.path book.txt"
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed-cli
+	$(BIN)/python -m examples.train fit --config configs/demo.yaml $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# pip and not python marks a finished environment: a failed `venv` leaves python behind.
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra. dev includes cli.
+$(VENV)/.installed-cli $(VENV)/.installed-dev: $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install -c constraints.txt -e ".[$*]"
+	touch $(VENV)/.installed-cli $@
