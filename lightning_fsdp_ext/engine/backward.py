@@ -1,0 +1,206 @@
+"""Follows a backward pass: collects gradients, starts each reduce as early as it can, and publishes `.grad`.
+
+Autograd delivers every gradient, however the weight was used, to the parameter's accumulation node. A hook there takes
+it. So tensor hooks see this rank's whole gradient, and `torch.autograd.grad` reduces nothing.
+"""
+
+import weakref
+import zlib
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Variable
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import RemovableHandle
+
+from .flat import Flat, ShardedFlat, Slot, Unit
+from .residency import Residency
+from .settings import Settings
+from .world import World, in_backward
+
+_EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
+
+
+class Backward:
+    """No state here is thread-local, since CUDA runs backward on another thread."""
+
+    def __init__(self, flats: list[Flat], units: list[Unit], world: World, settings: Settings) -> None:
+        self.flats = flats
+        self.residency = Residency(units, world.schedule, settings)
+        self.sync = True  # False for the micro-batches before an accumulation window's last
+        self._world = world
+        self._local = settings.accumulate_locally
+        self._unit_of: dict[Flat, Unit] = {flat: unit for unit in units for flat in unit.flats}
+        self._callback: Callable[[], object] = lambda: None  # alive for as long as the outermost backward is
+        self._open = False
+        self._awaited: dict[Flat, set[Slot]] = {}
+        self._last: Flat | None = None
+        self._previous_reduces: dict[Unit | None, Callable[[], None]] = {}
+        self._handles: list[RemovableHandle] = []
+        for number, flat in enumerate(flats):
+            for index, slot in enumerate(flat.slots):
+                self._listen(flat, slot, partial(_on_gradient, weakref.ref(self), number, index))
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a backward that accumulates gradients is running."""
+        return self._open and self._callback() is not None
+
+    def detach(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def need(self, unit: Unit) -> None:
+        backward = in_backward()
+        if backward:
+            self._begin()
+        self.residency.need(unit, backward, self._context(backward))
+
+    def open(self) -> None:
+        """Meet the other ranks before the first gradient is taken."""
+        self._begin()
+        if self._open:
+            return
+        sharded = [flat for flat in self.flats if isinstance(flat, ShardedFlat)]
+        cleared = _digest(slot.param.grad is None for flat in sharded for slot in flat.slots)
+        meeting = self._world.schedule.meet("the start of backward", cleared, remedy=_EQUAL_COUNTS)
+        if meeting.least != meeting.greatest:
+            raise RuntimeError("Some ranks cleared gradients that others kept. Call zero_grad() alike on all ranks.")
+        self._open, self._last = True, None
+        self._awaited.clear()
+        for flat in self.flats:
+            flat.open()
+            if any(slot.param.requires_grad for slot in flat.slots):
+                flat.unreduced = flat.unaveraged = True
+
+    def add(self, flat: ShardedFlat, slots: list[Slot], grads: list[Tensor]) -> None:
+        self._turn_to(flat)
+        flat.add(slots, grads)
+
+    def arrived(self, flat: Flat, slot: Slot, grad: Tensor | None) -> None:
+        """Autograd has no more for this parameter in the current graph."""
+        if flat is not self._last or not self.is_open:
+            self._turn_to(flat)
+        if not isinstance(flat, ShardedFlat):
+            flat.holding = True
+        elif grad is not None and slot.param.requires_grad:
+            flat.add([slot], [grad])
+        awaited = self._awaited[flat]
+        awaited.discard(slot)
+        if not awaited:
+            self._complete(flat)
+
+    def _listen(self, flat: Flat, slot: Slot, hook: Callable[..., Any]) -> None:
+        param = slot.param
+        if not (param.is_floating_point() or param.is_complex()):
+            return
+        trainable = param.requires_grad
+        slot.node = get_gradient_edge(param.requires_grad_()).node  # a frozen parameter may be thawed later
+        param.requires_grad_(trainable)
+        # A sharded parameter's gradient is taken before autograd stores it, and a replicated one's is noted after.
+        register = slot.node.register_prehook if isinstance(flat, ShardedFlat) else slot.node.register_hook
+        self._handles.append(register(hook))
+
+    def _context(self, backward: bool) -> Hashable:
+        return (self.sync,) if backward else torch.is_grad_enabled()
+
+    def _begin(self) -> None:
+        """Arrange for the end of the outermost backward. After an exception autograd drops the callback unused."""
+        if self._callback() is None:
+            callback = partial(self._end)
+            self._callback, self._open = weakref.ref(callback), False
+            Variable._execution_engine.queue_callback(callback)
+
+    def _turn_to(self, flat: Flat) -> None:
+        self.open()
+        # Unused parameters never arrive. Once backward moves on, their flat does not wait for them.
+        for other, awaited in list(self._awaited.items()):
+            elsewhere = other is not flat and self._unit_of.get(other, other) is not self._unit_of.get(flat)
+            if elsewhere and isinstance(other, ShardedFlat) and not any(map(will_accumulate, awaited)):
+                self._complete(other)
+        if flat not in self._awaited:
+            self._awaited[flat] = {slot for slot in flat.slots if slot.param.requires_grad}
+        self._last = flat
+
+    def _complete(self, flat: Flat) -> None:
+        del self._awaited[flat]
+        self._last = None
+        unit = self._unit_of.get(flat)
+        if unit and not any(other in self._awaited for other in unit.flats):
+            self.residency.after_gradients(unit, self._context(True))
+        self._reduce(flat)
+
+    def _reduces(self, flat: Flat) -> bool:
+        """Replicated gradients wait for the window's end, as under DDP: reducing them sooner frees nothing."""
+        return self.sync or (isinstance(flat, ShardedFlat) and not self._local)
+
+    def _reduce(self, flat: Flat) -> None:
+        if not (flat.holding and self._reduces(flat)):
+            return
+        self._world.schedule.ask(flat.reduce_request, backward=True, context=self._context(True))
+        if isinstance(flat, ShardedFlat):
+            # Wait for each reduce one unit later, when it has had that unit's backward to overlap with.
+            unit = self._unit_of[flat]
+            for earlier in [other for other in self._previous_reduces if other is not unit]:
+                self._previous_reduces.pop(earlier)()
+            self._previous_reduces[unit] = partial(flat.mesh.shards.wait, flat.reduce_ticket)
+
+    def _end(self) -> None:
+        try:
+            self.residency.release_all()
+            if self._open:
+                self._close()
+        finally:
+            self._callback, self._open = lambda: None, False
+
+    def _close(self) -> None:
+        flats = [flat for flat in self.flats if flat.unreduced or flat.unaveraged or flat.holding]
+        for flat in reversed(flats):
+            self._reduce(flat)
+        present = [flag for flat in self.flats for flag in flat.present()]
+        meeting = self._world.schedule.meet("the end of backward", _digest(present), remedy=_EQUAL_COUNTS)
+        anywhere = iter(present if meeting.least == meeting.greatest else self._world.messenger.maximum(present))
+        self.flats[0].finish()
+        for flat in self.flats:
+            flat.publish([next(anywhere) for _ in flat.slots])
+            flat.unreduced &= not self._reduces(flat)
+            if flat.unaveraged and self.sync:
+                flat.average()
+            flat.unaveraged &= not self.sync and flat.mesh.replicas is not None
+        self.flats[0].finish()
+        self._open = False
+        for flat in flats:
+            if isinstance(flat, ShardedFlat):
+                _run_accumulation_hooks(flat)
+
+
+def will_accumulate(slot: Slot) -> bool:
+    """Whether the running backward is going to deliver this parameter's gradient to `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(slot.node)  # type: ignore[arg-type]
+    except RuntimeError:  # torch.autograd.grad asks for this very parameter
+        return False
+
+
+def _on_gradient(owner: "weakref.ref[Backward]", number: int, index: int, *grads: Any) -> tuple[None] | None:
+    backward = owner()
+    if backward is None:
+        return None
+    flat = backward.flats[number]
+    backward.arrived(flat, flat.slots[index], grads[-1][0])
+    return (None,) if len(grads) == 1 else None  # only the hook before accumulation has a single argument
+
+
+def _run_accumulation_hooks(flat: ShardedFlat) -> None:
+    for slot in flat.slots:
+        hooks = slot.param._post_accumulate_grad_hooks
+        if hooks and slot.param.grad is not None:
+            for hook in list(hooks.values()):
+                hook(slot.param)
+
+
+def _digest(flags: Iterable[bool]) -> int:
+    return zlib.crc32(bytes(flags))

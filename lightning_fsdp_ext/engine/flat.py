@@ -1,0 +1,312 @@
+"""Flat buffers and units: gather, release, reduce. A flat buffer is storage only, and users never see it."""
+
+import bisect
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .layout import Cut, Layout
+from .store import Home, Store
+from .tensor import ShardedTensor, exchange, piece_of, whole, wrap
+from .world import Mesh
+
+
+class Dtypes(NamedTuple):
+    master: torch.dtype
+    compute: torch.dtype
+    reduce: torch.dtype
+    gradient: torch.dtype
+
+
+class Slot:
+    """One parameter's place in a flat buffer."""
+
+    def __init__(self, name: str, param: Tensor, cut: Cut) -> None:
+        self.name = name
+        self.param = param
+        self.cut = cut
+        self.geometry = param.shape, torch.empty(param.shape, device="meta").stride(), cut.offset
+        self.node: torch.autograd.graph.Node | None = None  # where autograd delivers the gradient
+
+
+class Flat:
+    """Parameters whose gradients are reduced in one collective. Subclasses differ in where the result lives."""
+
+    def __init__(self, name: str, params: dict[str, Tensor], dtypes: Dtypes, mesh: Mesh, ranks: int) -> None:
+        self.dtypes = dtypes
+        self.mesh = mesh
+        self.layout = Layout((param.numel() for param in params.values()), ranks)
+        self.slots = [Slot(*item, cut) for item, cut in zip(params.items(), self.layout.cuts, strict=True)]
+        self.holding = False  # this rank has gradients that no reduce has taken yet
+        self.unreduced = False  # some rank may have; all ranks agree on this and on the next
+        self.unaveraged = False  # replicas may differ
+        offer = mesh.world.schedule.offer
+        self.reduce_request = offer(self._reduce, f"the reduce of {name}")
+        self._settle_request = offer(self._settle, f"the reduce of {name}'s accumulated gradients")
+
+    def settle(self) -> None:
+        """Make the gradients so far readable, in the middle of an accumulation window."""
+        if self.unreduced or self.unaveraged:
+            self.mesh.world.schedule.ask(self._settle_request)
+
+    def open(self) -> None:
+        """Take up the gradients as the user left them. All ranks are here."""
+
+    def present(self) -> list[bool]:
+        """Which parameters have a gradient on this rank."""
+        return [slot.param.grad is not None for slot in self.slots]
+
+    def publish(self, present: Sequence[int]) -> None:
+        """Give a `.grad` to the parameters that have a gradient on any rank."""
+        raise NotImplementedError
+
+    def average(self) -> None:
+        """Launch the average over replicas, if reducing did not include it."""
+
+    def _reduce(self, wanted: bool) -> None:
+        raise NotImplementedError
+
+    def _settle(self, wanted: bool) -> None:
+        if self.unreduced:
+            self._reduce(wanted)
+            self.finish()
+            self.publish([False] * len(self.slots))
+        self.average()
+        self.finish()
+        self.unreduced = self.unaveraged = False
+
+    def finish(self) -> None:
+        """Wait for the collectives that write gradients."""
+        for transport in (self.mesh.shards, self.mesh.replicas, self.mesh.everyone):
+            if transport:
+                transport.wait()
+
+
+class ReplicatedFlat(Flat):
+    """Ordinary parameters, whole on every rank. Autograd accumulates their gradients, and a reduce averages a copy."""
+
+    def __init__(self, name: str, params: dict[str, Tensor], dtypes: Dtypes, mesh: Mesh) -> None:
+        super().__init__(name, params, dtypes, mesh, ranks=1)
+        self._mean: Tensor | None = None
+        self._ticket = 0
+
+    def open(self) -> None:
+        self._drop_mean()
+
+    def publish(self, present: Sequence[int]) -> None:
+        for slot, anywhere in zip(self.slots, present, strict=True):
+            if anywhere and slot.param.grad is None:
+                slot.param.grad = torch.zeros_like(slot.param)
+            if self._mean is not None and slot.param.grad is not None:
+                slot.param.grad.detach().copy_(self._mean.as_strided(*slot.geometry))
+        self._drop_mean()
+
+    def _reduce(self, wanted: bool) -> None:
+        self._drop_mean()  # the new copy includes all that the last one did
+        self._mean = mean = self.mesh.pool.take(self.layout.size, self.dtypes.reduce).zero_()
+        for slot in self.slots:
+            if slot.param.grad is not None:
+                mean.as_strided(*slot.geometry).copy_(_dense(slot, slot.param.grad))
+        self._ticket = self.mesh.everyone.average(mean)
+        self.holding = False
+
+    def _drop_mean(self) -> None:
+        if self._mean is not None:
+            self.mesh.everyone.wait(self._ticket)
+            self.mesh.pool.give(self._mean)
+            self._mean = None
+
+
+class ShardedFlat(Flat):
+    """Parameters of which this rank keeps an equal slice, and the same slice of their gradients."""
+
+    def __init__(self, name: str, params: dict[str, Tensor], dtypes: Dtypes, mesh: Mesh) -> None:
+        """Takes the parameters over: they become sharded tensors that start from rank zero's values."""
+        super().__init__(name, params, dtypes, mesh, mesh.shards.size)
+        self.gather_request = mesh.world.schedule.offer(self._gather, f"the gather of {name}")
+        self.shard = torch.zeros(self.layout.shard_size, dtype=dtypes.master, device=mesh.device)
+        self.buffer: Tensor | None = None  # the whole weights, while they are gathered
+        self.gather_ticket = self.reduce_ticket = 0
+        self._offsets = [slot.cut.offset for slot in self.slots]
+        *gaps, self._tail = self.layout.gaps()
+        self._padding = torch.tensor([index for gap in gaps for index in gap], dtype=torch.int64, device=mesh.device)
+        self._gradient_shard: Tensor | None = None
+        self._blank = True  # the gradient shard holds nothing worth keeping
+        self._held: Tensor | None = None  # this rank's whole gradients, until they are reduced
+        self._filled: set[Slot] = set()  # the parts of `_held` that hold something
+        self._touched: set[Slot] = set()
+        weights = {slot: self._take_over(slot) for slot in self.slots}
+        self._gradients = {slot: _Gradient(slot, dtypes.gradient, mesh) for slot in self.slots}
+        self.homes = {slot: (weights[slot], self._gradients[slot].home) for slot in self.slots}
+
+    def slot_at(self, offset: int) -> Slot:
+        return self.slots[bisect.bisect(self._offsets, offset) - 1]
+
+    def release(self) -> None:
+        if self.buffer is not None:
+            self.mesh.shards.wait(self.gather_ticket)
+            self.mesh.pool.give(self.buffer)
+            self.buffer = None
+
+    def differs_from_shard(self, slot: Slot) -> bool:
+        """Whether this rank's piece of a gathered weight was overwritten. It waits for the device."""
+        assert self.buffer is not None
+        place = slot.cut.place(self.mesh.shards.rank)
+        gathered = self.buffer[slot.cut.offset :][slot.cut.span(self.mesh.shards.rank)]
+        return not torch.equal(gathered.view(torch.uint8), self.shard[place].to(gathered.dtype).view(torch.uint8))
+
+    def add(self, slots: list[Slot], grads: list[Tensor]) -> None:
+        """Add this rank's whole gradients to what it holds."""
+        if self._held is None:
+            self._held = self.mesh.pool.take(self.layout.size, self.dtypes.reduce)
+        held, filled = self._held.data, self._filled
+        for slot, grad in zip(slots, grads, strict=True):
+            view = held.as_strided(*slot.geometry)
+            (view.add_ if slot in filled else view.copy_)(_dense(slot, grad))
+        filled.update(slots)
+        self._touched.update(slots)
+        self.holding = True
+
+    def open(self) -> None:
+        self._touched.clear()
+        grads = {slot: slot.param.grad for slot in self.slots if slot.param.grad is not self._gradients[slot].tensor}
+        if not grads:
+            return
+        self.mesh.shards.wait(self.reduce_ticket)
+        self._filled.difference_update(grads)
+        self.holding = bool(self._filled)
+        for slot in grads:
+            self._gradients[slot].disown_if_kept()
+        if len(grads) == len(self.slots) and all(grad is None for grad in grads.values()):
+            self._blank = True
+            return
+        self._fill_blank()
+        for slot, grad in grads.items():
+            own = self._gradients[slot].tensor
+            if grad is None:
+                own._store.piece.zero_()
+            else:
+                own._store.piece.copy_(piece_of(grad, own._store))
+                slot.param.grad = own
+
+    def present(self) -> list[bool]:
+        return [slot in self._touched or slot.param.grad is not None for slot in self.slots]
+
+    def publish(self, present: Sequence[int]) -> None:
+        if any(present):
+            self._fill_blank()
+        for slot, anywhere in zip(self.slots, present, strict=True):
+            if anywhere and slot.param.grad is None:
+                slot.param.grad = self._gradients[slot].tensor
+
+    def average(self) -> None:
+        if self.mesh.replicas and not self._blank:
+            self.mesh.replicas.average(self._gradient_memory())
+
+    def _take_over(self, slot: Slot) -> Home:
+        param, mesh = slot.param, self.mesh
+        store = Store(self.shard.data[slot.cut.place(mesh.shards.rank)], slot.cut, mesh)
+        values = param
+        if not isinstance(param, ShardedTensor):
+            values = param.detach().to(mesh.device, memory_format=torch.contiguous_format, copy=True)
+            mesh.everyone.broadcast([values])
+        store.piece.copy_(piece_of(values, store))
+        home = Home(slot.name, is_gradient=False, anchor=id(param))
+        store.settle_in(home)
+        grad = param.grad
+        exchange(param, wrap(store, param.shape))
+        param.grad_dtype = None  # type: ignore[attr-defined]  # whole gradients and stored ones may differ in dtype
+        param.grad = None if grad is None else grad.to(mesh.device)
+        return home
+
+    def _gather(self, wanted: bool) -> None:
+        buffer = self.mesh.pool.take(self.layout.size, self.dtypes.compute)
+        ticket = self.mesh.shards.gather(buffer, self.shard)
+        if wanted:
+            self.buffer, self.gather_ticket = buffer, ticket
+        else:
+            self.mesh.shards.wait(ticket)
+            self.mesh.pool.give(buffer)
+
+    def _reduce(self, wanted: bool) -> None:
+        """A rank that only serves still gives what it holds, so that the flat is usually reduced once."""
+        pool, size = self.mesh.pool, self.layout.size
+        held = pool.take(size, self.dtypes.reduce) if self._held is None else self._held
+        held.index_fill_(0, self._padding, 0)
+        held[self._tail.start :].zero_()
+        for slot in self.slots:
+            if slot not in self._filled:
+                held.as_strided(*slot.geometry).zero_()
+        self._held, self.holding = None, False
+        self._filled.clear()
+
+        shard, blank = self._gradient_memory(), self._blank
+        direct = blank and shard.dtype == held.dtype
+        mean = shard if direct else pool.take(shard.numel(), held.dtype)
+        self._blank = False
+
+        def store() -> None:
+            pool.give(held)
+            if not direct:
+                (shard.copy_ if blank else shard.add_)(mean)
+                pool.give(mean)
+
+        self.reduce_ticket = self.mesh.shards.reduce(mean, held, store)
+        if not wanted:  # a rank that serves many reduces must not pile up buffers
+            self.mesh.shards.wait(self.reduce_ticket - 1)
+
+    def _gradient_memory(self) -> Tensor:
+        """Allocated on first use, so frozen parameters have none."""
+        if self._gradient_shard is None:
+            with torch.inference_mode(False):
+                self._gradient_shard = torch.empty_like(self.shard, dtype=self.dtypes.gradient)
+                for slot, gradient in self._gradients.items():
+                    gradient.tensor._store.piece = self._gradient_shard.data[slot.cut.place(self.mesh.shards.rank)]
+        return self._gradient_shard
+
+    def _fill_blank(self) -> None:
+        if self._blank:
+            self._gradient_memory().zero_()
+            self._blank = False
+
+
+class _Gradient:
+    """The tensor that a parameter shows as `.grad`, reused from step to step."""
+
+    def __init__(self, slot: Slot, dtype: torch.dtype, mesh: Mesh) -> None:
+        self.tensor = wrap(Store(torch.empty(0, dtype=dtype, device=mesh.device), slot.cut, mesh), slot.param.shape)
+        self.home = Home(f"the gradient of {slot.name}", is_gradient=True, anchor=id(self.tensor))
+        self.tensor._store.settle_in(self.home)
+
+    def disown_if_kept(self) -> None:
+        """A gradient that the user kept past `zero_grad()` keeps its values, as it does in torch."""
+        # Two references each: the attribute, and the argument of the call.
+        if sys.getrefcount(self.tensor) > 2 or sys.getrefcount(self.tensor._store) > 2:
+            old = self.tensor._store
+            new = Store(old.piece, old.cut, old.mesh)
+            old.hand_over(new)
+            self.tensor = wrap(new, self.tensor.shape)
+            self.home.anchor = id(self.tensor)
+
+
+@dataclass(eq=False)
+class Unit:
+    """Flat buffers that are gathered together."""
+
+    name: str
+    flats: list[ShardedFlat] = field(default_factory=list)
+    running: int = 0  # calls in progress that use its weights
+
+    @property
+    def gathered_bytes(self) -> int:
+        return sum(flat.layout.size * flat.dtypes.compute.itemsize for flat in self.flats)
+
+
+def _dense(slot: Slot, grad: Tensor) -> Tensor:
+    if grad.layout is not torch.strided:
+        raise RuntimeError(f"{slot.name} got a sparse gradient, which cannot be sharded. Use sparse=False.")
+    return whole(grad) if grad.requires_grad or type(grad) is not Tensor else grad

@@ -1,0 +1,55 @@
+"""Where parameters lie in a flat buffer, and which part of each a rank holds. Pure arithmetic."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+ALIGNMENT = 64  # elements; kernels want aligned weights
+
+
+class Cut(NamedTuple):
+    """How one tensor is divided among the ranks. Tensors with equal cuts combine piece by piece."""
+
+    offset: int
+    numel: int
+    shard_size: int
+
+    def span(self, rank: int) -> slice:
+        """The rank's piece, as a range of the flattened tensor."""
+        start = rank * self.shard_size - self.offset
+        return slice(_clamp(start, self.numel), _clamp(start + self.shard_size, self.numel))
+
+    def place(self, rank: int) -> slice:
+        """The rank's piece, as a range of its shard."""
+        start = self.offset - rank * self.shard_size
+        return slice(_clamp(start, self.shard_size), _clamp(start + self.numel, self.shard_size))
+
+    def holders(self) -> range:
+        """The ranks whose piece is not empty."""
+        return range(self.offset // self.shard_size, (self.offset + self.numel - 1) // self.shard_size + 1)
+
+
+class Layout:
+    """Non-empty tensors end to end, each aligned, padded to `ranks` equal shards."""
+
+    def __init__(self, numels: Iterable[int], ranks: int) -> None:
+        extents = []
+        end = 0
+        for numel in numels:
+            extents.append((end, numel))
+            end += _round_up(numel, ALIGNMENT)
+        self.size = _round_up(end, ranks * ALIGNMENT)
+        self.shard_size = self.size // ranks
+        self.cuts = [Cut(offset, numel, self.shard_size) for offset, numel in extents]
+
+    def gaps(self) -> list[range]:
+        """The padding after each tensor."""
+        ends = [cut.offset for cut in self.cuts[1:]] + [self.size]
+        return [range(cut.offset + cut.numel, end) for cut, end in zip(self.cuts, ends, strict=True)]
+
+
+def _clamp(value: int, top: int) -> int:
+    return max(0, min(value, top))
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,215 @@
+"""The only place that decides which collective comes next. It knows requests, not units or tensors.
+
+Two collectives of equal size pair up without an error, so ranks agree before they act. They agree in *rounds*: one
+small all-reduce in which each rank either *asks* for a request or waits at a *meeting*. A round's answer is a *plan*,
+a list of requests that every rank launches in that order, for itself or to serve the others.
+"""
+
+import itertools
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+FORECAST = 64  # requests that one round can settle ahead
+_SILENT = -(2**62)  # loses every maximum
+
+# Launches a collective. It is told whether this rank asked, or only serves.
+Service = Callable[[bool], Any]
+
+
+class RanksDisagree(RuntimeError):
+    """The ranks wait at different points, and none of them can go on."""
+
+
+class Channel(Protocol):
+    size: int
+
+    def maximum(self, values: list[int]) -> list[int]: ...
+
+    def collect(self, value: Any) -> list[Any]: ...
+
+
+class Meeting(NamedTuple):
+    """The outcome of a meeting: the least and the greatest of the values that the ranks brought."""
+
+    least: int
+    greatest: int
+
+
+class _Word(NamedTuple):
+    """What a rank says in a round. The answer is the maximum of each field; a negated field gives the minimum."""
+
+    backward: int = 0
+    optional: int = 0
+    name: int = _SILENT
+    minus_name: int = _SILENT
+    value: int = _SILENT
+    minus_value: int = _SILENT
+
+
+class Schedule:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.rounds = 0
+        self.busy = False
+        self.waiting_for = ""
+        self._numbers = itertools.count(1)
+        self._services: dict[int, tuple[weakref.WeakMethod[Service], str]] = {}
+        self._plan: deque[tuple[int, Service]] = deque()
+        self._history = _History()
+
+    def offer(self, service: Service, label: str, number: int | None = None) -> int:
+        """Give a method a request number for as long as its object lives. All ranks offer in the same order."""
+        key = next(self._numbers) if number is None else number
+        services, history = self._services, self._history
+
+        def withdraw(_: object) -> None:
+            del services[key]
+            history.forget(key)
+
+        services[key] = weakref.WeakMethod(service, withdraw), label
+        return key
+
+    def ask(self, request: int, *, backward: bool = False, context: Hashable = None) -> Any:
+        """Launch a request once all ranks are ready to, and return its result.
+
+        With a `context`, what followed the request the last two times in that context is planned along with it.
+        """
+        if self.channel.size == 1:
+            return self._service(request)(True)
+        forecast = self._history.record(request, context)
+        with self._waiting(self._services[request][1]):
+            while True:
+                while self._plan:
+                    number, service = self._plan.popleft()
+                    if number == request:
+                        return service(True)
+                    service(False)
+                ahead = itertools.takewhile(self._services.__contains__, forecast())
+                self._round(_Word(backward=backward), [request, *ahead])
+
+    def meet(self, name: str, value: int = 0, *, remedy: str = "") -> Meeting:
+        """Serve the other ranks until all have come to the meeting of this name."""
+        meeting = self._meet(name, value, remedy, optional=False)
+        assert meeting is not None
+        return meeting
+
+    def together(self, name: str) -> bool:
+        """Like `meet`, for work that a rank can also do alone: False if the others are waiting for something else."""
+        return self._meet(name, 0, "", optional=True) is not None
+
+    def end_forecast(self) -> None:
+        """What comes next does not follow from what came last, as at the end of a step."""
+        self._history.interrupt()
+
+    def _meet(self, name: str, value: int, remedy: str, optional: bool) -> Meeting | None:
+        if self.channel.size == 1:
+            return Meeting(value, value)
+        self._history.interrupt()
+        code = zlib.crc32(name.encode())
+        word = _Word(0, optional, code, -code, value, -value)
+        with self._waiting(name):
+            while True:
+                while self._plan:
+                    self._plan.popleft()[1](False)
+                answer = self._round(word, [])
+                if self._plan:
+                    continue
+                if answer.name == -answer.minus_name:
+                    return Meeting(-answer.minus_value, answer.value)
+                if optional:
+                    return None
+                if not answer.optional:
+                    raise RanksDisagree(_explain(self.channel.collect((name, remedy))))
+
+    def _round(self, word: _Word, requests: list[int]) -> _Word:
+        """Exchange one word with all ranks, and extend the plan if any of them asks."""
+        self.rounds += 1
+        width = FORECAST + 1
+        if requests:
+            padded = requests + [0] * (width - len(requests))
+            columns = padded + [-request for request in padded]
+        else:
+            columns = [_SILENT] * (2 * width)
+        values = self.channel.maximum([*columns, *word])
+        highs, lows, answer = values[:width], values[width : 2 * width], _Word(*values[2 * width :])
+        if highs[0] != _SILENT:
+            common = _common_prefix(highs, [-low for low in lows])
+            # Numbers follow model order. Serving the rank that is behind lets it catch up and ask with the rest.
+            plan = common or [highs[0] if answer.backward else -lows[0]]
+            self._plan.extend((number, self._service(number)) for number in plan)
+        return answer
+
+    def _service(self, number: int) -> Service:
+        entry = self._services.get(number)
+        service = entry[0]() if entry else None
+        if service is None:
+            raise RuntimeError(
+                "Another rank needs this rank's share of a sharded model that was deleted here. Keep the model on "
+                "every rank for as long as one uses it, or call unshard(model) on all ranks first."
+            )
+        return service
+
+    @contextmanager
+    def _waiting(self, label: str) -> Iterator[None]:
+        if self.busy:
+            raise RuntimeError(
+                f"Cannot start {label} while this rank waits for {self.waiting_for}. Use a sharded model from one "
+                "thread at a time, and not from a signal handler."
+            )
+        self.busy, self.waiting_for = True, label
+        try:
+            yield
+        finally:
+            self.busy = False
+
+
+class _History:
+    """What followed each request the last two times."""
+
+    def __init__(self) -> None:
+        self._followers: dict[int, dict[Hashable, deque[list[int]]]] = {}
+        self._open: deque[list[int]] = deque(maxlen=FORECAST)
+        self._last = 0
+
+    def record(self, request: int, context: Hashable) -> Callable[[], list[int]]:
+        """Note a request, and return a function that forecasts the next ones."""
+        if context is None:
+            self.interrupt()
+            return list
+        for followers in self._open:
+            followers.append(request)
+        # The previous request tells apart the two visits to a unit that a pass needs twice.
+        past = self._followers.setdefault(request, {}).setdefault((context, self._last), deque(maxlen=2))
+        before = tuple(past)
+        past.append([])
+        self._open.append(past[-1])
+        self._last = request
+        return lambda: _common_prefix(*before) if len(before) == 2 else []
+
+    def interrupt(self) -> None:
+        """Nothing is forecast past this point."""
+        self._open.clear()
+        self._last = 0
+
+    def forget(self, request: int) -> None:
+        self._followers.pop(request, None)
+
+
+def _common_prefix(first: list[int], second: list[int]) -> list[int]:
+    pairs = zip(first, second, strict=False)
+    return [a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1] != 0, pairs)]
+
+
+def _explain(places: list[tuple[str, str]]) -> str:
+    ranks: dict[tuple[str, str], list[int]] = {}
+    for rank, place in enumerate(places):
+        ranks.setdefault(place, []).append(rank)
+    lines = ["The ranks wait at different points, so none can go on:"]
+    for (name, remedy), members in ranks.items():
+        shown = ", ".join(map(str, members[:8])) + (", ..." if len(members) > 8 else "")
+        lines.append(f"  rank {shown}: {name}. {remedy}".rstrip())
+    return "\n".join(lines)

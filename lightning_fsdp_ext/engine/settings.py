@@ -1,0 +1,24 @@
+"""What the engine is asked to do, already checked. Modules are given by name, so settings keep no model alive."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+
+@dataclass(frozen=True)
+class Settings:
+    units: tuple[str, ...] | None = None  # None chooses them automatically
+    checkpointed: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    replicate: bool = False
+    shards: int | None = None  # ranks that share one copy of the model; None is all
+    release_after_forward: bool = True
+    forward_prefetch: bool = True
+    backward_prefetch: Literal["pre", "post"] | None = "pre"
+    accumulate_locally: bool = False
+    gather_budget: int = 0
+    compute_dtype: torch.dtype | None = None  # autocast's dtype, in which the weights that it casts are gathered
+    reduce_dtype: torch.dtype | None = None
+    gradient_dtype: torch.dtype | None = None
+    buffer_dtype: torch.dtype | None = None

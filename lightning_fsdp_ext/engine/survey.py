@@ -1,0 +1,97 @@
+"""Looks over a module before it is sharded: what is refused, what stays whole, and what gathers in low precision."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from .settings import Settings
+from .tensor import ShardedTensor
+
+# Autocast casts all the weights of these layers before it uses them, so gathering them low changes no number.
+_CAST_LAYERS = (
+    *(nn.Linear, nn.MultiheadAttention),
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_CAST_FORWARDS = {layer.forward for layer in _CAST_LAYERS}
+_CAST_NAMES = {"weight", "bias", "in_proj_weight", "in_proj_bias", "q_proj_weight", "k_proj_weight", "v_proj_weight"}
+
+
+@dataclass
+class Survey:
+    names: dict[Tensor, str] = field(default_factory=dict)  # every parameter that the engine looks after
+    sharded: set[Tensor] = field(default_factory=set)
+    cast: set[Tensor] = field(default_factory=set)  # gathered in autocast's dtype
+    notices: list[str] = field(default_factory=list)
+
+
+def survey(root: nn.Module, settings: Settings) -> Survey:
+    _refuse_unsupported(root)
+    result = Survey()
+    local = local_names(root)
+    result.names = {param: name for name, param in root.named_parameters() if name not in local}
+    whole = {param for name in settings.ignored for param in root.get_submodule(name).parameters()}
+    reasons: dict[str, list[str]] = defaultdict(list)
+    exact: set[Tensor] = set()
+    for module in root.modules():
+        for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            if not (key in _CAST_NAMES and _is_cast_layer(module)):
+                exact.add(param)
+            if param in result.names and param not in whole and (reason := _why_whole(module, param)):
+                whole.add(param)
+                reasons[reason].append(result.names[param])
+    if not settings.replicate:
+        result.sharded = {param for param in result.names if param not in whole and param.numel() > 1}
+        result.notices = [f"Not sharded, as {why}: {_some(names)}" for why, names in reasons.items()]
+    if settings.compute_dtype:
+        result.cast = {param for param in result.sharded - exact if param.dtype == torch.float32}
+    return result
+
+
+def local_names(root: nn.Module) -> set[str]:
+    """Parameters and buffers that the model asks DDP to leave alone."""
+    return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def _is_cast_layer(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.forward in _CAST_FORWARDS or (kind.__name__, kind.__module__) == (
+        "Conv1D",
+        "transformers.pytorch_utils",
+    )
+
+
+def _why_whole(module: nn.Module, param: Tensor) -> str | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "parameters of a scripted module"
+    if type(param) not in (nn.Parameter, ShardedTensor):
+        return f"parameters of type {type(param).__name__}"
+    if param.is_complex():
+        return "complex parameters"
+    return None
+
+
+def _refuse_unsupported(root: nn.Module) -> None:
+    for name, module in root.named_modules():
+        if any(kind.__name__ in ("FullyShardedDataParallel", "FSDPModule") for kind in type(module).__mro__):
+            raise ValueError(
+                f"{name or 'The model'} is already wrapped by torch's FSDP. Remove that call and use auto_wrap_policy."
+            )
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse and module.weight.requires_grad:
+            raise ValueError(f"{name} has sparse gradients, which cannot be sharded. Use sparse=False.")
+    for name, param in root.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise ValueError(f"{name} is a lazy parameter with no shape yet. Run one forward before the Trainer does.")
+        has_dispatch = torch._C._dispatch_keys(param).has(torch.DispatchKey.Python)
+        if (has_dispatch and not isinstance(param, ShardedTensor)) or param.is_quantized or param.is_sparse:
+            kind = type(param).__name__ if has_dispatch else f"{param.layout} {param.dtype} tensor"
+            raise ValueError(f"{name} is a {kind}, which can be neither sharded nor copied. Use a plain parameter.")
+    if meta := [name for name, tensor in (*root.named_parameters(), *root.named_buffers()) if tensor.is_meta]:
+        raise ValueError(
+            f"These tensors are on the meta device and have no values: {_some(meta)}. Build them on the CPU."
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -1,0 +1,173 @@
+"""The only place that moves bytes between ranks."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .layout import Cut
+from .pool import Pool
+
+_BUCKET_BYTES = 250 * 2**20
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+Step = Callable[[], object]
+
+
+class Transport:
+    """One process group's own collectives: NCCL on CUDA, gloo on CPU.
+
+    `gather`, `reduce` and `average` only launch, and return a ticket for `wait`. Their tensors must be left alone
+    until then. Tickets complete in launch order, as they do on a communicator's stream.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, pool: Pool) -> None:
+        self.group = group
+        self.pool = pool
+        self.device = pool.device
+        self.rank = group.rank()
+        self.size = group.size()
+        self._pending: deque[list[Step]] = deque()
+        self._launched = 0
+        # NCCL's average is faulty on a single rank.
+        self._mean = dist.ReduceOp.AVG if self.size > 1 else dist.ReduceOp.SUM
+
+    def gather(self, whole: Tensor, shard: Tensor) -> int:
+        """Fill `whole` with every rank's shard, cast to its dtype."""
+        return self._track(self._gather(whole, shard))
+
+    def reduce(self, shard: Tensor, whole: Tensor, then: Step) -> int:
+        """Fill `shard` with this rank's slice of the average of `whole`. `then` runs on completion."""
+        return self._track([*self._reduce(shard, whole), then])
+
+    def average(self, tensor: Tensor) -> int:
+        """Replace `tensor` by its average over the ranks."""
+        return self._track(self._average(tensor))
+
+    def wait(self, ticket: int | None = None) -> None:
+        """Complete everything up to `ticket`, or everything. On CUDA this blocks the stream and not the host."""
+        later = 0 if ticket is None else self._launched - ticket
+        while len(self._pending) > later:
+            with torch.no_grad():
+                for step in self._pending.popleft():
+                    step()
+
+    def combine(self, tensor: Tensor, op: Any) -> None:
+        """All-reduce a small tensor now."""
+        dist.all_reduce(tensor, op, self.group)
+
+    def assemble(self, piece: Tensor, cut: Cut) -> Tensor:
+        """One tensor, flattened, from its pieces, now."""
+        whole = torch.zeros(cut.numel, dtype=piece.dtype, device=self.device)
+        whole[cut.span(self.rank)] = piece
+        # Pieces differ in size. A sum of bytes joins them in one collective, and is exact for any dtype.
+        self.combine(whole.view(torch.uint8), dist.ReduceOp.SUM)
+        return whole
+
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite the tensors with those of the group's first rank, now."""
+        if tensors and self.size > 1:
+            dist._broadcast_coalesced(self.group, [tensor.detach() for tensor in tensors], _BUCKET_BYTES, 0)
+
+    def _gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
+        if shard.dtype != whole.dtype:
+            shard = self._slice(whole, self.rank).copy_(shard)
+        return [_waiter(_all_gather(_bytes(whole), _bytes(shard), self.group, async_op=True))]
+
+    def _reduce(self, shard: Tensor, whole: Tensor) -> list[Step]:
+        return [_waiter(_reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
+
+    def _average(self, tensor: Tensor) -> list[Step]:
+        return [_waiter(dist.all_reduce(tensor, self._mean, self.group, async_op=True))]
+
+    def _slice(self, whole: Tensor, rank: int) -> Tensor:
+        size = whole.numel() // self.size
+        return whole.data[rank * size : (rank + 1) * size]
+
+    def _track(self, steps: list[Step]) -> int:
+        self._pending.append(steps)
+        self._launched += 1
+        return self._launched
+
+
+class DirectTransport(Transport):
+    """Sends and receives straight into place, which on gloo takes half the time of its own collectives."""
+
+    def __init__(self, group: dist.ProcessGroup, pool: Pool) -> None:
+        super().__init__(group, pool)
+        self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def assemble(self, piece: Tensor, cut: Cut) -> Tensor:
+        whole = piece.new_empty(cut.numel)
+        holders = cut.holders()
+        receives = {peer: whole[cut.span(peer)] for peer in self._peers if peer in holders}
+        steps = self._exchange(receives, dict.fromkeys(self._peers if self.rank in holders else (), piece))
+        whole[cut.span(self.rank)] = piece
+        self.wait(self._track(steps))
+        return whole
+
+    def _gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
+        own = self._slice(whole, self.rank).copy_(shard)
+        return self._exchange({peer: self._slice(whole, peer) for peer in self._peers}, dict.fromkeys(self._peers, own))
+
+    def _reduce(self, shard: Tensor, whole: Tensor) -> list[Step]:
+        spares = [self.pool.take(shard.numel(), shard.dtype) for _ in self._peers[1:]]
+        receives = dict(zip(self._peers, [shard, *spares], strict=False))
+        steps = self._exchange(receives, {peer: self._slice(whole, peer) for peer in self._peers})
+        return [*steps, partial(self._sum, shard, whole, spares)]
+
+    def _sum(self, shard: Tensor, whole: Tensor, spares: list[Tensor]) -> None:
+        own = self._slice(whole, self.rank)
+        if not self._peers:
+            shard.copy_(own)
+            return
+        shard.mul_(1 / self.size)  # before the sum, which could overflow in half precision
+        for part in (own, *spares):
+            shard.add_(part, alpha=1 / self.size)
+        for spare in spares:
+            self.pool.give(spare)
+
+    def _exchange(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> list[Step]:
+        works = [self.group.recv([tensor.data], peer, 0) for peer, tensor in receives.items()]
+        works += [self.group.send([tensor.data], peer, 0) for peer, tensor in sends.items()]
+        return [_waiter(work) for work in works]
+
+
+def choose(group: dist.ProcessGroup, pool: Pool) -> Transport:
+    """The fastest transport for the group. gloo cannot send CUDA tensors directly."""
+    direct = pool.device.type == "cpu" and "gloo" in dist.get_backend(group)
+    return (DirectTransport if direct else Transport)(group, pool)
+
+
+class Messenger:
+    """Small messages on a CPU group, so that agreeing never waits for a device."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.size = group.size()
+
+    def maximum(self, values: Sequence[int]) -> list[int]:
+        """The largest of each value over the ranks."""
+        message = torch.tensor(values, dtype=torch.int64, device="cpu")
+        dist.all_reduce(message, dist.ReduceOp.MAX, self.group)
+        return message.tolist()
+
+    def collect(self, value: Any) -> list[Any]:
+        """Every rank's value. Its cost grows with the world, so it is for explaining errors."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.data.view(torch.uint8)
+
+
+def _waiter(work: Any) -> Step:
+    return work.wait

@@ -1,0 +1,188 @@
+"""What all sharded models of a process share: the engine's process groups and one schedule.
+
+There is one schedule because a rank that waits on behalf of one model must still serve requests for another.
+"""
+
+import atexit
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import intercept, transport
+from .pool import Pool
+from .schedule import RanksDisagree, Schedule
+from .transport import Messenger, Transport
+
+_EXIT = "the end of the program"
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    """The ranks as replicas x shards, with a transport along each direction."""
+
+    world: "World"
+    pool: Pool
+    shards: Transport
+    replicas: Transport | None
+    everyone: Transport
+
+    @property
+    def device(self) -> torch.device:
+        return self.pool.device
+
+
+class World:
+    _current: "World | None" = None
+
+    def __init__(self, timeout: timedelta | None) -> None:
+        self.default_group = dist.group.WORLD
+        self.size = dist.get_world_size()
+        self.timeout = timeout
+        self._own: set[dist.ProcessGroup] = set()
+        backend = "fake" if dist.get_backend() == "fake" else "gloo"
+        self.messenger = Messenger(self._new_group([list(range(self.size))], backend))
+        self.schedule = Schedule(self.messenger)
+        self._meshes: dict[tuple[torch.device, int], Mesh] = {}
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._thread = threading.current_thread()
+        self._watching = False
+        self._unseen: RanksDisagree | None = None
+        self._computing = False
+        self._writing = False
+        self.failed = False
+
+    @classmethod
+    def get(cls, timeout: timedelta | None = None) -> "World":
+        """The world of the default process group. Groups are made once, however many Trainers come."""
+        if cls._current is None or not cls._current.is_open:
+            cls._current = World(timeout)
+        world = cls._current
+        if timeout is not None and timeout != world.timeout:
+            world.timeout = timeout
+            for group in world._own:
+                dist.distributed_c10d._set_pg_timeout(timeout, group)
+        world.failed, world._unseen = False, None
+        return world
+
+    def mesh(self, device: torch.device, shards: int) -> Mesh:
+        """Consecutive groups of `shards` ranks, each of which holds one copy of the model."""
+        if (device, shards) not in self._meshes:
+            pool = Pool(device)
+
+            def along(groups: list[range]) -> Transport:
+                return transport.choose(self._new_group([list(ranks) for ranks in groups]), pool)
+
+            rows = along([range(start, start + shards) for start in range(0, self.size, shards)])
+            if shards == self.size:
+                mesh = Mesh(self, pool, rows, None, rows)
+            else:
+                columns = along([range(start, self.size, shards) for start in range(shards)])
+                mesh = Mesh(self, pool, rows, columns, along([range(self.size)]))
+            self._meshes[device, shards] = mesh
+        return self._meshes[device, shards]
+
+    def admit(self, model: object) -> None:
+        """Watch for other people's collectives until no rank has a sharded model left."""
+        self.models.add(model)
+        self._thread = threading.current_thread()
+        if self.size > 1 and not self._watching:
+            self._watching = True
+            intercept.start(self._before_collective)
+            atexit.register(self._leave)
+
+    @classmethod
+    def live_models(cls) -> list[Any]:
+        return list(cls._current.models) if cls._current else []
+
+    @property
+    def is_open(self) -> bool:
+        return dist.group.WORLD is self.default_group
+
+    @property
+    def computing(self) -> bool:
+        """Whether a forward or backward is under way, so that plain tensors hold this rank's own data."""
+        if self._writing:
+            return False
+        # Forward-mode gradients are off inside a custom autograd Function.
+        return self._computing or in_backward() or not torch._C._is_fwd_grad_enabled()
+
+    @contextmanager
+    def compute(self) -> Iterator[None]:
+        """Mark a step, in which ranks work on their own data."""
+        if self._unseen is not None:
+            error, self._unseen = self._unseen, None
+            raise error
+        outer = self._computing, self._writing
+        self._computing, self._writing = True, False
+        try:
+            yield
+        finally:
+            self._computing, self._writing = outer
+
+    @contextmanager
+    def write(self, name: str) -> Iterator[None]:
+        """Meet once for a run of writes that all ranks make alike. Nobody is served from a shard meanwhile."""
+        outer = self._writing
+        self.before_write(name)
+        self._writing = True
+        try:
+            yield
+        finally:
+            self._writing = outer
+
+    @contextmanager
+    def pause_writing(self, name: str) -> Iterator[None]:
+        """Let ranks differ in the midst of `write`, as they do in an optimizer's closure."""
+        self._writing = False
+        yield
+        self.before_write(name)
+        self._writing = True
+
+    def before_write(self, name: str) -> None:
+        if not self._writing:
+            self.schedule.meet(name, remedy="Every rank holds a part of it, so make the same write on all ranks.")
+
+    def _before_collective(self, group: dist.ProcessGroup, method: str) -> None:
+        ours = threading.current_thread() is self._thread or in_backward()
+        if method == "shutdown":
+            if group in self._own or group is self.default_group:
+                self._stop_watching()
+                self._leave()
+        elif ours and not (self.failed or self.schedule.busy or group in self._own) and group.size() == self.size:
+            try:
+                alive = self.schedule.meet(f"a collective outside the engine ({method})", len(self.models)).greatest
+            except RanksDisagree as error:
+                # Lightning swallows exceptions around its broadcast before each batch.
+                self._unseen = error if method == "broadcast" else None
+                raise
+            # Ranks collect garbage at different times, so they stop only by agreement.
+            if not alive:
+                self._stop_watching()
+
+    def _leave(self) -> None:
+        """Serve until all ranks are done, since one of them may still be saving the model."""
+        if not self.failed and not hasattr(sys, "last_value") and self.is_open:
+            with suppress(RuntimeError):  # a rank that failed reports that itself
+                self.schedule.meet(_EXIT)
+
+    def _stop_watching(self) -> None:
+        self._watching = False
+        intercept.stop()
+        atexit.unregister(self._leave)
+
+    def _new_group(self, partition: list[list[int]], backend: str | None = None) -> dist.ProcessGroup:
+        group, _ = dist.new_subgroups_by_enumeration(partition, self.timeout, backend)
+        self._own.add(group)
+        return group
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

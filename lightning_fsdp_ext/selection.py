@@ -1,0 +1,102 @@
+"""From a policy, in any of its forms, to the names of the modules that it selects."""
+
+import difflib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp.wrap import _Policy as TorchPolicy
+
+from lightning_fsdp_ext.engine.policy import blocks, uncompiled
+
+# Strings come first, so that LightningCLI leaves names as they are.
+Policy = str | list[str] | type[nn.Module] | Iterable[Any] | TorchPolicy | Callable[..., Any]
+
+
+class Selection:
+    """A policy whose form is checked at once, and which is matched against the model when there is one."""
+
+    def __init__(self, key: str, policy: Any) -> None:
+        self.key = key
+        self.policy = policy
+        self.is_auto = isinstance(policy, str) and policy.strip().lower() == "auto"
+        if policy is None or self.is_auto:
+            self._items = []
+        elif isinstance(policy, Iterable) and not isinstance(policy, (str, nn.Module)):
+            self._items = list(policy)
+        else:
+            self._items = [policy]
+        for item in self._items:
+            wrong_class = isinstance(item, type) and not issubclass(item, nn.Module)
+            if wrong_class or not (isinstance(item, (str, TorchPolicy)) or callable(item)):
+                raise ValueError(
+                    f"{key}={policy!r} is not allowed. Give modules, their classes, the names of either, a wrap policy "
+                    "of torch's, or a function of a module."
+                )
+
+    def names(self, root: nn.Module, may_be_empty: bool = False) -> tuple[str, ...]:
+        if self.policy is None:
+            return ()
+        modules = dict(root.named_modules())
+        chosen = set(blocks(root)) if self.is_auto else {m for item in self._items for m in self._match(item, modules)}
+        if not chosen and (self._items or not may_be_empty):
+            raise ValueError(f"{self.key}={self.policy!r} matches no module. The model has {_classes(modules)}.")
+        # Hooks on a compiled module's wrapper stay out of its graph.
+        wrappers = {uncompiled(module): module for module in modules.values() if uncompiled(module) is not module}
+        chosen = {wrappers.get(module, module) for module in chosen}
+        return tuple(name for name, module in modules.items() if module in chosen)
+
+    def _match(self, item: Any, modules: dict[str, nn.Module]) -> Iterable[nn.Module]:
+        root = modules[""]
+        if isinstance(item, str):
+            return self._match_name(item.strip(), modules)
+        if isinstance(item, type):
+            return [module for module in modules.values() if isinstance(module, item)]
+        if isinstance(item, nn.Module):
+            if item not in set(modules.values()):
+                raise ValueError(f"{self.key} lists a {type(item).__name__} that is not part of the model.")
+            return [item]
+        if isinstance(item, TorchPolicy):
+            return item._run_policy(root, ignored_modules=set(), root_kwargs={})
+        if "recurse" in inspect.signature(item).parameters:
+            chosen: list[nn.Module] = []
+            _ask_recursively(item, root, chosen)
+            return chosen
+        return [module for module in modules.values() if item(module)]
+
+    def _match_name(self, name: str, modules: dict[str, nn.Module]) -> Iterable[nn.Module]:
+        found = [
+            module
+            for path, module in modules.items()
+            if name == path != ""
+            or any(name in (kind.__name__, f"{kind.__module__}.{kind.__qualname__}") for kind in type(module).__mro__)
+        ]
+        if found:
+            return found
+        try:
+            target = pkgutil.resolve_name(name) if "." in name else None
+        except (ImportError, AttributeError, ValueError):
+            target = None
+        if callable(target):
+            return self._match(target, modules)
+        close = difflib.get_close_matches(name, [type(module).__name__ for module in modules.values()], n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise ValueError(f"{self.key}: {name!r} matches no module.{hint} The model has {_classes(modules)}.")
+
+
+def _ask_recursively(policy: Callable[..., bool], module: nn.Module, chosen: list[nn.Module]) -> int:
+    """Follow the protocol of torch's wrap functions. Returns the number of elements that were taken."""
+    numel = sum(param.numel() for param in module.parameters())
+    if not policy(module=module, recurse=True, nonwrapped_numel=numel):
+        return 0
+    taken = sum(_ask_recursively(policy, child, chosen) for child in module.children())
+    if policy(module=module, recurse=False, nonwrapped_numel=numel - taken):
+        chosen.append(module)
+        return numel
+    return taken
+
+
+def _classes(modules: dict[str, nn.Module]) -> str:
+    return ", ".join(sorted({type(module).__name__ for module in modules.values()}))

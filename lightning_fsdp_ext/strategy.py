@@ -1,0 +1,251 @@
+"""Lightning's side of sharded training. It has no offsets and no collectives of its own."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import BackwardPrefetch, MixedPrecision, ShardingStrategy
+
+from lightning_fsdp_ext import options, report
+from lightning_fsdp_ext.checkpoint import full
+from lightning_fsdp_ext.engine import optim
+from lightning_fsdp_ext.engine.model import ShardedModel, models_of
+from lightning_fsdp_ext.engine.settings import Settings
+from lightning_fsdp_ext.engine.world import World
+from lightning_fsdp_ext.options import MixedPrecisionPolicy
+from lightning_fsdp_ext.selection import Policy, Selection
+
+from . import precision
+from ._lightning import (
+    Accelerator,
+    CheckpointIO,
+    ClusterEnvironment,
+    DDPStrategy,
+    EmptyInit,
+    Precision,
+    Trainer,
+    TrainerFn,
+    default_pg_timeout,
+    rank_zero_info,
+    rank_zero_warn,
+)
+
+_PREFETCH: dict[str | None, Any] = {"BACKWARD_PRE": "pre", "BACKWARD_POST": "post", None: None}
+
+
+class FSDPExtStrategy(DDPStrategy):
+    """Trains to DDP's numbers with 1/N of the weights, gradients and optimizer state on each rank.
+
+    Args:
+        accelerator: As for DDPStrategy.
+        parallel_devices: As for DDPStrategy.
+        cluster_environment: As for DDPStrategy.
+        checkpoint_io: As for DDPStrategy.
+        precision_plugin: As for DDPStrategy.
+        process_group_backend: As for DDPStrategy.
+        timeout: How long a rank waits for the others.
+        auto_wrap_policy: The modules that are gathered as a unit: "auto", classes or their names, a wrap policy of
+            torch's, or a function of a module.
+        activation_checkpointing_policy: The modules that recompute their activations, in the same forms.
+        sharding_strategy: FULL_SHARD, SHARD_GRAD_OP, NO_SHARD, HYBRID_SHARD or _HYBRID_SHARD_ZERO2.
+        device_mesh: (replicas, shards) for the hybrid strategies. By default they shard within a node.
+        mixed_precision: Dtypes other than those that the Trainer's `precision` implies.
+        backward_prefetch: When backward fetches the next unit: BACKWARD_PRE, BACKWARD_POST or None.
+        forward_prefetch: Whether forward fetches the next unit while the current one computes.
+        accumulation: "sharded" reduces every micro-batch. "local" keeps whole gradients until a window's last.
+        gather_budget: Bytes of whole weights that may stay gathered, such as "4GiB".
+        ignored_modules: Modules that stay whole on every rank, with averaged gradients.
+    """
+
+    strategy_name = "fsdp_ext"
+
+    def __init__(
+        self,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+        *,
+        auto_wrap_policy: Policy | None = "auto",
+        activation_checkpointing_policy: Policy | None = None,
+        sharding_strategy: str | ShardingStrategy = "FULL_SHARD",
+        device_mesh: tuple[int, int] | DeviceMesh | None = None,
+        mixed_precision: MixedPrecisionPolicy | MixedPrecision | None = None,
+        backward_prefetch: str | BackwardPrefetch | None = "BACKWARD_PRE",
+        forward_prefetch: bool = True,
+        accumulation: str = "sharded",
+        gather_budget: int | str = 0,
+        ignored_modules: Policy | None = None,
+    ) -> None:
+        if not (timeout is None or (isinstance(timeout, timedelta) and timeout > timedelta(0))):
+            raise ValueError(f"timeout={timeout!r} is not allowed. Give a positive datetime.timedelta.")
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+        )
+        self.mixed_precision = options.precision_policy(mixed_precision)
+        self._sharding: str = options.mode("sharding_strategy", sharding_strategy, options.SHARDING_STRATEGIES)
+        self._mesh = options.mesh_shape(device_mesh, self._sharding)
+        self._units = Selection("auto_wrap_policy", "auto" if auto_wrap_policy is None else auto_wrap_policy)
+        self._checkpointed = Selection("activation_checkpointing_policy", activation_checkpointing_policy)
+        self._ignored = Selection("ignored_modules", ignored_modules)
+        self._fixed: dict[str, Any] = {
+            "replicate": self._sharding == "NO_SHARD",
+            "release_after_forward": self._sharding in ("FULL_SHARD", "HYBRID_SHARD"),
+            "backward_prefetch": _PREFETCH[options.mode("backward_prefetch", backward_prefetch, _PREFETCH)],
+            "forward_prefetch": options.flag("forward_prefetch", forward_prefetch),
+            "accumulate_locally": options.mode("accumulation", accumulation, ("sharded", "local")) == "local",
+            "gather_budget": options.size("gather_budget", gather_budget),
+        }
+        if self._sharding == "NO_SHARD" and self.mixed_precision.keep_low_precision_grads:
+            raise ValueError(
+                "keep_low_precision_grads=True applies to gradient shards, and sharding_strategy='NO_SHARD' has none. "
+                "Use 'SHARD_GRAD_OP'."
+            )
+        self._engine: ShardedModel | None = None
+        self._reported = False
+        self._buffers_due = False
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        description = "Fully sharded training with DDP's numbers"
+        strategy_registry.register("fsdp_ext", cls, description=description, override=True)
+
+    @property
+    def sharding_strategy(self) -> ShardingStrategy:
+        return ShardingStrategy[self._sharding]
+
+    def _configure_launcher(self) -> None:
+        """The connector's last call, when the devices and the plugin are known: so the Trainer raises at once."""
+        device = (self.parallel_devices or [torch.device("cpu")])[0]
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"fsdp_ext does not support the device {device.type!r}. Use accelerator='cuda' or 'cpu'.")
+        ranks = self.num_nodes * self.num_processes
+        if self._mesh and self._mesh[0] * self._mesh[1] != ranks:
+            raise ValueError(f"device_mesh={self._mesh} does not fit: replicas x shards must be all {ranks} ranks.")
+        self.precision_plugin = precision.adopt(self.precision_plugin, self.mixed_precision, device.type)
+        precision.dtypes(self.precision_plugin, self.mixed_precision)
+        super()._configure_launcher()
+
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        # On the CPU, since the whole model may not fit on the device.
+        with EmptyInit(enabled=bool(empty_init)), self.precision_plugin.tensor_init_context():
+            yield
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None and self.model is not None
+        self.accelerator.setup(trainer)
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        if fitting and self._layer_sync:
+            self.model = self._layer_sync.apply(self.model)
+        self.precision_plugin.convert_module(self.model)
+        engine = self._shard()
+        if not self._reported:
+            self._reported = True
+            rank_zero_info(report.table(engine, self._sharding))
+            if warning := report.imbalance(engine):
+                rank_zero_warn(warning)
+        self._buffers_due = False
+        if fitting:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            optim.adapt(optimizer, World.get())
+
+    def model_to_device(self) -> None:
+        """Sharding places the model, one parameter at a time."""
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._engine is not None and self.lightning_module is not None
+        if self._engine.stale:
+            self._shard()
+        with self._step():
+            output = super().training_step(*args, **kwargs)
+        # DDP broadcasts buffers before the step that follows one whose gradients it synchronised.
+        self._buffers_due = self._engine.backward.sync and self.lightning_module.automatic_optimization
+        return output
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step():
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step():
+            return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step():
+            return super().predict_step(*args, **kwargs)
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        if self._engine:
+            self._engine.expect_backward(closure_loss)
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self._engine.no_sync() if self._engine else nullcontext()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        super().save_checkpoint(full.consolidate(checkpoint, self.is_global_zero), filepath, storage_options)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        models = models_of(self.lightning_module)
+        with models[0].world.write("loading a checkpoint") if models else nullcontext():
+            super().load_model_state_dict(checkpoint, strict)
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self._engine:
+            self._engine.world.failed = True
+
+    def teardown(self) -> None:
+        """Unlike DDP's, this leaves the model on its device, where its collectives run."""
+        engine, self._engine = self._engine, None
+        if engine and not engine.world.failed:
+            engine.world.schedule.meet("the end of a run")
+            engine.rest()
+        module = self.lightning_module
+        trainer = module._trainer if module is not None else None
+        if self._layer_sync and module is not None and trainer and trainer.state.fn == TrainerFn.FITTING:
+            self.model = self._layer_sync.revert(module)
+        for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+            if part is not None:
+                part.teardown()
+
+    def _shard(self) -> ShardedModel:
+        module = self.lightning_module
+        assert module is not None
+        default_shards = self.num_processes if "HYBRID" in self._sharding else None
+        settings = Settings(
+            units=None if self._units.is_auto else self._units.names(module),
+            checkpointed=self._checkpointed.names(module),
+            ignored=self._ignored.names(module, may_be_empty=True),
+            shards=self._mesh[1] if self._mesh else default_shards,
+            **precision.dtypes(self.precision_plugin, self.mixed_precision),
+            **self._fixed,
+        )
+        self._engine = ShardedModel(module, World.get(self._timeout), self.root_device, settings)
+        return self._engine
+
+    def _step(self) -> AbstractContextManager[None]:
+        assert self._engine is not None
+        if self._buffers_due:
+            self._buffers_due = False
+            self._engine.sync_buffers()
+        return self._engine.step()
