@@ -1,0 +1,308 @@
+"""The contracts of hooks and prefetch, on the hostile transport."""
+
+import gc
+import threading
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_fsdp_ext.engine.tensor import ShardedTensor
+from tests.harness import TRANSPORTS, distributed
+from tests.hostile import tracing
+from tests.parity import (
+    Block,
+    Net,
+    assert_close,
+    assert_like_replicas,
+    average_by_hand,
+    batch,
+    gradients,
+    shard,
+    twins,
+)
+
+MODES = [
+    {"backward_prefetch": prefetch, **sharding}
+    for prefetch in ("pre", "post", None)
+    for sharding in ({}, {"release_after_forward": False}, {"replicate": True})
+]
+
+
+def loss_of(module, step):
+    return module(batch(step)).square().mean()
+
+
+def run(module, step):
+    loss_of(module, step).backward()
+
+
+def gathered(engine):
+    return [unit.name for unit in engine.units if any(flat.buffer is not None for flat in unit.flats)]
+
+
+def steady_trace(module, step=run):
+    """The collectives of a step, with the start of each block's forward and backward compute among them."""
+    for index in range(3):
+        step(module, index)
+    with tracing() as trace:
+        for index, block in enumerate(module.blocks):
+
+            def hook(_, args, output, name=f"blocks.{index}"):
+                trace.note("forward", name)
+                if output.requires_grad:
+                    # The layer's input gets its gradient from the block's first computation with a weight.
+                    args[0].register_hook(lambda _: trace.note("backward", name))
+
+            block.down.register_forward_hook(hook)
+        step(module, 3)
+    return trace
+
+
+@distributed()
+def test_1_interleaved_micro_batches_are_exact():
+    def interleaved(module, step):
+        first, second = loss_of(module, step), loss_of(module, step + 10)
+        first.backward()
+        third = loss_of(module, step + 20)
+        second.backward()
+        third.backward()
+
+    for mode in MODES:
+        assert_like_replicas(interleaved, **mode)
+
+
+@distributed()
+def test_1_interleaved_micro_batches_with_two_chunks():
+    (first, _, first_twin), (second, _, second_twin) = twins(), twins(lambda: nn.Sequential(nn.Linear(3, 13), Block()))
+    for front, back in ((first, second), (first_twin, second_twin)):
+        hidden = [front(batch(index)) for index in range(2)]
+        for index in range(3):
+            boundary = hidden[index].detach().requires_grad_()
+            back(boundary).square().mean().backward()
+            hidden.append(front(batch(index + 2)))
+            hidden[index].backward(boundary.grad)
+    for module, twin in ((first, first_twin), (second, second_twin)):
+        average_by_hand(twin)
+        assert_close(gradients(module), gradients(twin))
+
+
+@distributed(ranks=2)
+def test_1_graphs_and_shards_are_freed_without_the_cycle_collector():
+    module = Net()
+    engine = shard(module, checkpointed=("blocks.1",), compute_dtype=torch.bfloat16)
+    optimizer = torch.optim.SGD(module.parameters())
+    run(module, 0)
+    optimizer.step()
+    saved = []
+    module.blocks[0].down.register_forward_hook(lambda _, args, out: saved.append(weakref.ref(args[0].untyped_storage())))
+    gc.disable()
+    try:
+        loss = loss_of(module, 1)
+        assert saved[0]() is not None
+        del loss
+        assert saved[0]() is None
+        shards = [weakref.ref(flat.shard.untyped_storage()) for flat in engine.flats]
+        shards += [weakref.ref(param.grad._store.piece.untyped_storage()) for param in module.parameters()]
+        torch.distributed.barrier()
+        del module, engine, optimizer
+        assert [reference() for reference in shards] == [None] * len(shards)
+    finally:
+        gc.enable()
+
+
+class Routed(Net):
+    route = (0, 1, 2)
+
+    def forward(self, x):
+        x = self.stem(x)
+        for index in self.route:
+            x = self.blocks[index](x)
+        return self.head(x)
+
+
+@distributed()
+def test_2_a_mistargeted_prefetch_is_released_and_never_served_stale():
+    routes = [(0, 1, 2), (0, 1, 2), (0, 2), (0, 1, 2), (2, 1), (0, 1, 2)]
+
+    def step(module, index):
+        module.route = routes[index]
+        run(module, index)
+        if isinstance(module.head.weight, ShardedTensor):
+            assert gathered(module.head.weight._store.owner) == []
+        # This leaves units gathered when the optimizer steps.
+        with torch.no_grad():
+            return module.blocks[0](module.stem(batch()))
+
+    for mode in MODES:
+        assert_like_replicas(step, Routed, len(routes), **mode)
+
+
+class Inside(Block):
+    reentrant = False
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=self.reentrant)
+
+
+class Recomputed(Net):
+    def __init__(self, where, reentrant):
+        super().__init__(Inside if where == "inside" else Block, depth=4)
+        self.where, self.reentrant = where, reentrant
+        for block in self.blocks:
+            block.reentrant = reentrant
+
+    def forward(self, x):
+        x = self.stem(x)
+        parts = self.blocks if self.where != "across" else [nn.Sequential(*self.blocks[i : i + 2]) for i in (0, 2)]
+        for part in parts:
+            x = part(x) if self.where == "inside" else checkpoint(part, x, use_reentrant=self.reentrant)
+        return self.head(x)
+
+
+@distributed()
+@pytest.mark.parametrize("where", ["around", "inside", "across"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_3_prefetched_units_under_activation_checkpointing(where, reentrant):
+    for mode in MODES:
+        assert_like_replicas(run, partial(Recomputed, where, reentrant), **mode)
+    if where != "across":
+        trace = steady_trace(twins(partial(Recomputed, where, reentrant))[0])
+        for index in range(4):
+            assert [str(event) for event in trace].count(f"gather blocks.{index}") == 2
+            assert [str(event) for event in trace].count(f"reduce blocks.{index}") == 1
+
+
+@distributed(ranks=2)
+def test_3_the_next_gather_starts_before_the_current_compute():
+    def order(**settings):
+        trace = steady_trace(twins(**settings)[0])
+        turn = trace.index_of("forward blocks.2")
+        forward = trace.index_of("gather blocks.2") < trace.index_of("forward blocks.1")
+        gather = trace.index_of("gather blocks.0", turn)
+        return forward, gather < trace.index_of("backward blocks.1"), gather < trace.index_of("reduce blocks.1")
+
+    assert order() == (True, True, True)
+    assert order(backward_prefetch="post") == (True, False, True)
+    assert order(backward_prefetch=None, forward_prefetch=False) == (False, False, False)
+
+
+class Shell(Block):
+    """Returns the very tensor that its inner unit returned."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = Block()
+
+    def forward(self, x):
+        return self.inner(super().forward(x))
+
+
+@distributed()
+def test_4_an_outer_module_returning_its_inner_units_tensor():
+    for mode in MODES:
+        assert_like_replicas(run, partial(Net, Shell), **mode)
+    reduces = [event.unit for event in steady_trace(twins(partial(Net, Shell))[0]).of("reduce")]
+    assert len(reduces) == len(set(reduces)) == 7
+
+
+@distributed()
+def test_4_several_forwards_before_one_backward():
+    def step(module, index):
+        sum(loss_of(module, index + offset) for offset in (0, 10, 20)).backward()
+
+    assert_like_replicas(step)
+    trace = steady_trace(twins()[0], step)
+    assert [event.unit for event in trace.of("gather")].count("blocks.1") == 6
+    assert len(trace.of("reduce")) == 4
+
+
+@distributed(ranks=2, transports=TRANSPORTS)
+def test_a_steady_step_allocates_nothing_and_holds_two_units():
+    module, engine, _ = twins(partial(Net, depth=6))
+    most = []
+    for block in module.blocks:
+        block.up.register_forward_hook(lambda *_: most.append(len(gathered(engine))))
+        block.up.register_full_backward_hook(lambda *_: most.append(len(gathered(engine))))
+    for step in range(8):
+        if step == 4:
+            allocations = engine.mesh.pool.allocations
+        run(module, step)
+        module.zero_grad()
+    assert max(most) == 2
+    assert engine.mesh.pool.allocations == allocations
+
+
+@distributed(ranks=2)
+def test_traffic_of_each_sharding_strategy():
+    def sizes(**settings):
+        module, engine, _ = twins(**settings)
+        trace = steady_trace(module)
+        total = sum(4 * flat.layout.size for flat in engine.flats)
+        assert not trace.of("read")
+        return [trace.nbytes(kind) / total for kind in ("gather", "reduce", "average")]
+
+    assert sizes() == [2, 1, 0]
+    assert sizes(release_after_forward=False) == [1, 1, 0]
+    assert sizes(replicate=True) == [0, 0, 1]
+
+
+@distributed(ranks=2)
+def test_backward_from_a_second_thread():
+    def step(module, index):
+        thread = threading.Thread(target=loss_of(module, index).backward)
+        thread.start()
+        thread.join()
+
+    assert_like_replicas(step)
+
+
+@distributed(ranks=2)
+def test_changes_between_forward_and_backward_raise_as_in_torch():
+    module, _, _ = twins()
+    x = batch()
+    loss = module(x).sum()
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    run(module, 0)
+    loss = loss_of(module, 1)
+    with torch.no_grad():
+        module.blocks[1].up.weight.mul_(2)
+    with pytest.raises(RuntimeError, match=r"inplace operation: blocks\.1\.up\.weight"):
+        loss.backward()
+
+
+class Failing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        raise torch.OutOfMemoryError
+
+
+@distributed()
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_step_that_catches_an_error_goes_on_exactly(phase, set_to_none):
+    def fail(module, args, output):
+        if phase == "forward":
+            raise torch.OutOfMemoryError
+        return Failing.apply(output)
+
+    def step(module, index):
+        run(module, index + 10)
+        if index in (1, 3):
+            with module.blocks[1].up.register_forward_hook(fail), pytest.raises(torch.OutOfMemoryError):
+                run(module, index)
+            assert "weight" not in vars(module.blocks[1].up)
+        module.zero_grad(set_to_none)
+        run(module, index)
+
+    for mode in MODES[:3]:
+        assert_like_replicas(step, steps=5, **mode)

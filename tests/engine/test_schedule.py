@@ -1,0 +1,104 @@
+"""The schedule alone, with threads as ranks."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lightning_fsdp_ext.engine.schedule import RanksDisagree, Schedule
+
+
+class Channel:
+    def __init__(self, rank, barrier, board):
+        self.rank, self.barrier, self.board, self.size = rank, barrier, board, len(board)
+
+    def collect(self, value):
+        self.board[self.rank] = value
+        self.barrier.wait()
+        values = list(self.board)
+        self.barrier.wait()
+        return values
+
+    def maximum(self, values):
+        return list(map(max, *self.collect(values)))
+
+
+class Service:
+    def __init__(self, schedule, launched):
+        self.launched = launched
+        self.number = schedule.offer(self.launch, "a test")
+
+    def launch(self, wanted):
+        self.launched.append(self.number)
+        return self.number, wanted
+
+
+def simulate(ranks, program, requests=12):
+    """Run `program(rank, schedule)` on each rank, and check that all launch the same collectives in one order."""
+    barrier, board = threading.Barrier(ranks, timeout=20), [None] * ranks
+
+    def run(rank):
+        schedule, launched = Schedule(Channel(rank, barrier, board)), []
+        services = [Service(schedule, launched) for _ in range(requests)]
+        result = program(rank, schedule)
+        schedule.meet("the end")
+        del services
+        return result, launched
+
+    with ThreadPoolExecutor(ranks) as pool:
+        results, orders = zip(*pool.map(run, range(ranks)), strict=True)
+    assert all(order == orders[0] for order in orders)
+    return results, orders[0]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs_agree_on_one_order_and_every_request_is_answered(seed):
+    def program(rank, schedule):
+        shared, own = random.Random(seed), random.Random(seed * 100 + rank)
+        usual = shared.choices(range(1, 13), k=8)
+        for step in range(8):
+            for backward in (False, True):
+                order = usual[::-1] if backward else list(usual)
+                if own.random() < 0.3:
+                    order = own.sample(order, own.randint(0, 8))
+                for request in order:
+                    assert schedule.ask(request, backward=backward, context=backward) == (request, True)
+                    if own.random() < 0.05:
+                        schedule.ask(own.randint(1, 12))
+                    if own.random() < 0.05:
+                        assert not schedule.together(f"alone on rank {rank}")
+                assert schedule.meet(f"step {step}", rank) == (0, schedule.channel.size - 1)
+
+    simulate(2 + seed % 4, program)
+
+
+def test_forecasts_make_alike_ranks_cheap_and_send_nothing_extra():
+    def program(rank, schedule):
+        for _ in range(5):
+            before = schedule.rounds
+            for request in range(1, 33):
+                schedule.ask(request, context="forward")
+            schedule.meet("step")
+        return schedule.rounds - before
+
+    rounds, order = simulate(3, program, requests=32)
+    assert rounds == (2, 2, 2)
+    assert order == list(range(1, 33)) * 5
+
+
+def test_a_rank_that_is_behind_still_counts_as_together():
+    def program(rank, schedule):
+        for request in range(1, 1 + 3 * rank):
+            schedule.ask(request)
+        return schedule.together("a norm")
+
+    assert simulate(3, program)[0] == (True, True, True)
+
+
+def test_different_meetings_raise_on_every_rank_with_places_and_remedies():
+    def program(rank, schedule):
+        with pytest.raises(RanksDisagree, match=r"rank 0: a write. Write everywhere.\n  rank 1, 2: a barrier"):
+            schedule.meet("a barrier") if rank else schedule.meet("a write", remedy="Write everywhere.")
+
+    simulate(3, program)

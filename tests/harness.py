@@ -1,0 +1,125 @@
+"""Runs a test's body on every rank of a group of real processes, which are reused from test to test."""
+
+import atexit
+import faulthandler
+import functools
+import importlib
+import inspect
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+
+TRANSPORTS = ("direct", "collective", "hostile")
+TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 90))
+_groups = {}
+
+
+def distributed(ranks=(2, 3), transports=("hostile",)):
+    """Run the test once for each number of ranks and each transport. Its arguments must be picklable."""
+    cases = [(size, name) for size in ([ranks] if isinstance(ranks, int) else ranks) for name in transports]
+
+    def decorate(body):
+        @pytest.mark.parametrize("layout", cases, ids=lambda case: f"{case[0]}ranks-{case[1]}")
+        @functools.wraps(body)
+        def test(layout, **kwargs):
+            size, transport = layout
+            if size not in _groups:
+                _groups[size] = _Group(size)
+            _groups[size].run((body.__module__, body.__name__, transport, kwargs))
+
+        layout = inspect.Parameter("layout", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([layout, *inspect.signature(body).parameters.values()])
+        return test
+
+    return decorate
+
+
+class _Group:
+    def __init__(self, size):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["lightning_fsdp_ext", "torch._dynamo", "pytest"])
+        self.size = size
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            self.processes.append(context.Process(target=_serve, args=(rank, size, self.folder.name, theirs)))
+            self.processes[-1].start()
+            theirs.close()
+            self.pipes.append(ours)
+        atexit.register(self.stop)
+
+    def run(self, job):
+        for pipe in self.pipes:
+            pipe.send(job)
+        pending, errors = set(self.pipes), []
+        deadline = time.monotonic() + TIMEOUT
+        while pending and (ready := wait(pending, deadline - time.monotonic())):
+            for pipe in ready:
+                pending.remove(pipe)
+                try:
+                    error = pipe.recv()
+                except EOFError:
+                    error = "The process died."
+                if error:
+                    errors.append(f"Rank {self.pipes.index(pipe)}: {error}")
+                    deadline = min(deadline, time.monotonic() + 1)  # the others may be waiting for it
+        if pending or errors:
+            self.stop()
+            pytest.fail(errors[0] if errors else f"Timed out after {TIMEOUT} s.", pytrace=False)
+
+    def stop(self):
+        if _groups.get(self.size) is self:
+            del _groups[self.size]
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+def _serve(rank, size, folder, pipe):
+    import torch
+    import torch.distributed as dist
+
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    store = dist.FileStore(os.path.join(folder, "store"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
+    meshes = {name: {} for name in TRANSPORTS}
+    while True:
+        module, name, transport, kwargs = pipe.recv()
+        faulthandler.dump_traceback_later(TIMEOUT - 2)
+        try:
+            with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
+                warnings.simplefilter("ignore")
+                _use(transport, meshes[transport], patch)
+                getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
+            dist.barrier()
+            pipe.send(None)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _use(name, meshes, patch):
+    from lightning_fsdp_ext.engine import transport, world
+    from tests import hostile
+
+    patch.setattr(world.World.get(), "_meshes", meshes)
+    if name != "direct":
+        patch.setattr(transport, "choose", hostile.HostileTransport if name == "hostile" else transport.Transport)
+    if name == "hostile":
+        patch.setattr(world, "Pool", hostile.HostilePool)

@@ -1,0 +1,262 @@
+"""A real Trainer gives DDP's weights, gradients and metrics."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchmetrics
+from lightning.pytorch.utilities.model_summary import ModelSummary
+from torch import nn
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
+
+from lightning_fsdp_ext.engine import policy
+from lightning_fsdp_ext.engine.model import models_of
+from lightning_fsdp_ext.engine.tensor import ShardedTensor
+from tests.harness import TRANSPORTS, distributed
+from tests.parity import (
+    ADAMW,
+    SGD,
+    WIDTH,
+    Block,
+    Net,
+    Task,
+    assert_close,
+    assert_like_ddp,
+    build,
+    ddp,
+    loader,
+    ours,
+    trainer,
+    weights,
+)
+
+
+@distributed(ranks=(1, 2, 3), transports=TRANSPORTS)
+@pytest.mark.parametrize("sharding", ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD"])
+def test_sharding_strategies(sharding):
+    for optimizer in (SGD, ADAMW):
+        assert_like_ddp(partial(Task, optimizer=optimizer), partial(ours, sharding_strategy=sharding), max_epochs=2)
+
+
+@distributed()
+def test_by_name():
+    assert_like_ddp(strategy=lambda: "fsdp_ext")
+
+
+@distributed()
+@pytest.mark.parametrize("backward", ["BACKWARD_PRE", "BACKWARD_POST", None])
+@pytest.mark.parametrize("forward", [True, False])
+def test_prefetch_modes(forward, backward):
+    assert_like_ddp(strategy=partial(ours, forward_prefetch=forward, backward_prefetch=backward), val=loader)
+
+
+@distributed()
+def test_policies():
+    policies = [
+        Block,
+        ["Block", "torch.nn.Linear"],
+        nn.ModuleList,
+        ModuleWrapPolicy({Block}),
+        partial(size_based_auto_wrap_policy, min_num_params=200),
+        lambda module: isinstance(module, nn.LayerNorm),
+    ]
+    for wrap in policies:
+        assert_like_ddp(strategy=partial(ours, auto_wrap_policy=wrap))
+
+
+@distributed()
+@pytest.mark.parametrize("merge_bytes", [1, 8000])
+def test_automatic_units(merge_bytes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(policy, "MERGE_BYTES", merge_bytes)
+        assert_like_ddp(partial(Task, partial(Net, depth=6)), partial(ours, auto_wrap_policy=None))
+
+
+class Odd(Net):
+    """Tied, scalar, empty, frozen, integer and tiny parameters, and one of the root's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[2].up.weight = self.blocks[0].up.weight
+        self.blocks[1].down.requires_grad_(False)
+        self.blocks[1].register_parameter("order", nn.Parameter(torch.randperm(3), requires_grad=False))
+        self.scale = nn.Parameter(torch.rand(()))
+        self.empty = nn.Parameter(torch.empty(0, 3))
+        self.pair = nn.Parameter(torch.randn(2))
+        self.shift = nn.Parameter(torch.randn(1, 3))
+
+    def forward(self, x):
+        x = super().forward(x)[:, self.blocks[1].order]
+        return x * self.scale + self.empty.sum(0) + self.pair.prod() + self.shift
+
+
+@distributed(transports=TRANSPORTS)
+def test_odd_parameters():
+    for optimizer in (SGD, ADAMW):
+        assert_like_ddp(partial(Task, Odd, optimizer), gradient_clip_val=0.5)
+
+
+@distributed()
+def test_parameters_keep_names_identities_and_shapes():
+    module = build(partial(Task, Odd))
+    module.net.stem.weight.no_decay = True
+    before = {name: (param, param.shape) for name, param in module.named_parameters()}
+    count = ModelSummary(module).total_parameters
+    trainer(ours()).fit(module, loader())
+    assert list(before) == [name for name, _ in module.named_parameters()]
+    for name, param in module.named_parameters():
+        assert param is before[name][0] and param.shape == before[name][1] and isinstance(param, nn.Parameter)
+        assert isinstance(param, ShardedTensor) == (param.numel() > 1)
+        assert param.grad is None if not param.requires_grad else param.grad.shape == param.shape
+    assert module.net.blocks[2].up.weight is module.net.blocks[0].up.weight
+    assert module.net.stem.weight.no_decay
+    assert ModelSummary(module).total_parameters == count
+
+
+@distributed()
+def test_each_rank_holds_its_share():
+    module = build(partial(Task, lambda: nn.Sequential(nn.Linear(5, 256), nn.Linear(256, 256), nn.Linear(256, 3)), ADAMW))
+    fitter = trainer("fsdp_ext")
+    fitter.fit(module, loader())
+    state = [value for values in fitter.optimizers[0].state.values() for value in values.values() if value.ndim]
+    tensors = [*module.parameters(), *(param.grad for param in module.parameters()), *state]
+    storages = {tensor._store.piece.untyped_storage() for tensor in tensors}
+    share = 16 * sum(param.numel() for param in module.parameters()) / dist.get_world_size()
+    assert sum(storage.nbytes() for storage in storages) == pytest.approx(share, rel=0.02)
+
+
+@distributed()
+def test_ignored_modules_stay_whole():
+    for ignored in (lambda module: [module.net.blocks[1]], lambda _: "net.blocks.1"):
+        module, expected = build(), build()
+        trainer(ours(ignored_modules=ignored(module))).fit(module, loader())
+        trainer(ddp()).fit(expected, loader())
+        assert_close(weights(module), weights(expected))
+        assert type(module.net.blocks[1].up.weight) is nn.Parameter
+        assert isinstance(module.net.blocks[0].up.weight, ShardedTensor)
+
+
+class Grouped(Task):
+    def configure_optimizers(self):
+        groups = [
+            {"params": [p for p in self.parameters() if p.ndim >= 2], "weight_decay": 0.5},
+            {"params": [p for p in self.parameters() if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        optimizer = self.make_optimizer(groups)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=5)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+@distributed()
+@pytest.mark.parametrize("kernel", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_elementwise_optimizers_step_on_plain_pieces(kernel):
+    from lightning_fsdp_ext.engine import tensor
+
+    for optimizer in (SGD, ADAMW):
+        make = partial(Grouped, optimizer=partial(optimizer, **kernel))
+        assert_like_ddp(make)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(tensor, "_dispatch", lambda func, *_: pytest.fail(f"{func} left the fast path"))
+            trainer(ours()).fit(build(make), loader())
+
+
+@distributed(transports=TRANSPORTS)
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_clipping(algorithm):
+    assert_like_ddp(partial(Task, Odd), gradient_clip_val=0.05, gradient_clip_algorithm=algorithm)
+
+
+@distributed()
+@pytest.mark.parametrize("sharding", ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD"])
+@pytest.mark.parametrize("accumulation", ["sharded", "local"])
+def test_accumulation(sharding, accumulation):
+    strategy = partial(ours, sharding_strategy=sharding, accumulation=accumulation)
+    options = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "val_check_interval": 2}
+    assert_like_ddp(partial(Task, Odd), strategy, data=partial(loader, 8), val=partial(loader, 1), **options)
+
+
+class Normalized(Task):
+    def __init__(self):
+        super().__init__(lambda: nn.Sequential(nn.Linear(5, WIDTH), nn.BatchNorm1d(WIDTH), Block(), nn.Linear(WIDTH, 3)))
+        self.register_buffer("offset", torch.randn(3))
+        self.error = torchmetrics.MeanSquaredError()
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(self.net[1].running_mean.clone())
+        return self.net(x) + self.offset
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.error(self(batch[0]), batch[1])
+        self.log("error", self.error)
+
+
+@distributed()
+@pytest.mark.parametrize("window", [1, 2])
+def test_buffers_and_metrics_follow_ddp(window):
+    result = assert_like_ddp(Normalized, val=loader, max_epochs=2, accumulate_grad_batches=window)
+    assert set(result["metrics"]) == {"val", "error"}
+
+
+class Late(Task):
+    def __init__(self):
+        super().__init__(net=lambda: None)
+
+    def configure_model(self):
+        self.net = self.net or Net()
+
+
+@distributed()
+@pytest.mark.parametrize("make", [Task, Late])
+def test_entry_points_in_any_order_and_with_a_second_trainer(make):
+    def run(first, second):
+        module, seen = build(make), []
+        one, two = trainer(first), trainer(second, max_epochs=2)
+        seen.append(one.validate(module, loader(), verbose=False))
+        one.fit(module, loader(), loader())
+        seen.append(one.test(module, loader(), verbose=False))
+        seen.append(one.predict(module, loader()))
+        one.fit_loop.max_epochs += 1
+        one.fit(module, loader())
+        module.net.head = build(partial(nn.Linear, WIDTH, 3))
+        seen.append(two.predict(module, loader()))
+        two.fit(module, loader())
+        seen.append(one.validate(module, loader(), verbose=False))
+        with torch.inference_mode():
+            seen.append(two.test(module, loader(), verbose=False))
+        seen.append(module(torch.ones(2, 5)))
+        assert len(models_of(module)) <= 1
+        return seen, weights(module)
+
+    assert_close(run(ours(), ours(auto_wrap_policy=nn.Linear)), run(ddp(), ddp()))
+
+
+def _gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(vocab_size=37, n_positions=8, n_embd=18, n_layer=3, n_head=2))
+
+
+def _t5():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"vocab_size": 37, "d_model": 18, "d_kv": 5, "d_ff": 23, "num_layers": 2, "num_heads": 2}
+    return T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0))
+
+
+class Language(Task):
+    def loss(self, batch):
+        tokens = (batch[0].abs() * 100).long() % 37
+        return self.net(input_ids=tokens, labels=tokens).loss
+
+
+@distributed()
+@pytest.mark.parametrize("net", [_gpt2, _t5])
+@pytest.mark.parametrize("merge_bytes", [1, policy.MERGE_BYTES])
+def test_hugging_face_models(net, merge_bytes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(policy, "MERGE_BYTES", merge_bytes)
+        for optimizer in (partial(SGD, lr=0.03), partial(ADAMW, lr=0.005)):
+            assert_like_ddp(partial(Language, net, optimizer), lambda: "fsdp_ext", val=loader)
