@@ -8,7 +8,7 @@ import torch
 
 from lightning_fsdp_ext.engine.pool import Pool, is_referenced
 from lightning_fsdp_ext.engine.schedule import Schedule
-from lightning_fsdp_ext.engine.transport import Transport
+from lightning_fsdp_ext.engine.transport import DirectTransport, Transport
 
 
 def poison(tensor):
@@ -28,7 +28,7 @@ class HostilePool(Pool):
             storage.fill_(255)
 
 
-class HostileTransport(Transport):
+class HostileTransport(DirectTransport):
     """Destinations hold NaN from launch until wait(), and sources must not change in between."""
 
     def _gather(self, whole, shard):
@@ -103,11 +103,10 @@ def tracing():
 
     originals.append((Schedule, "ask", Schedule.ask))
     Schedule.ask = ask
-    for name, position in (("gather", 0), ("reduce", 1), ("average", 0), ("combine", 0)):
+    for name, position in (("gather", 0), ("reduce", 1), ("average", 0)):
         spy(Transport, name, name, position)
-    for owner in (Transport, *Transport.__subclasses__()):
-        if "assemble" in vars(owner):
-            spy(owner, "assemble", "read", 0)
+    spy(DirectTransport, "assemble", "read", 0)
+    spy(DirectTransport, "combine", "combine", 0)
     try:
         yield trace
     finally:

@@ -164,13 +164,13 @@ def batch(step=0, size=4):
 
 
 def average_by_hand(module):
-    for param in module.parameters():
-        present = torch.tensor(int(param.grad is not None))
-        dist.all_reduce(present)
-        if present:
-            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
-            dist.all_reduce(param.grad)
-            param.grad /= dist.get_world_size()
+    params = list(module.parameters())
+    grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
+    flat = torch.cat([torch.tensor([param.grad is not None for param in params]), *(g.flatten() for g in grads)])
+    dist.all_reduce(flat)
+    present, *means = (flat / dist.get_world_size()).split([len(params), *(grad.numel() for grad in grads)])
+    for param, anywhere, mean in zip(params, present, means, strict=True):
+        param.grad = mean.view_as(param).to(param.dtype, copy=True) if anywhere else None
 
 
 def assert_like_replicas(run, make=Net, steps=4, tolerance=1e-5, **settings):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch import nn
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
@@ -116,7 +117,9 @@ def test_parameters_keep_names_identities_and_shapes():
 
 @distributed()
 def test_each_rank_holds_its_share():
-    module = build(partial(Task, lambda: nn.Sequential(nn.Linear(5, 256), nn.Linear(256, 256), nn.Linear(256, 3)), ADAMW))
+    module = build(
+        partial(Task, lambda: nn.Sequential(nn.Linear(5, 256), nn.Linear(256, 256), nn.Linear(256, 3)), ADAMW)
+    )
     fitter = trainer("fsdp_ext")
     fitter.fit(module, loader())
     state = [value for values in fitter.optimizers[0].state.values() for value in values.values() if value.ndim]
@@ -157,8 +160,8 @@ def test_elementwise_optimizers_step_on_plain_pieces(kernel):
         make = partial(Grouped, optimizer=partial(optimizer, **kernel))
         assert_like_ddp(make)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(tensor, "_dispatch", lambda func, *_: pytest.fail(f"{func} left the fast path"))
-            trainer(ours()).fit(build(make), loader())
+            forbid = LambdaCallback(on_train_start=lambda *_: patch.setattr(tensor, "_dispatch", None))
+            trainer(ours(), callbacks=forbid).fit(build(make), loader())
 
 
 @distributed(transports=TRANSPORTS)
@@ -178,7 +181,9 @@ def test_accumulation(sharding, accumulation):
 
 class Normalized(Task):
     def __init__(self):
-        super().__init__(lambda: nn.Sequential(nn.Linear(5, WIDTH), nn.BatchNorm1d(WIDTH), Block(), nn.Linear(WIDTH, 3)))
+        super().__init__(
+            lambda: nn.Sequential(nn.Linear(5, WIDTH), nn.BatchNorm1d(WIDTH), Block(), nn.Linear(WIDTH, 3))
+        )
         self.register_buffer("offset", torch.randn(3))
         self.error = torchmetrics.MeanSquaredError()
         self.seen = []

@@ -86,6 +86,11 @@ class Backward:
             self._turn_to(flat)
         if not isinstance(flat, ShardedFlat):
             flat.holding = True
+        elif slot.param._post_accumulate_grad_hooks:
+            raise RuntimeError(
+                f"{slot.name} has a post-accumulate-grad hook, but a sharded parameter never accumulates this rank's "
+                "own gradient. Use register_hook for that gradient, or on_after_backward for the averaged one."
+            )
         elif grad is not None and slot.param.requires_grad:
             flat.add([slot], [grad])
         awaited = self._awaited[flat]
@@ -157,8 +162,7 @@ class Backward:
             self._callback, self._open = lambda: None, False
 
     def _close(self) -> None:
-        flats = [flat for flat in self.flats if flat.unreduced or flat.unaveraged or flat.holding]
-        for flat in reversed(flats):
+        for flat in reversed(self.flats):
             self._reduce(flat)
         present = [flag for flat in self.flats for flag in flat.present()]
         meeting = self._world.schedule.meet("the end of backward", _digest(present), remedy=_EQUAL_COUNTS)
@@ -171,10 +175,6 @@ class Backward:
                 flat.average()
             flat.unaveraged &= not self.sync and flat.mesh.replicas is not None
         self.flats[0].finish()
-        self._open = False
-        for flat in flats:
-            if isinstance(flat, ShardedFlat):
-                _run_accumulation_hooks(flat)
 
 
 def will_accumulate(slot: Slot) -> bool:
@@ -192,14 +192,6 @@ def _on_gradient(owner: "weakref.ref[Backward]", number: int, index: int, *grads
     flat = backward.flats[number]
     backward.arrived(flat, flat.slots[index], grads[-1][0])
     return (None,) if len(grads) == 1 else None  # only the hook before accumulation has a single argument
-
-
-def _run_accumulation_hooks(flat: ShardedFlat) -> None:
-    for slot in flat.slots:
-        hooks = slot.param._post_accumulate_grad_hooks
-        if hooks and slot.param.grad is not None:
-            for hook in list(hooks.values()):
-                hook(slot.param)
 
 
 def _digest(flags: Iterable[bool]) -> int:

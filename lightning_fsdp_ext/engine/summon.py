@@ -73,9 +73,8 @@ def unshard(module: _Module) -> _Module:
         model.settle()
         model.detach()
     with torch.inference_mode(False):
-        for part in [*roots, module]:
-            for param in part.parameters():
-                make_whole(param)
+        for param in nn.ModuleList([module, *roots]).parameters():
+            make_whole(param)
     return module
 
 

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations
 from tests.engine.test_contracts import Routed, loss_of, run, steady_trace
 from tests.harness import distributed
 from tests.hostile import tracing
-from tests.parity import WIDTH, Block, Net, assert_close, assert_like_replicas, batch, shard, twins
+from tests.parity import WIDTH, Block, Net, assert_close, assert_like_replicas, average_by_hand, batch, shard, twins
 
 
 @distributed()
@@ -283,12 +283,14 @@ def test_tensor_hooks_see_and_change_this_ranks_whole_gradient():
 def test_hooks_and_attributes_from_before_sharding_survive():
     module, seen = Net(), []
     module.head.weight.register_hook(lambda grad: seen.append(type(grad)))
-    module.head.weight.register_post_accumulate_grad_hook(lambda param: seen.append(param.grad.shape))
     module.head.weight.label = "mine"
     module.head.register_forward_pre_hook(lambda head, _: seen.append(head.weight.label))
     shard(module)
     run(module, 0)
-    assert seen == ["mine", torch.Tensor, (3, WIDTH)]
+    assert seen == ["mine", torch.Tensor]
+    module.head.weight.register_post_accumulate_grad_hook(print)
+    with pytest.raises(RuntimeError, match=r"head\.weight has a post-accumulate-grad hook.*on_after_backward"):
+        run(module, 0)
 
 
 @distributed()
@@ -327,6 +329,8 @@ def test_lora_gradient_memory_and_traffic_scale_with_the_adapters():
 def test_gradients_kept_past_zero_grad_keep_their_values():
     def step(module, index):
         run(module, index)
+        if not hasattr(module.head.weight, "_store"):
+            average_by_hand(module)
         kept = [module.head.weight.grad, module.stem.weight.grad.detach(), module.head.bias.grad[1:]]
         module.zero_grad()
         run(module, index + 10)

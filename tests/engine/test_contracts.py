@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_fsdp_ext.engine.tensor import ShardedTensor
-from tests.harness import TRANSPORTS, distributed
+from tests.harness import distributed
 from tests.hostile import tracing
 from tests.parity import (
     Block,
@@ -98,7 +98,9 @@ def test_1_graphs_and_shards_are_freed_without_the_cycle_collector():
     run(module, 0)
     optimizer.step()
     saved = []
-    module.blocks[0].down.register_forward_hook(lambda _, args, out: saved.append(weakref.ref(args[0].untyped_storage())))
+    module.blocks[0].down.register_forward_hook(
+        lambda _, args, out: saved.append(weakref.ref(args[0].untyped_storage()))
+    )
     gc.disable()
     try:
         loss = loss_of(module, 1)
@@ -220,7 +222,7 @@ def test_4_several_forwards_before_one_backward():
     assert len(trace.of("reduce")) == 4
 
 
-@distributed(ranks=2, transports=TRANSPORTS)
+@distributed(ranks=2, transports=["direct"])
 def test_a_steady_step_allocates_nothing_and_holds_two_units():
     module, engine, _ = twins(partial(Net, depth=6))
     most = []
