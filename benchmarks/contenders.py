@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 
 import lightning_fsdp_ext as ext
 from benchmarks.peers import FloorTask, FSDP1Strategy, FSDP2Task, floor_strategy, fsdp2_strategy
 from benchmarks.workloads import Measure, Task
 from examples.gpt import Block
+from lightning_fsdp_ext.callbacks import GradientMonitor
 
 FLOOR = "floor"
 
@@ -24,6 +26,7 @@ class Contender:
     lossy: str | None = None
     # Unless it is asked for by name, it joins only the workloads that measure this.
     only: Measure | None = None
+    callbacks: Callable[[], list[Callback]] = list
 
 
 def ours_with_bf16_gradients() -> Strategy:
@@ -40,6 +43,12 @@ CONTENDERS = {
     "fsdp2": Contender("FSDP2", fsdp2_strategy, FSDP2Task),
     "ours": Contender("fsdp_ext", lambda: ext.FSDPExtStrategy()),
     "ours-blocks": Contender("fsdp_ext, one unit per block", lambda: ext.FSDPExtStrategy(auto_wrap_policy={Block})),
+    "ours-monitor": Contender(
+        "fsdp_ext, with GradientMonitor on every step",
+        lambda: ext.FSDPExtStrategy(),
+        only="time",
+        callbacks=lambda: [GradientMonitor(every_n_steps=1)],
+    ),
     "ours-bf16": Contender(
         "fsdp_ext, bf16-mixed", lambda: ext.FSDPExtStrategy(), precision="bf16-mixed", only="memory"
     ),

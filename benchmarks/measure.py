@@ -63,7 +63,7 @@ def fit(device: torch.device, workload: Workload, name: str, steps: int, warmup:
         devices=dist.get_world_size(),
         # The ranks exist already, whatever a cluster's variables may say.
         plugins=[LightningEnvironment()],
-        callbacks=[recorder],
+        callbacks=[recorder, *contender.callbacks()],
         max_epochs=1,
         use_distributed_sampler=False,
         logger=False,

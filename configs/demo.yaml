@@ -23,6 +23,11 @@ trainer:
       name: demo
   callbacks:
     - class_path: lightning.pytorch.callbacks.TQDMProgressBar
+    # Adds grad_norm/total and the like to metrics.csv.
+    - class_path: lightning_fsdp_ext.callbacks.GradientMonitor
+      init_args:
+        every_n_steps: 10
+        per: block
 model:
   context: 64
   width: 128

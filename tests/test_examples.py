@@ -1,6 +1,7 @@
 """The example and its configs, as a user runs them."""
 
 import csv
+import math
 import os
 import subprocess
 import sys
@@ -56,6 +57,11 @@ def test_config_trains_on_two_ranks_and_prints_a_sample(config, tmp_path):
     assert len(losses) == 12
     assert losses[-1] < losses[0] - 1
     assert 1 < perplexity < 100
+
+    last = [row for row in rows if row["grad_norm/total"]][-1]
+    parts = [float(value) for key, value in last.items() if key.startswith("grad_norm/network.")]
+    assert 0 < float(last["grad_norm/total"]) == pytest.approx(math.hypot(*parts))
+    assert (earlier.with_name("version_1") / "gradient_flow.png").exists() == (config.stem == "gradients")
 
     _, sample = result.stdout.split("loaded into a plain module:\n\n")
     assert sample.startswith("Grüße, мир!")
