@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import report
+from benchmarks import checkpoints, report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.launch import Machine
 from benchmarks.losses import LossMismatch, check_losses
@@ -29,7 +29,8 @@ def parse_arguments() -> argparse.Namespace:
     cards = torch.cuda.device_count()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
+    workloads = [*WORKLOADS, checkpoints.NAME]
+    add("--workloads", nargs="+", choices=workloads, default=workloads, help="default: all")
     add("--contenders", nargs="+", choices=CONTENDERS, help="default: all that suit the workload")
     add("--rounds", type=positive, default=5, help="turns for each timed contender (default: %(default)s)")
     add("--steps", type=positive, default=8, help="timed steps in a turn (default: %(default)s)")
@@ -76,6 +77,9 @@ def main() -> None:
     changes = {field: value for field in ("width", "layers", "adamw") if (value := getattr(args, field))}
     print(report.hardware(machine), flush=True)
     for name in args.workloads:
+        if name == checkpoints.NAME:
+            print(f"\n{checkpoints.section(machine, changes, args.rounds, PROMPT_FREE)}", flush=True)
+            continue
         workload = replace(WORKLOADS[name], **changes)
         try:
             results = run_workload(workload, machine, args)

@@ -1,11 +1,12 @@
 """Sharded training for PyTorch Lightning. Importing the package registers `strategy="fsdp_ext"`."""
 
+from lightning_fsdp_ext.checkpoint.export import load_checkpoint
 from lightning_fsdp_ext.engine.summon import summon_full_params, unshard
 from lightning_fsdp_ext.options import MixedPrecisionPolicy
 
 from ._lightning import StrategyRegistry as _registry
 from .strategy import FSDPExtStrategy
 
-__all__ = ["FSDPExtStrategy", "MixedPrecisionPolicy", "summon_full_params", "unshard"]
+__all__ = ["FSDPExtStrategy", "MixedPrecisionPolicy", "load_checkpoint", "summon_full_params", "unshard"]
 
 FSDPExtStrategy.register_strategies(_registry)

@@ -1,32 +1,30 @@
 """Lightning's side of sharded training. It has no offsets and no collectives of its own."""
 
-from collections.abc import Iterator, Mapping
+import signal
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import BackwardPrefetch, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 
-from lightning_fsdp_ext import options, report
-from lightning_fsdp_ext.checkpoint import full
+from lightning_fsdp_ext import options, report, stock
 from lightning_fsdp_ext.engine import optim
-from lightning_fsdp_ext.engine.model import ShardedModel, models_of
+from lightning_fsdp_ext.engine.model import ShardedModel
 from lightning_fsdp_ext.engine.settings import Settings
 from lightning_fsdp_ext.engine.world import World
 from lightning_fsdp_ext.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.selection import Policy, Selection
 
-from . import precision
+from . import companions, launch, precision
 from ._lightning import (
     Accelerator,
     CheckpointIO,
     ClusterEnvironment,
-    DDPStrategy,
-    EmptyInit,
     Precision,
     Trainer,
     TrainerFn,
@@ -34,11 +32,18 @@ from ._lightning import (
     rank_zero_info,
     rank_zero_warn,
 )
+from .checkpointing import CheckpointingStrategy
 
+_NAMES: dict[str, dict[str, Any]] = {
+    "fsdp_ext": {},
+    "fsdp_ext_cpu_offload": {"cpu_offload": True},
+    "fsdp_ext_spawn": {"start_method": "spawn"},
+    "fsdp_ext_notebook": {"start_method": "fork"},
+}
 _PREFETCH: dict[str | None, Any] = {"BACKWARD_PRE": "pre", "BACKWARD_POST": "post", None: None}
 
 
-class FSDPExtStrategy(DDPStrategy):
+class FSDPExtStrategy(CheckpointingStrategy):
     """Trains to DDP's numbers with 1/N of the weights, gradients and optimizer state on each rank.
 
     Args:
@@ -59,7 +64,17 @@ class FSDPExtStrategy(DDPStrategy):
         forward_prefetch: Whether forward fetches the next unit while the current one computes.
         accumulation: "sharded" reduces every micro-batch. "local" keeps whole gradients until a window's last.
         gather_budget: Bytes of whole weights that may stay gathered, such as "4GiB".
+        cpu_offload: Keep the shards, their gradients and the optimizer step in host memory.
+        state_dict_type: "full" saves an ordinary Lightning file. "sharded" saves a directory, gathering nothing.
         ignored_modules: Modules that stay whole on every rank, with averaged gradients.
+        start_method: How the processes start: popen, spawn, fork or forkserver.
+        activation_checkpointing: The stock FSDPStrategy's older name for activation_checkpointing_policy.
+        use_orig_params: For programs written for the stock FSDPStrategy. It must be True.
+        sync_module_states: Likewise True.
+        limit_all_gathers: Likewise True.
+        process_group: Likewise, but None. Use device_mesh.
+        ignored_states: Likewise None. Use ignored_modules.
+        param_init_fn: Likewise None. Give modules a reset_parameters method.
     """
 
     strategy_name = "fsdp_ext"
@@ -83,7 +98,17 @@ class FSDPExtStrategy(DDPStrategy):
         forward_prefetch: bool = True,
         accumulation: str = "sharded",
         gather_budget: int | str = 0,
+        cpu_offload: bool | CPUOffload | None = False,
+        state_dict_type: str = "full",
         ignored_modules: Policy | None = None,
+        start_method: str = "popen",
+        activation_checkpointing: Policy | None = None,
+        use_orig_params: bool = True,
+        sync_module_states: bool = True,
+        limit_all_gathers: bool = True,
+        process_group: Any = None,
+        ignored_states: Any = None,
+        param_init_fn: Any = None,
     ) -> None:
         if not (timeout is None or (isinstance(timeout, timedelta) and timeout > timedelta(0))):
             raise ValueError(f"timeout={timeout!r} is not allowed. Give a positive datetime.timedelta.")
@@ -95,9 +120,27 @@ class FSDPExtStrategy(DDPStrategy):
             precision_plugin,
             process_group_backend=process_group_backend,
             timeout=timeout,
+            start_method=options.mode("start_method", start_method, ("popen", "spawn", "fork", "forkserver")),
         )
+        stock.check(
+            use_orig_params=use_orig_params,
+            sync_module_states=sync_module_states,
+            limit_all_gathers=limit_all_gathers,
+            process_group=process_group,
+            ignored_states=ignored_states,
+            param_init_fn=param_init_fn,
+        )
+        if activation_checkpointing is not None:
+            if activation_checkpointing_policy is not None:
+                raise ValueError(
+                    "Give activation_checkpointing_policy alone. activation_checkpointing is its old name."
+                )
+            activation_checkpointing_policy = activation_checkpointing
+        offload = cpu_offload.offload_params if isinstance(cpu_offload, CPUOffload) else cpu_offload
+        self.cpu_offload = CPUOffload(offload is not None and options.flag("cpu_offload", offload))
         self.mixed_precision = options.precision_policy(mixed_precision)
         self._sharding: str = options.mode("sharding_strategy", sharding_strategy, options.SHARDING_STRATEGIES)
+        self.state_dict_type = options.mode("state_dict_type", state_dict_type, ("full", "sharded"))
         self._mesh = options.mesh_shape(device_mesh, self._sharding)
         self._units = Selection("auto_wrap_policy", "auto" if auto_wrap_policy is None else auto_wrap_policy)
         self._checkpointed = Selection("activation_checkpointing_policy", activation_checkpointing_policy)
@@ -109,20 +152,26 @@ class FSDPExtStrategy(DDPStrategy):
             "forward_prefetch": options.flag("forward_prefetch", forward_prefetch),
             "accumulate_locally": options.mode("accumulation", accumulation, ("sharded", "local")) == "local",
             "gather_budget": options.size("gather_budget", gather_budget),
+            "offload": self.cpu_offload.offload_params,
         }
-        if self._sharding == "NO_SHARD" and self.mixed_precision.keep_low_precision_grads:
+        for_shards = {
+            "keep_low_precision_grads": self.mixed_precision.keep_low_precision_grads,
+            "cpu_offload": self.cpu_offload.offload_params,
+            "gather_budget": self._fixed["gather_budget"],
+        }
+        if self._sharding == "NO_SHARD" and (key := next(filter(for_shards.get, for_shards), None)):
             raise ValueError(
-                "keep_low_precision_grads=True applies to gradient shards, and sharding_strategy='NO_SHARD' has none. "
-                "Use 'SHARD_GRAD_OP'."
+                f"{key} applies to shards, and sharding_strategy='NO_SHARD' has none. Use 'SHARD_GRAD_OP'."
             )
-        self._engine: ShardedModel | None = None
+        self._signals: launch.DeferredSignals | None = None
         self._reported = False
         self._buffers_due = False
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        description = "Fully sharded training with DDP's numbers"
-        strategy_registry.register("fsdp_ext", cls, description=description, override=True)
+        for name, arguments in _NAMES.items():
+            description = f"Fully sharded training with DDP's numbers {arguments or ''}".strip()
+            strategy_registry.register(name, cls, description=description, override=True, **arguments)
 
     @property
     def sharding_strategy(self) -> ShardingStrategy:
@@ -138,16 +187,23 @@ class FSDPExtStrategy(DDPStrategy):
             raise ValueError(f"device_mesh={self._mesh} does not fit: replicas x shards must be all {ranks} ranks.")
         self.precision_plugin = precision.adopt(self.precision_plugin, self.mixed_precision, device.type)
         precision.dtypes(self.precision_plugin, self.mixed_precision)
+        self._check_checkpoint_io()
         super()._configure_launcher()
+        if self._start_method != "popen":
+            self._launcher = launch.SpawnLauncher(self, start_method=self._start_method)
+
+    def model_sharded_context(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+        return stock.manual_wrapping()
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        # On the CPU, since the whole model may not fit on the device.
-        with EmptyInit(enabled=bool(empty_init)), self.precision_plugin.tensor_init_context():
+        # On the CPU or the meta device, since the whole model may not fit on the accelerator.
+        with torch.device("meta") if empty_init else nullcontext(), self.precision_plugin.tensor_init_context():
             yield
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
+        companions.refuse_unsupported(trainer)
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == TrainerFn.FITTING
         if fitting and self._layer_sync:
@@ -161,6 +217,9 @@ class FSDPExtStrategy(DDPStrategy):
                 rank_zero_warn(warning)
         self._buffers_due = False
         if fitting:
+            companions.shard_averages(trainer, self.model)
+            if not hasattr(self.model, "clip_grad_norm_"):
+                vars(self.model)["clip_grad_norm_"] = partial(stock.clip_grad_norm_, self.model)
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
 
@@ -171,6 +230,17 @@ class FSDPExtStrategy(DDPStrategy):
 
     def model_to_device(self) -> None:
         """Sharding places the model, one parameter at a time."""
+
+    def on_train_start(self) -> None:
+        assert self._engine is not None
+        requeue = getattr(self.cluster_environment, "requeue_signal", None)
+        if self.world_size > 1:
+            signals = [signal.SIGTERM, requeue] if requeue else [signal.SIGTERM]
+            self._signals = launch.DeferredSignals(self._engine.world.schedule, signals)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._signals:
+            self._signals.run()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._engine is not None and self.lightning_module is not None
@@ -201,39 +271,33 @@ class FSDPExtStrategy(DDPStrategy):
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return self._engine.no_sync() if self._engine else nullcontext()
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        super().save_checkpoint(full.consolidate(checkpoint, self.is_global_zero), filepath, storage_options)
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
-        models = models_of(self.lightning_module)
-        with models[0].world.write("loading a checkpoint") if models else nullcontext():
-            super().load_model_state_dict(checkpoint, strict)
-
     def on_exception(self, exception: BaseException) -> None:
         if self._engine:
             self._engine.world.failed = True
 
     def teardown(self) -> None:
         """Unlike DDP's, this leaves the model on its device, where its collectives run."""
-        engine, self._engine = self._engine, None
+        engine, self._engine, self._signals = self._engine, None, None
         if engine and not engine.world.failed:
             engine.world.schedule.meet("the end of a run")
             engine.rest()
         module = self.lightning_module
+        if module is not None and isinstance(vars(module).get("clip_grad_norm_"), partial):
+            del module.clip_grad_norm_
         trainer = module._trainer if module is not None else None
         if self._layer_sync and module is not None and trainer and trainer.state.fn == TrainerFn.FITTING:
             self.model = self._layer_sync.revert(module)
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             if part is not None:
                 part.teardown()
+        self._backlog.finish()
 
     def _shard(self) -> ShardedModel:
         module = self.lightning_module
         assert module is not None
         default_shards = self.num_processes if "HYBRID" in self._sharding else None
         settings = Settings(
-            units=None if self._units.is_auto else self._units.names(module),
+            units=stock.wrapped(module) + (() if self._units.is_auto else self._units.names(module)) or None,
             checkpointed=self._checkpointed.names(module),
             ignored=self._ignored.names(module, may_be_empty=True),
             shards=self._mesh[1] if self._mesh else default_shards,

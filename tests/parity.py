@@ -94,7 +94,7 @@ def ddp(unused=False):
 def trainer(strategy, **options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     defaults = {**quiet, "enable_model_summary": False, "max_epochs": 1, "num_sanity_val_steps": 0}
-    return L.Trainer(accelerator="cpu", devices=dist.get_world_size(), strategy=strategy, **{**defaults, **options})
+    return L.Trainer(accelerator="cpu", strategy=strategy, **{"devices": dist.get_world_size(), **defaults, **options})
 
 
 def build(make=Task):

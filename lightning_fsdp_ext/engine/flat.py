@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .layout import Cut, Layout
+from .lazy import is_common
 from .store import Home, Store
 from .tensor import ShardedTensor, exchange, piece_of, whole, wrap
 from .world import Mesh
@@ -124,11 +125,12 @@ class ReplicatedFlat(Flat):
 class ShardedFlat(Flat):
     """Parameters of which this rank keeps an equal slice, and the same slice of their gradients."""
 
-    def __init__(self, name: str, params: dict[str, Tensor], dtypes: Dtypes, mesh: Mesh) -> None:
+    def __init__(self, name: str, params: dict[str, Tensor], dtypes: Dtypes, mesh: Mesh, offload: bool) -> None:
         """Takes the parameters over: they become sharded tensors that start from rank zero's values."""
         super().__init__(name, params, dtypes, mesh, mesh.shards.size)
         self.gather_request = mesh.world.schedule.offer(self._gather, f"the gather of {name}")
-        self.shard = torch.zeros(self.layout.shard_size, dtype=dtypes.master, device=mesh.device)
+        self._offload = offload
+        self.shard = self._new_shard(dtypes.master).zero_()
         self.buffer: Tensor | None = None  # the whole weights, while they are gathered
         self.gather_ticket = self.reduce_ticket = 0
         self._offsets = [slot.cut.offset for slot in self.slots]
@@ -157,7 +159,7 @@ class ShardedFlat(Flat):
         assert self.buffer is not None
         place = slot.cut.place(self.mesh.shards.rank)
         gathered = self.buffer[slot.cut.offset :][slot.cut.span(self.mesh.shards.rank)]
-        return not torch.equal(gathered.view(torch.uint8), self.shard[place].to(gathered.dtype).view(torch.uint8))
+        return not torch.equal(gathered.view(torch.uint8), self.shard[place].to(gathered).view(torch.uint8))
 
     def add(self, slots: list[Slot], grads: list[Tensor]) -> None:
         """Add this rank's whole gradients to what it holds."""
@@ -205,13 +207,23 @@ class ShardedFlat(Flat):
 
     def average(self) -> None:
         if self.mesh.replicas and not self._blank:
-            self.mesh.replicas.average(self._gradient_memory())
+            shard = self._gradient_memory()
+            staged = shard.to(self.mesh.device, copy=self._offload)
+            ticket = self.mesh.replicas.average(staged)
+            if self._offload:
+                self.mesh.replicas.wait(ticket)
+                shard.copy_(staged)
+
+    def _new_shard(self, dtype: torch.dtype) -> Tensor:
+        """Copies to and from an offloaded shard all block, so the host never touches one that is in flight."""
+        device = torch.device("cpu") if self._offload else self.mesh.device
+        return torch.empty(self.layout.shard_size, dtype=dtype, device=device, pin_memory=device != self.mesh.device)
 
     def _take_over(self, slot: Slot) -> Home:
         param, mesh = slot.param, self.mesh
-        store = Store(self.shard.data[slot.cut.place(mesh.shards.rank)], slot.cut, mesh)
+        store = Store(self.shard.data[slot.cut.place(mesh.shards.rank)], slot.cut, mesh, mesh.device)
         values = param
-        if not isinstance(param, ShardedTensor):
+        if not (isinstance(param, ShardedTensor) or is_common(param)):
             values = param.detach().to(mesh.device, memory_format=torch.contiguous_format, copy=True)
             mesh.everyone.broadcast([values])
         store.piece.copy_(piece_of(values, store))
@@ -245,14 +257,14 @@ class ShardedFlat(Flat):
         self._filled.clear()
 
         shard, blank = self._gradient_memory(), self._blank
-        direct = blank and shard.dtype == held.dtype
+        direct = blank and shard.dtype == held.dtype and not self._offload
         mean = shard if direct else pool.take(shard.numel(), held.dtype)
         self._blank = False
 
         def store() -> None:
             pool.give(held)
             if not direct:
-                (shard.copy_ if blank else shard.add_)(mean)
+                shard.copy_(mean) if blank else shard.add_(mean.to(shard.device))
                 pool.give(mean)
 
         self.reduce_ticket = self.mesh.shards.reduce(mean, held, store)
@@ -263,7 +275,7 @@ class ShardedFlat(Flat):
         """Allocated on first use, so frozen parameters have none."""
         if self._gradient_shard is None:
             with torch.inference_mode(False):
-                self._gradient_shard = torch.empty_like(self.shard, dtype=self.dtypes.gradient)
+                self._gradient_shard = self._new_shard(self.dtypes.gradient)
                 for slot, gradient in self._gradients.items():
                     gradient.tensor._store.piece = self._gradient_shard.data[slot.cut.place(self.mesh.shards.rank)]
         return self._gradient_shard
@@ -287,7 +299,7 @@ class _Gradient:
         # Two references each: the attribute, and the argument of the call.
         if sys.getrefcount(self.tensor) > 2 or sys.getrefcount(self.tensor._store) > 2:
             old = self.tensor._store
-            new = Store(old.piece, old.cut, old.mesh)
+            new = old.beside(old.piece)
             old.hand_over(new)
             self.tensor = wrap(new, self.tensor.shape)
             self.home.anchor = id(self.tensor)

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from . import policy
+from . import materialize, policy
 from .backward import Backward
 from .flat import Dtypes, Flat, ReplicatedFlat, ShardedFlat, Unit
 from .hooks import AutocastParameters, Checkpointed, Enter, Entry, Inert, Leave, Place, Runner, write_refused
@@ -39,6 +39,7 @@ class ShardedModel:
         self._undo: list[Callable[[], object]] = []
         _check_ranks_agree(root, world, settings)
         found = survey(root, settings)
+        blank = materialize.prepare(root, world)
         self.notices = found.notices
         self._names = found.names
         for earlier in models_of(root):
@@ -53,6 +54,7 @@ class ShardedModel:
             self._homes = {home: place for place in self._places.values() for home in place.flat.homes[place.slot]}
             for home in self._homes:
                 home.owner = weakref.ref(self)
+            materialize.read_unsharded(root)
             self._prepare_modules(root, found.cast)
             replicated = self._replicate(root)
         self.flats: list[Flat] = [*(flat for unit in self.units for flat in unit.flats), *replicated]
@@ -61,6 +63,7 @@ class ShardedModel:
         self._runner = Runner(world, self.backward)
         self._attach(root, plan.entries)
         world.admit(self)
+        materialize.initialise(root, blank, world, device)
 
     @property
     def stale(self) -> bool:
@@ -104,7 +107,11 @@ class ShardedModel:
     def sync_buffers(self) -> None:
         """Give every rank the buffers of rank zero."""
         root = self.root()
-        if self._has_buffers and root is not None and self.world.schedule.together("the broadcast of buffers"):
+        if (
+            self._has_buffers
+            and root is not None
+            and self.world.schedule.together("the broadcast of buffers", patient=True)
+        ):
             self.mesh.everyone.broadcast(_buffers(root))
 
     def rest(self) -> None:
@@ -177,7 +184,10 @@ class ShardedModel:
         groups: dict[tuple[Dtypes, bool], dict[str, Tensor]] = defaultdict(dict)
         for param in plan.params:
             groups[self._dtypes(param, param in cast), param.requires_grad][self._names[param]] = param
-        return Unit(plan.name, [ShardedFlat(plan.name, group, key[0], self.mesh) for key, group in groups.items()])
+        offload = self.settings.offload
+        return Unit(
+            plan.name, [ShardedFlat(plan.name, group, key[0], self.mesh, offload) for key, group in groups.items()]
+        )
 
     def _prepare_modules(self, root: nn.Module, cast: set[Tensor]) -> None:
         for module in root.modules():

@@ -7,7 +7,7 @@ Any other runs unmodified on the sharded tensors.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
 
-from .store import Store
+from .lazy import LazyTensor
 from .tensor import ShardedTensor, cut_like, piece_of, wrap
 from .world import World
 
@@ -27,6 +27,7 @@ _ELEMENTWISE = {
     "deepspeed": {"FusedAdam", "DeepSpeedCPUAdam"},
     "apex": {"FusedAdam"},
 }
+_CUTTABLE = (Tensor, ShardedTensor, LazyTensor)
 _STEP = "an optimizer step"
 _UPCAST_BYTES = 2**24  # low-precision gradients are upcast about this much at a time
 
@@ -53,10 +54,12 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         *(optimizer._optimizer_step_pre_hooks, torch_optimizer._global_optimizer_pre_hooks),
         *(optimizer._optimizer_step_post_hooks, torch_optimizer._global_optimizer_post_hooks),
     )
-    # Step hooks must see parameters and not pieces, and must run once.
-    on_pieces = name in _ELEMENTWISE.get(package, ()) and not any(hooks)
-    # torch's optimizers want gradients in their parameters' dtype. Others are made for low-precision ones.
-    upcast = package == "torch"
+    on_pieces = name in _ELEMENTWISE.get(package, ())
+    # torch's own code wants gradients in their parameters' dtype. Other optimizers get them as they are.
+    upcast = package == "torch" or (
+        any(kind.__module__.startswith("torch.") for kind in type(optimizer).__mro__[:-2])
+        and any(group.get("fused") or group.get("foreach") for group in optimizer.param_groups)
+    )
 
     def evaluate() -> Any:
         with torch.enable_grad():
@@ -66,28 +69,33 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
                 model.settle()
         return loss
 
-    if not on_pieces:
-
-        def paused() -> Any:
-            with world.pause_writing(_STEP):
-                loss = evaluate()
-            if upcast:
-                _upcast_gradients(optimizer)
-            return loss
-
+    # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
+    if (on_pieces or (package == "torch" and name != "LBFGS")) and not any(hooks):
+        loss = evaluate()
         with world.write(_STEP):
-            if closure:
-                return inner(closure=paused, **kwargs)
-            paused()
-            return inner(**kwargs)
+            params = [param for param in _params(optimizer) if param.grad is not None]
+            for batch in _batches(params) if upcast else [params]:
+                with (_as_pieces if on_pieces else _as_they_are)(optimizer, batch, upcast):
+                    inner(**kwargs)
+        return loss
 
-    loss = evaluate()
+    def paused() -> Any:
+        with world.pause_writing(_STEP):
+            loss = evaluate()
+        if upcast:
+            _upcast_gradients(_params(optimizer))
+        return loss
+
     with world.write(_STEP):
-        params = [param for param in _params(optimizer) if param.grad is not None]
-        for batch in _batches(params) if upcast else [params]:
-            with _as_pieces(optimizer, batch, upcast):
-                inner(**kwargs)
-    return loss
+        if closure:
+            return inner(closure=paused, **kwargs)
+        paused()
+        return inner(**kwargs)
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    package, name = _author(optimizer)
+    return name in _ELEMENTWISE.get(package, ())
 
 
 def _author(optimizer: Optimizer) -> tuple[str, str]:
@@ -100,8 +108,8 @@ def _params(optimizer: Optimizer) -> Iterator[Tensor]:
     return (param for group in optimizer.param_groups for param in group["params"])
 
 
-def _upcast_gradients(optimizer: Optimizer) -> None:
-    for param in _params(optimizer):
+def _upcast_gradients(params: Iterable[Tensor]) -> None:
+    for param in params:
         if param.grad is not None and param.grad.dtype != param.dtype:
             param.grad = param.grad.to(param.dtype)
 
@@ -115,52 +123,77 @@ def _batches(params: list[Tensor]) -> list[list[Tensor]]:
             if size >= _UPCAST_BYTES:
                 batches.append([])
                 size = 0
-            size += param._store.piece.nbytes
+            size += param.nbytes // param._store.mesh.shards.size
         batches[-1].append(param)
     return batches
 
 
 @contextmanager
-def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iterator[None]:
-    """Show the optimizer only `params`, with a plain piece in the place of each sharded tensor."""
-    state, groups = optimizer.state, [group["params"] for group in optimizer.param_groups]
-    shown: dict[Tensor, Tensor] = {}
-    local: defaultdict[Tensor, Any] = defaultdict(dict)
-    for param in params:
-        shown[param] = piece = param
-        values = state.get(param)
-        if isinstance(param, ShardedTensor) and param.grad is not None:
-            store = param._store
-            store.before_write()
-            shown[param] = piece = store.piece.data
-            grad = piece_of(param.grad, store)
-            if grad.dtype != piece.dtype and not upcast:
-                piece.grad_dtype = grad.dtype  # type: ignore[attr-defined]
-            piece.grad = grad.to(piece.dtype) if upcast else grad
-            values = values and {key: _state_piece(values, key, param) for key in values}
-        if values:
-            local[piece] = values
-    optimizer.state = local
+def _showing(optimizer: Optimizer, shown: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Leave only some parameters in the groups, each replaced by what stands in for it."""
+    groups = [group["params"] for group in optimizer.param_groups]
     for group, members in zip(optimizer.param_groups, groups, strict=True):
         group["params"] = [shown[param] for param in members if param in shown]
     try:
         yield
     finally:
-        optimizer.state = state
         for group, members in zip(optimizer.param_groups, groups, strict=True):
             group["params"] = members
+
+
+@contextmanager
+def _as_they_are(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iterator[None]:
+    stored = [param.grad for param in params]
+    _upcast_gradients(params)
+    try:
+        with _showing(optimizer, {param: param for param in params}):
+            yield
+    finally:
+        for param, grad in zip(params, stored, strict=True):
+            param.grad = grad
+
+
+@contextmanager
+def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iterator[None]:
+    """Show the optimizer a plain piece in the place of each sharded tensor."""
+    state = optimizer.state
+    shown: dict[Tensor, Tensor] = {}
+    local: defaultdict[Tensor, Any] = defaultdict(dict)
+    for param in params:
+        piece, values = param, state.get(param)
+        if isinstance(param, ShardedTensor) and param.grad is not None:
+            store = param._store
+            store.before_write()
+            piece = store.piece.data
+            grad = piece_of(param.grad, store).to(piece.device, piece.dtype if upcast else None)
+            piece.grad_dtype = None  # type: ignore[attr-defined]
+            piece.grad = grad
+            values = values and {key: _state_piece(values, key, param) for key in values}
+        shown[param] = piece
+        if values:
+            local[piece] = values
+    optimizer.state = local
+    try:
+        with _showing(optimizer, shown):
+            yield
+    finally:
+        optimizer.state = state
         for param, piece in shown.items():
             if piece in local and piece is param:
                 state[param] = local[piece]
             elif piece in local:
                 _keep_state(state[param], local[piece], param)
+            if piece is not param:
+                piece.grad = None
         torch.autograd.graph.increment_version(params)
 
 
 def _state_piece(values: dict[str, Any], key: str, param: ShardedTensor) -> Any:
     value = values[key]
-    if not isinstance(value, Tensor) or not value.ndim:
+    if not isinstance(value, Tensor):
         return value
+    if not value.ndim:  # torch loads a fused optimizer's step count onto the device that the parameter shows
+        return value.cpu() if param._store.piece.is_cpu else value
     if not (isinstance(value, ShardedTensor) and value._store.is_cut_like(param._store)):
         value = values[key] = cut_like(value, param)
     return value._store.piece
@@ -172,7 +205,7 @@ def _keep_state(values: dict[str, Any], local: dict[str, Any], param: Any) -> No
         if not isinstance(value, Tensor) or not value.ndim:
             values[key] = value
         elif kept is None or kept._store.piece is not value:
-            values[key] = wrap(Store(value, param._store.cut, param._store.mesh), param.shape)
+            values[key] = wrap(param._store.beside(value), param.shape)
 
 
 def _cut_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -181,9 +214,7 @@ def _cut_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[
     params = dict(zip(keys, _params(optimizer), strict=False))  # torch reports a mismatch itself
 
     def cut(value: Any, param: Tensor | None) -> Any:
-        fits = (
-            isinstance(param, ShardedTensor) and type(value) in (Tensor, ShardedTensor) and value.shape == param.shape
-        )
+        fits = isinstance(param, ShardedTensor) and type(value) in _CUTTABLE and value.shape == param.shape
         return cut_like(value, param) if fits else value  # type: ignore[arg-type]
 
     state = {

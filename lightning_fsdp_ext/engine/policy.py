@@ -61,7 +61,7 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside a `torch.compile` wrapper, or the module itself."""
-    return module._modules.get("_orig_mod") or module
+    return dict(module.named_children()).get("_orig_mod", module)
 
 
 class _Planner:

@@ -43,7 +43,8 @@ class _Word(NamedTuple):
     """What a rank says in a round. The answer is the maximum of each field; a negated field gives the minimum."""
 
     backward: int = 0
-    optional: int = 0
+    optional: int = 0  # how readily it leaves a meeting that the others do not come to
+    alarm: int = 0
     name: int = _SILENT
     minus_name: int = _SILENT
     value: int = _SILENT
@@ -54,8 +55,11 @@ class Schedule:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.rounds = 0
+        self.activity = 0  # grows with every request and meeting
         self.busy = False
         self.waiting_for = ""
+        self.alarm = 0  # any rank may set it, also from a signal handler
+        self.agreed_alarm = 0  # the greatest alarm as of the last meeting, the same on all ranks
         self._numbers = itertools.count(1)
         self._services: dict[int, tuple[weakref.WeakMethod[Service], str]] = {}
         self._plan: deque[tuple[int, Service]] = deque()
@@ -93,24 +97,27 @@ class Schedule:
 
     def meet(self, name: str, value: int = 0, *, remedy: str = "") -> Meeting:
         """Serve the other ranks until all have come to the meeting of this name."""
-        meeting = self._meet(name, value, remedy, optional=False)
+        meeting = self._meet(name, value, remedy, optional=0)
         assert meeting is not None
         return meeting
 
-    def together(self, name: str) -> bool:
-        """Like `meet`, for work that a rank can also do alone: False if the others are waiting for something else."""
-        return self._meet(name, 0, "", optional=True) is not None
+    def together(self, name: str, patient: bool = False) -> bool:
+        """Like `meet`, for work that a rank can also do alone: False if the others are waiting for something else.
+
+        A `patient` rank keeps waiting while others go off alone.
+        """
+        return self._meet(name, 0, "", optional=1 if patient else 2) is not None
 
     def end_forecast(self) -> None:
         """What comes next does not follow from what came last, as at the end of a step."""
         self._history.interrupt()
 
-    def _meet(self, name: str, value: int, remedy: str, optional: bool) -> Meeting | None:
+    def _meet(self, name: str, value: int, remedy: str, optional: int) -> Meeting | None:
         if self.channel.size == 1:
             return Meeting(value, value)
         self._history.interrupt()
         code = zlib.crc32(name.encode())
-        word = _Word(0, optional, code, -code, value, -value)
+        word = _Word(0, optional, self.alarm, code, -code, value, -value)
         with self._waiting(name):
             while True:
                 while self._plan:
@@ -119,15 +126,17 @@ class Schedule:
                 if self._plan:
                     continue
                 if answer.name == -answer.minus_name:
+                    self.agreed_alarm = answer.alarm
                     return Meeting(-answer.minus_value, answer.value)
-                if optional:
-                    return None
                 if not answer.optional:
                     raise RanksDisagree(_explain(self.channel.collect((name, remedy))))
+                if optional == answer.optional:
+                    return None
 
     def _round(self, word: _Word, requests: list[int]) -> _Word:
         """Exchange one word with all ranks, and extend the plan if any of them asks."""
         self.rounds += 1
+        self.activity += 1
         width = FORECAST + 1
         if requests:
             padded = requests + [0] * (width - len(requests))
@@ -161,6 +170,7 @@ class Schedule:
                 "thread at a time, and not from a signal handler."
             )
         self.busy, self.waiting_for = True, label
+        self.activity += 1
         try:
             yield
         finally:
@@ -210,6 +220,9 @@ def _explain(places: list[tuple[str, str]]) -> str:
         ranks.setdefault(place, []).append(rank)
     lines = ["The ranks wait at different points, so none can go on:"]
     for (name, remedy), members in ranks.items():
-        shown = ", ".join(map(str, members[:8])) + (", ..." if len(members) > 8 else "")
-        lines.append(f"  rank {shown}: {name}. {remedy}".rstrip())
+        lines.append(f"  rank {some_ranks(members)}: {name}. {remedy}".rstrip())
     return "\n".join(lines)
+
+
+def some_ranks(ranks: list[int]) -> str:
+    return ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")

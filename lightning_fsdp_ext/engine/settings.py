@@ -18,6 +18,7 @@ class Settings:
     backward_prefetch: Literal["pre", "post"] | None = "pre"
     accumulate_locally: bool = False
     gather_budget: int = 0
+    offload: bool = False
     compute_dtype: torch.dtype | None = None  # autocast's dtype, in which the weights that it casts are gathered
     reduce_dtype: torch.dtype | None = None
     gradient_dtype: torch.dtype | None = None

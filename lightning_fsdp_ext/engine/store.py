@@ -42,10 +42,11 @@ class Home:
 class Store:
     """A store without a home is a temporary, such as `p.grad.abs()` or an optimizer's state."""
 
-    __slots__ = ("__weakref__", "cut", "home", "mesh", "piece")
+    __slots__ = ("__weakref__", "cut", "device", "home", "mesh", "piece")
 
-    def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh) -> None:
+    def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, device: torch.device | None = None) -> None:
         self.piece = piece
+        self.device = device or piece.device  # what its tensors show, also while the piece is offloaded to the host
         self.cut = cut
         self.mesh = mesh
         self.home: Home | None = None
@@ -65,6 +66,10 @@ class Store:
     @property
     def label(self) -> str:
         return self.home.label if self.home else f"a sharded temporary of {self.cut.numel} elements @{self.cut.offset}"
+
+    def beside(self, piece: Tensor) -> "Store":
+        """A temporary that is cut like this store, and is offloaded like it if its piece lies in the same place."""
+        return Store(piece, self.cut, self.mesh, self.device if piece.device == self.piece.device else None)
 
     def is_cut_like(self, other: "Store") -> bool:
         return self.cut == other.cut and self.mesh.shards is other.mesh.shards
@@ -92,7 +97,7 @@ class Store:
         """A new flat tensor with all the values."""
         world = self.mesh.world
         if self.mesh.shards.size == 1:
-            return self.piece.clone()
+            return self.piece.to(self.device, copy=True)
         if not world.is_open:
             raise RuntimeError(
                 f"Cannot read {self.label}: its pieces are on other ranks, and the process group was destroyed. Save "
@@ -105,4 +110,4 @@ class Store:
 
     def _assemble(self, wanted: bool) -> Tensor:
         self.mesh.shards.wait()  # a reduce may still be writing the piece
-        return self.mesh.shards.assemble(self.piece.to(self.mesh.device), self.cut).to(self.piece.device)
+        return self.mesh.shards.assemble(self.piece.to(self.mesh.device), self.cut).to(self.device)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from .lazy import LazyTensor
 from .settings import Settings
 from .tensor import ShardedTensor
 
@@ -56,7 +57,7 @@ def local_names(root: nn.Module) -> set[str]:
 
 def _is_cast_layer(module: nn.Module) -> bool:
     kind = type(module)
-    return kind.forward in _CAST_FORWARDS or (kind.__name__, kind.__module__) == (
+    return getattr(kind, "forward", None) in _CAST_FORWARDS or (kind.__name__, kind.__module__) == (
         "Conv1D",
         "transformers.pytorch_utils",
     )
@@ -65,7 +66,7 @@ def _is_cast_layer(module: nn.Module) -> bool:
 def _why_whole(module: nn.Module, param: Tensor) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "parameters of a scripted module"
-    if type(param) not in (nn.Parameter, ShardedTensor):
+    if type(param) not in (nn.Parameter, ShardedTensor) and not isinstance(param, LazyTensor):
         return f"parameters of type {type(param).__name__}"
     if param.is_complex():
         return "complex parameters"
@@ -84,13 +85,13 @@ def _refuse_unsupported(root: nn.Module) -> None:
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{name} is a lazy parameter with no shape yet. Run one forward before the Trainer does.")
         has_dispatch = torch._C._dispatch_keys(param).has(torch.DispatchKey.Python)
-        if (has_dispatch and not isinstance(param, ShardedTensor)) or param.is_quantized or param.is_sparse:
+        if (
+            (has_dispatch and not isinstance(param, (ShardedTensor, LazyTensor)))
+            or param.is_quantized
+            or param.is_sparse
+        ):
             kind = type(param).__name__ if has_dispatch else f"{param.layout} {param.dtype} tensor"
             raise ValueError(f"{name} is a {kind}, which can be neither sharded nor copied. Use a plain parameter.")
-    if meta := [name for name, tensor in (*root.named_parameters(), *root.named_buffers()) if tensor.is_meta]:
-        raise ValueError(
-            f"These tensors are on the meta device and have no values: {_some(meta)}. Build them on the CPU."
-        )
 
 
 def _some(names: list[str]) -> str:

@@ -1,6 +1,7 @@
 """The sharded tensor: the true shape on the outside, this rank's piece inside."""
 
 import copy
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from . import ops
 from .ops import Kind, Op
 from .store import ALONE, Store
 
-INTERNAL = frozenset({"_store", "_dense", "_is_param"})  # attributes that are not the user's
+INTERNAL = frozenset({"_store", "_dense", "_source", "_is_param"})  # attributes that are not the user's
 
 
 class ShardedTensor(Tensor):
@@ -65,7 +66,7 @@ class ShardedTensor(Tensor):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return as_plain(self, whole(self)).__reduce_ex__(protocol)
+        return as_plain(self, whole(self).cpu()).__reduce_ex__(protocol)  # a whole model may not fit on the device
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # The copy of a model has no engine, so its weights are whole. The copy of a temporary can stay sharded.
@@ -113,10 +114,11 @@ def piece_of(tensor: Tensor, like: Store) -> Tensor:
     return whole(tensor).reshape(-1)[like.span]
 
 
-def cut_like(tensor: Tensor, other: ShardedTensor) -> ShardedTensor:
-    """A sharded copy of `tensor`, cut like `other` and on its device."""
+def cut_like(tensor: Tensor, other: ShardedTensor, device: torch.device | None = None) -> ShardedTensor:
+    """A sharded copy of `tensor`, cut like `other`, and by default on its device."""
     store = other._store
-    return wrap(Store(piece_of(tensor, store).to(other.device, copy=True), store.cut, store.mesh), other.shape)
+    place = store.piece.device if device in (None, store.device) else device
+    return wrap(store.beside(piece_of(tensor, store).to(place, copy=True)), other.shape)
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -151,7 +153,7 @@ def _make(store: Store, dense: bool, shape: Sequence[int], **geometry: Any) -> S
     if torch.is_inference_mode_enabled():  # autograd cannot make an inference tensor the view of a normal one
         with torch.inference_mode(False):
             return _make(store, dense, shape, **geometry)
-    tensor = Tensor._make_wrapper_subclass(ShardedTensor, shape, device=store.piece.device, **geometry)
+    tensor = Tensor._make_wrapper_subclass(ShardedTensor, shape, device=store.device, **geometry)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     tensor._store, tensor._dense = store, dense
     return tensor
@@ -179,17 +181,15 @@ def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
     if source is old:
         return
     home = old.home if old.home and old.home.anchor == id(tensor) else None
-    if source is None or not source.is_cut_like(old) or (home and source.home):
-        source = Store(piece_of(value, old).clone(), old.cut, old.mesh)
+    adoptable = source and source.is_cut_like(old) and source.piece.device == old.piece.device
+    if source is None or not adoptable or (home and source.home) or value.device != tensor.device:
+        source = cut_like(value, tensor, value.device)._store
+    converted = (value.dtype, value.device) != (tensor.dtype, tensor.device)
     if home:
         _before_writes([old])
         piece, owner = source.piece, old.owner
         old.hand_over(source)
-        if (piece.dtype, piece.device) == (tensor.dtype, tensor.device):
-            source.piece.copy_(piece)
-        else:
-            source.piece = piece
-    converted = (source.piece.dtype, source.piece.device) != (tensor.dtype, tensor.device)
+        source.piece = piece if converted else source.piece.copy_(piece)
     tensor._store = source
     if converted:
         torch._C.TensorBase.data.__set__(tensor, wrap(source, tensor.shape))  # type: ignore[attr-defined]
@@ -275,20 +275,40 @@ def _on_pieces(call: Callable[..., Any], op: Op, named: dict[str, Any], computin
     if _sharded(rest.values()) or any(lead is NotImplemented for lead in leads):
         return NotImplemented
     local = [[_operand(tensor, lead) for tensor in row] for row, lead in zip(rows, leads, strict=True)]
+    if op.name.endswith("lerp_"):  # the one operator of optimizers that would refuse a low-precision gradient
+        local = [[tensor.to(row[0].dtype) for tensor in row] for row in local]
     for key, column in zip(columns, zip(*local, strict=True), strict=True):
         rest[key] = list(column) if op.on_lists else column[0]
-    result = call({"memory_format": None, **rest})
+    store = _sharded(leads)[0]._store
+    if rest.get("device") == store.device:
+        rest["device"] = store.piece.device
+    if store.piece.device != store.device and op.on_lists:
+        result = _row_by_row(call, op, rest, list(columns))
+    else:
+        result = call({"memory_format": None, **rest})
     if op.name == ops.UNSCALE:  # all ranks must skip the same steps
-        _sharded(leads)[0]._store.mesh.shards.combine(named["found_inf"], ReduceOp.MAX)
+        store.mesh.shards.combine(named["found_inf"], ReduceOp.MAX)
     if op.written:
         return _returned(op, named) if op.returned else None
 
     def wrapped(piece: Tensor, lead: ShardedTensor | None) -> Tensor:
-        return piece if lead is None else wrap(Store(piece, lead._store.cut, lead._store.mesh), lead.shape)
+        return piece if lead is None else wrap(lead._store.beside(piece), lead.shape)
 
     if op.on_lists:
         return [wrapped(piece, lead) for piece, lead in zip(result, leads, strict=True)]
     return tuple(wrapped(piece, leads[0]) for piece in result) if isinstance(result, tuple) else wrapped(result, *leads)
+
+
+def _row_by_row(call: Callable[..., Any], op: Op, named: dict[str, Any], columns: list[str]) -> Any:
+    """A list operator on offloaded pieces, whose scalars and plain neighbours are on the device."""
+    results: list[Tensor] = []
+    for index, first in enumerate(named[columns[0]]):
+        row = {key: [value[index]] if isinstance(value, list) and value else value for key, value in named.items()}
+        moved = {key: value.to(first.device) for key, value in row.items() if isinstance(value, Tensor)}
+        results += call({**row, **moved}) or ()
+        for key in moved.keys() & op.written:
+            named[key].copy_(moved[key])
+    return results
 
 
 def _lead(row: Sequence[Tensor], targets: list[int], computing: bool) -> Any:
@@ -319,8 +339,11 @@ def _operand(tensor: Tensor, lead: ShardedTensor | None) -> Tensor:
     if lead is None:
         return tensor
     if isinstance(tensor, ShardedTensor) and (tensor is lead or _alike(tensor, lead)):
-        return tensor._store.piece
-    return piece_of(whole(tensor).expand(lead.shape), lead._store) if tensor.ndim else whole(tensor)
+        local = tensor._store.piece
+    else:
+        local = piece_of(whole(tensor).expand(lead.shape), lead._store) if tensor.ndim else whole(tensor)
+    # What shows the lead's device follows its piece to the host.
+    return local.to(lead._store.piece.device) if tensor.device == lead.device else local
 
 
 def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], operands: list[ShardedTensor]) -> Any:
@@ -334,6 +357,8 @@ def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], opera
     if mesh.shards.size == 1 or any(t._store.mesh is not mesh for t in operands):
         return NotImplemented
     name = f"{op.name} of {first._store.label}" + (f" and {len(operands) - 1} more" if op.on_lists else "")
+    details = [t._store.label for t in operands], [value for key, value in named.items() if key != "self"]
+    name += f" #{zlib.crc32(repr(details).encode()):x}"
     if not all(t._store.home for t in operands):
         mesh.world.schedule.meet(name, remedy=ALONE)
     elif not mesh.world.schedule.together(name):

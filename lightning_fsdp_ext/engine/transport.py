@@ -21,7 +21,32 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 Step = Callable[[], object]
 
 
-class Transport:
+class Link:
+    """One of the engine's process groups."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.rank = group.rank()
+        self.size = group.size()
+        self.explain: Callable[[], str] = str
+
+    def _exchange(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> list[Step]:
+        works = [self._attempt(self.group.recv, [tensor.data], peer, 0) for peer, tensor in receives.items()]
+        works += [self._attempt(self.group.send, [tensor.data], peer, 0) for peer, tensor in sends.items()]
+        return [self._waiter(work) for work in works]
+
+    def _attempt(self, action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return action(*args)
+        except RuntimeError as error:
+            cause = "timed out" if "imed out" in str(error) else "lost another rank, whose own error is the first cause"
+            raise RuntimeError(f"fsdp_ext {cause}. {self.explain()}") from error
+
+    def _waiter(self, work: Any) -> Step:
+        return partial(self._attempt, work.wait)
+
+
+class Transport(Link):
     """One process group's own collectives: NCCL on CUDA, gloo on CPU.
 
     `gather`, `reduce` and `average` only launch, and return a ticket for `wait`. Their tensors must be left alone
@@ -29,11 +54,9 @@ class Transport:
     """
 
     def __init__(self, group: dist.ProcessGroup, pool: Pool) -> None:
-        self.group = group
+        super().__init__(group)
         self.pool = pool
         self.device = pool.device
-        self.rank = group.rank()
-        self.size = group.size()
         self._pending: deque[list[Step]] = deque()
         self._launched = 0
         # NCCL's average is faulty on a single rank.
@@ -77,15 +100,15 @@ class Transport:
             dist._broadcast_coalesced(self.group, [tensor.detach() for tensor in tensors], _BUCKET_BYTES, 0)
 
     def _gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
-        if shard.dtype != whole.dtype:
+        if (shard.dtype, shard.device) != (whole.dtype, whole.device):
             shard = self._slice(whole, self.rank).copy_(shard)
-        return [_waiter(_all_gather(_bytes(whole), _bytes(shard), self.group, async_op=True))]
+        return [self._waiter(_all_gather(_bytes(whole), _bytes(shard), self.group, async_op=True))]
 
     def _reduce(self, shard: Tensor, whole: Tensor) -> list[Step]:
-        return [_waiter(_reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
+        return [self._waiter(_reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
 
     def _average(self, tensor: Tensor) -> list[Step]:
-        return [_waiter(dist.all_reduce(tensor, self._mean, self.group, async_op=True))]
+        return [self._waiter(dist.all_reduce(tensor, self._mean, self.group, async_op=True))]
 
     def _slice(self, whole: Tensor, rank: int) -> Tensor:
         size = whole.numel() // self.size
@@ -139,11 +162,6 @@ class DirectTransport(Transport):
         for spare in spares:
             self.pool.give(spare)
 
-    def _exchange(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> list[Step]:
-        works = [self.group.recv([tensor.data], peer, 0) for peer, tensor in receives.items()]
-        works += [self.group.send([tensor.data], peer, 0) for peer, tensor in sends.items()]
-        return [_waiter(work) for work in works]
-
 
 def choose(group: dist.ProcessGroup, pool: Pool) -> Transport:
     """The fastest transport for the group. gloo cannot send CUDA tensors directly."""
@@ -151,13 +169,8 @@ def choose(group: dist.ProcessGroup, pool: Pool) -> Transport:
     return (DirectTransport if direct else Transport)(group, pool)
 
 
-class Messenger:
+class Messenger(Link):
     """Small messages on a CPU group, so that agreeing never waits for a device."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
-        self.rank = group.rank()
-        self.size = group.size()
 
     def maximum(self, values: Sequence[int]) -> list[int]:
         """The largest of each value over the ranks."""
@@ -166,9 +179,9 @@ class Messenger:
         distance = 1
         while distance < self.size:
             heard = message.clone()
-            sending = self.group.send([message], (self.rank + distance) % self.size, 0)
-            self.group.recv([heard], (self.rank - distance) % self.size, 0).wait()
-            sending.wait()
+            before, after = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+            for step in self._exchange({before: heard}, {after: message}):
+                step()
             message = torch.maximum(message, heard)
             distance *= 2
         return message.tolist()
@@ -182,7 +195,3 @@ class Messenger:
 
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.data.view(torch.uint8)
-
-
-def _waiter(work: Any) -> Step:
-    return work.wait

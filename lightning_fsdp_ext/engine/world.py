@@ -17,11 +17,10 @@ import torch
 import torch.distributed as dist
 
 from . import intercept, transport
+from .monitor import Monitor
 from .pool import Pool
-from .schedule import RanksDisagree, Schedule
+from .schedule import Schedule
 from .transport import Messenger, Transport
-
-_EXIT = "the end of the program"
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +51,11 @@ class World:
         self.schedule = Schedule(self.messenger)
         self._meshes: dict[tuple[torch.device, int], Mesh] = {}
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._thread = threading.current_thread()
+        store = dist.PrefixStore("fsdp_ext", dist.distributed_c10d._get_default_store())
+        self._monitor = Monitor(self.schedule, store, dist.get_rank())
+        self.messenger.explain = self._monitor.explain
         self._watching = False
-        self._unseen: RanksDisagree | None = None
+        self._unseen: RuntimeError | None = None
         self._computing = False
         self._writing = False
         self.failed = False
@@ -69,6 +70,8 @@ class World:
             world.timeout = timeout
             for group in world._own:
                 dist.distributed_c10d._set_pg_timeout(timeout, group)
+        if timeout is not None:
+            world._monitor.timeout = timeout.total_seconds()
         world.failed, world._unseen = False, None
         return world
 
@@ -78,7 +81,9 @@ class World:
             pool = Pool(device)
 
             def along(groups: list[range]) -> Transport:
-                return transport.choose(self._new_group([list(ranks) for ranks in groups]), pool)
+                chosen = transport.choose(self._new_group([list(ranks) for ranks in groups]), pool)
+                chosen.explain = self._monitor.explain
+                return chosen
 
             rows = along([range(start, start + shards) for start in range(0, self.size, shards)])
             if shards == self.size:
@@ -92,10 +97,11 @@ class World:
     def admit(self, model: object) -> None:
         """Watch for other people's collectives until no rank has a sharded model left."""
         self.models.add(model)
-        self._thread = threading.current_thread()
+        self._monitor.thread = threading.current_thread()
         if self.size > 1 and not self._watching:
             self._watching = True
             intercept.start(self._before_collective)
+            self._monitor.start()
             atexit.register(self._leave)
 
     @classmethod
@@ -151,15 +157,14 @@ class World:
             self.schedule.meet(name, remedy="Every rank holds a part of it, so make the same write on all ranks.")
 
     def _before_collective(self, group: dist.ProcessGroup, method: str) -> None:
-        ours = threading.current_thread() is self._thread or in_backward()
+        ours = threading.current_thread() is self._monitor.thread or in_backward()
         if method == "shutdown":
             if group in self._own or group is self.default_group:
-                self._stop_watching()
                 self._leave()
         elif ours and not (self.failed or self.schedule.busy or group in self._own) and group.size() == self.size:
             try:
                 alive = self.schedule.meet(f"a collective outside the engine ({method})", len(self.models)).greatest
-            except RanksDisagree as error:
+            except RuntimeError as error:
                 # Lightning swallows exceptions around its broadcast before each batch.
                 self._unseen = error if method == "broadcast" else None
                 raise
@@ -169,13 +174,15 @@ class World:
 
     def _leave(self) -> None:
         """Serve until all ranks are done, since one of them may still be saving the model."""
+        self._stop_watching()
         if not self.failed and not hasattr(sys, "last_value") and self.is_open:
             with suppress(RuntimeError):  # a rank that failed reports that itself
-                self.schedule.meet(_EXIT)
+                self.schedule.meet("the end of the program")
 
     def _stop_watching(self) -> None:
         self._watching = False
         intercept.stop()
+        self._monitor.stop()
         atexit.unregister(self._leave)
 
     def _new_group(self, partition: list[list[int]], backend: str | None = None) -> dist.ProcessGroup:

@@ -1,0 +1,67 @@
+"""Saves that an exception or a signal asks for, when the other ranks may be anywhere."""
+
+import inspect
+import os
+import signal
+import sys
+import time
+import traceback
+from types import FrameType
+
+import torch.distributed as dist
+
+from lightning_fsdp_ext import engine
+from lightning_fsdp_ext.engine.world import in_backward
+
+from .team import open_world
+
+PATIENCE = 10.0  # seconds for the other ranks to come
+_ENGINE = os.path.dirname(engine.__file__) + os.sep
+
+
+def in_signal_handler() -> bool:
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    handlers = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    codes = {getattr(h if inspect.isroutine(h) else type(h).__call__, "__code__", None) for h in handlers}
+    return any(frame.f_code in codes for frame in _stack())
+
+
+def in_hook(name: str) -> bool:
+    return any(frame.f_code.co_name == name for frame in _stack())
+
+
+def obstacle(step: int) -> str | None:
+    """Why no whole checkpoint can be saved now. All ranks that ask get the same answer, and none waits for long."""
+    world = open_world()
+    if world is None:
+        return "the model is not set up yet"
+    torn = "a rank was stopped in the middle of an optimizer step or of communication" if _is_mid_work() else None
+    if world.size == 1:
+        return torn
+    # The store needs no other rank to answer. Equal rounds mean that no rank is ahead by a collective.
+    store = dist.distributed_c10d._get_process_group_store(world.messenger.group)
+    key = f"save/{world.schedule.rounds}/{step}"
+    verdict = f"{key}/verdict"
+    if not torn and store.add(key, 1) == world.size:
+        store.compare_set(verdict, "", "go")
+    deadline = time.monotonic() + PATIENCE
+    while not torn and not store.check([verdict]) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    reason = torn or f"the other ranks did not come to the same point within {PATIENCE:g} s"
+    answer = store.compare_set(verdict, "", reason).decode()
+    return None if answer == "go" else answer
+
+
+def _stack() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
+
+
+def _is_mid_work() -> bool:
+    """Whether the signal or the exception struck inside the engine. An optimizer's closure is the user's code again."""
+    for frames in (_stack(), [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])]):
+        inside = False
+        for code in (frame.f_code for frame in frames):
+            inside = code.co_filename.startswith(_ENGINE) or (inside and not code.co_name.endswith("closure"))
+        if inside:
+            return True
+    return in_backward()

@@ -1,0 +1,68 @@
+"""Weights in safetensors files, read lazily and written with their ties."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lightning_fsdp_ext.engine.lazy import PretrainedTensor, lazy
+
+from . import files
+from .files import Location
+
+SUFFIX = ".safetensors"
+
+
+def find(source: Location) -> list[Path]:
+    """The files of a Hugging Face folder, or the one named. None if `source` is something else."""
+    path = Path(source.path)
+    if not source.is_local:
+        if path.suffix == SUFFIX:
+            raise ValueError(f"Cannot read {source}: safetensors files must be local. Download it first.")
+        return []
+    index, single = path / f"model{SUFFIX}.index.json", path / f"model{SUFFIX}"
+    if (path / files.METADATA).is_file():
+        return []
+    if index.is_file():
+        return [path / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+    return [single] if single.is_file() else [path] if path.suffix == SUFFIX else []
+
+
+def read(paths: list[Path]) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = OrderedDict()
+    for path in paths:
+        try:
+            file = safe_open(path, "pt")
+        except SafetensorError as error:
+            raise RuntimeError(f"Cannot load {path}, which may be truncated: {error}") from error
+        for name in file.keys():  # noqa: SIM118
+            mapped = file.get_tensor(name)
+            weights[name] = lazy(partial(_range, path, name), mapped.shape, mapped.dtype, PretrainedTensor)
+        # safetensors' convention for ties: the metadata maps each name that was left out to the one that was kept.
+        weights.update({name: weights[kept] for name, kept in (file.metadata() or {}).items() if kept in weights})
+    return weights
+
+
+def write(weights: Mapping[str, Tensor], target: Location) -> None:
+    """A tied tensor is stored under its first name, which is where Hugging Face looks for it."""
+    kept: dict[Any, str] = {}
+    metadata = {"format": "pt"}
+    for name, tensor in weights.items():
+        if kept.setdefault(tensor, name) != name:
+            metadata[name] = kept[tensor]
+    files.refuse_foreign(target)
+    files.clear_leftovers(target)
+    with files.staged(target) as staging:
+        save_file({name: tensor.contiguous() for tensor, name in kept.items()}, staging.path, metadata)
+
+
+def _range(path: Path, name: str, span: slice) -> Tensor:
+    """The file is mapped anew each time, so that the pages that were read do not stay in this process."""
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name).reshape(-1)[span]

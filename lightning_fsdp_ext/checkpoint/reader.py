@@ -1,0 +1,127 @@
+"""Reads a sharded checkpoint, ours or one of Lightning's own strategies', as a Lightning dict of lazy tensors."""
+
+import io
+import math
+import pickle
+import re
+import weakref
+from collections import OrderedDict
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint._traverse import set_element
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from lightning_fsdp_ext.engine.layout import boxes
+from lightning_fsdp_ext.engine.lazy import lazy
+
+from . import full, keys
+from .files import METADATA, Location
+from .sharded import HEADER, REST, VERSION
+
+
+def read(folder: Location, weights_only: bool | None) -> dict[str, Any]:
+    metadata = _metadata(folder)
+    header = getattr(metadata, HEADER, {})
+    if header.get("version", 0) > VERSION:
+        raise ValueError(
+            f"{folder} has format version {header['version']}, and this lightning_fsdp_ext reads up to {VERSION}. "
+            "Upgrade the package."
+        )
+    checkpoint = full.read(folder / header.get("rest", REST), weights_only)
+    data = _Data(folder, metadata, weights_only)
+    nested: dict[str, Any] = {}
+    for key, path in metadata.planner_data.items():
+        set_element(nested, path, data.value(key))
+    # ModelParallelStrategy says "state_dict".
+    checkpoint["state_dict"] = OrderedDict(nested.pop("model", None) or nested.pop("state_dict", {}))
+    if header.get("module_versions") is not None:
+        checkpoint["state_dict"]._metadata = header["module_versions"]
+    count = header.get("optimizers", sum(bool(re.fullmatch(r"optimizer_\d+", key)) for key in nested) or None)
+    if count is not None:
+        states = [nested[f"optimizer_{index}"] for index in range(count)]
+        states = [{"state": {}, **s} if isinstance(s, dict) and "param_groups" in s else s for s in states]
+        # We saved them in the optimizer's order. Other writers promise only the names.
+        checkpoint["optimizer_states"] = [keys.by_number(state) for state in states] if header else states
+    return checkpoint
+
+
+def _metadata(folder: Location) -> dcp.Metadata:
+    file = folder / METADATA
+    if METADATA not in folder.sizes():
+        raise FileNotFoundError(f"{folder} is a directory but not a checkpoint: it has no {METADATA}.")
+    try:
+        metadata = pickle.loads(folder.fs.cat_file(file.path))
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise RuntimeError(f"Cannot load {file}, which may be truncated: {error}") from error
+    if not isinstance(metadata, dcp.Metadata):
+        raise RuntimeError(f"{file} is not the metadata of a checkpoint.")
+    return metadata
+
+
+class _Data:
+    """The data files stay open while a tensor needs them, so that it outlives a later save to the same path."""
+
+    def __init__(self, folder: Location, metadata: dcp.Metadata, weights_only: bool | None) -> None:
+        self._folder, self._metadata, self._weights_only = folder, metadata, weights_only
+        self._streams: dict[str, Any] = {}
+        self._tied: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
+        self._open = ExitStack()
+        weakref.finalize(self, self._open.close)
+        sizes = folder.sizes()
+        for info in metadata.storage_data.values():
+            if info.relative_path not in sizes:
+                raise FileNotFoundError(f"The checkpoint lacks its shard {folder / info.relative_path}.")
+            if sizes[info.relative_path] < info.offset + info.length:
+                raise RuntimeError(f"The checkpoint's shard {folder / info.relative_path} is truncated.")
+            if info.relative_path not in self._streams:
+                stream = folder.fs.open((folder / info.relative_path).path, "rb", cache_type="none")
+                self._streams[info.relative_path] = self._open.enter_context(stream)
+
+    def value(self, key: str) -> Any:
+        entry = self._metadata.state_dict_metadata[key]
+        if isinstance(entry, dcp.BytesStorageMetadata):
+            return self._load(dcp.MetadataIndex(key), self._weights_only)
+        numel, dtype = entry.size.numel(), entry.properties.dtype
+        if numel <= 1 or "_extra_state" in key:  # modules and optimizers keep these as they get them
+            return self._range(key, slice(0, numel)).view(entry.size) if numel else torch.empty(entry.size, dtype=dtype)
+        places = [self._metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)] for chunk in entry.chunks]
+        place = tuple((info.relative_path, info.offset) for info in places)
+        return self._tied.setdefault(place, lazy(partial(self._range, key), entry.size, dtype))
+
+    def _range(self, key: str, span: slice) -> Tensor:
+        entry = self._metadata.state_dict_metadata[key]
+        assert isinstance(entry, dcp.TensorStorageMetadata)
+        wanted = boxes(entry.size, span)
+        chunks = [dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)) for box in wanted]
+        if len(chunks) == 1 and chunks[0] in entry.chunks:
+            return self._load(dcp.MetadataIndex(key, chunks[0].offsets), True).reshape(-1)
+        flat = torch.empty(span.stop - span.start, dtype=entry.properties.dtype)
+        parts = flat.split([math.prod(box.sizes) for box in wanted])
+        items = create_read_items_for_chunk_list(key, entry, chunks)
+        if sum(item.lengths.numel() for item in items) != flat.numel():
+            raise RuntimeError(f"{self._folder} holds only a part of {key}.")
+        for index in dict.fromkeys(item.storage_index for item in items):
+            saved = self._load(index, True)
+            for item in (item for item in items if item.storage_index == index):
+                number = item.dest_index.index or 0
+                target = parts[number].view(wanted[number].sizes)
+                target[_window(item.dest_offsets, item.lengths)] = saved[_window(item.storage_offsets, item.lengths)]
+        return flat
+
+    def _load(self, index: dcp.MetadataIndex, weights_only: bool | None) -> Any:
+        info = self._metadata.storage_data[index]
+        stream = self._streams[info.relative_path]
+        stream.seek(info.offset)
+        try:
+            return torch.load(io.BytesIO(stream.read(info.length)), "cpu", weights_only=weights_only)
+        except (pickle.UnpicklingError, RuntimeError) as error:
+            raise type(error)(f"Cannot load {index.fqn} from {self._folder / info.relative_path}: {error}") from error
+
+
+def _window(offsets: torch.Size, lengths: torch.Size) -> tuple[slice, ...]:
+    return tuple(slice(offset, offset + length) for offset, length in zip(offsets, lengths, strict=True))

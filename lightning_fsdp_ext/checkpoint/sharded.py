@@ -1,0 +1,217 @@
+"""Writes the sharded format: torch.distributed.checkpoint's, laid out as Lightning's FSDPStrategy does it.
+
+Each save's files have new names, so replacing `.metadata` commits it. torch's own writer cannot be used for this: it
+removes the old `.metadata` before it renames the new one.
+"""
+
+import math
+import os
+import pickle
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from lightning_fsdp_ext.engine.layout import Box, boxes
+from lightning_fsdp_ext.engine.tensor import ShardedTensor
+
+from . import files, full, keys
+from .files import METADATA, Location
+from .team import Team
+
+VERSION = 1
+HEADER = "lightning_fsdp_ext"  # the attribute of the metadata that holds what is ours
+REST = "meta.pt"
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass
+class _Pieces:
+    """This rank's part of a tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    chunks: dict[Box, Tensor]
+
+
+class _Written(NamedTuple):
+    """A rank's data file. A value that is not a tensor has the box None."""
+
+    name: str
+    size: int
+    extents: dict[str, dict[Box | None, tuple[int, int]]]
+
+
+class Save:
+    """Construction needs all ranks and the model. After a `snapshot`, `write` may run on another thread."""
+
+    def __init__(self, checkpoint: dict[str, Any], names: list[list[str]], is_first: bool, snapshot: bool) -> None:
+        rest = dict(checkpoint)
+        leaves = dict(_leaves(rest, names))
+        self._paths = {".".join(map(str, path)): path for path in leaves}
+        if len(self._paths) != len(leaves):
+            raise ValueError("Two entries of the checkpoint have the same dotted name. Use state_dict_type='full'.")
+        self._header = {
+            "version": VERSION,
+            "optimizers": len(checkpoint["optimizer_states"]) if "optimizer_states" in checkpoint else None,
+            "module_versions": getattr(checkpoint.get("state_dict"), "_metadata", None),
+        }
+        self._values: dict[str, Any] = {}
+        others = {}
+        tied: dict[object, _Pieces] = {}
+        for key, path in self._paths.items():
+            value = leaves[path]
+            if isinstance(value, ShardedTensor) and value._dense and (value._store.is_weight or not value._store.home):
+                if (value._store, value.shape) not in tied:
+                    tied[value._store, value.shape] = _own_pieces(value, snapshot)
+                self._values[key] = tied[value._store, value.shape]
+            else:
+                others[key] = value
+        others, self._rest = full.consolidate((others, rest), is_first, snapshot)
+        if is_first:
+            self._values.update({key: _as_pieces(value) for key, value in others.items()})
+
+    def write(self, target: Location, team: Team) -> None:
+        url, token = team.first("the start of a sharded save", lambda: _begin(target))
+        folder = Location(url)
+        try:
+            name = f"__{team.rank}_{token}.distcp"
+            written = team.each("the writing of shards", lambda: self._write_data(folder, name))
+            team.first("the commit of a sharded save", lambda: self._commit(folder, target, token, written))
+        except Exception:
+            if team.rank == 0:
+                with suppress(Exception):  # the first error is the one to see
+                    _discard(folder, target, token)
+            raise
+
+    def _write_data(self, folder: Location, name: str) -> _Written:
+        extents: dict[str, dict[Box | None, tuple[int, int]]] = {}
+        done: dict[int, dict[Box | None, tuple[int, int]]] = {}
+        with files.create(folder / name) as stream:
+
+            def put(value: Any) -> tuple[int, int]:
+                start = stream.tell()
+                full.dump(value, stream)
+                return start, stream.tell() - start
+
+            for key, value in self._values.items():
+                if not isinstance(value, _Pieces):
+                    extents[key] = {None: put(value)}
+                elif id(value) in done:  # tied weights share their bytes
+                    extents[key] = done[id(value)]
+                else:
+                    extents[key] = done[id(value)] = {box: put(_compact(part)) for box, part in value.chunks.items()}
+            return _Written(name, stream.tell(), extents)
+
+    def _commit(self, folder: Location, target: Location, token: str, written: list[_Written]) -> None:
+        for file in written:
+            part = folder / file.name
+            if not folder.fs.exists(part.path) or folder.fs.size(part.path) != file.size:
+                raise OSError(f"Rank 0 does not see {part}. A sharded checkpoint needs storage that all ranks share.")
+        metadata, rest = self._metadata(written), f"meta-{token}.pt"
+        setattr(metadata, HEADER, {**self._header, "rest": rest})
+        with files.create(folder / rest) as stream:
+            full.dump(self._rest, stream)
+        with files.replacing(folder / METADATA) as stream:
+            pickle.dump(metadata, stream)
+        with files.replacing(folder / REST) as stream:  # for other readers
+            full.dump(self._rest, stream)
+        files.remove_parts(folder, frozenset({METADATA, REST, rest, *(file.name for file in written)}))
+        if folder.path != target.path:
+            files.publish(folder, target)
+        elif not target.is_local and target.fs.isfile(target.path):  # an object store can hold both formats
+            target.fs.rm_file(target.path)
+
+    def _metadata(self, written: list[_Written]) -> dcp.Metadata:
+        """Rank zero's entries make the checkpoint, as under DDP."""
+        entries: dict[str, Any] = {}
+        storage = {}
+        for key in self._paths:
+            value = self._values[key]
+            found: dict[Any, _StorageInfo] = {}
+            for file in written:
+                for box, extent in file.extents.get(key, {}).items():
+                    found.setdefault(box, _StorageInfo(file.name, *extent))
+                if None in found or (found and sum(math.prod(box.sizes) for box in found) == value.shape.numel()):
+                    break
+            else:
+                raise RuntimeError(f"Rank 0 saves the sharded tensor {key}, but not all ranks do. Keep it on all.")
+            if None in found:
+                entries[key] = dcp.BytesStorageMetadata()
+                storage[dcp.MetadataIndex(key)] = found[None]
+            else:
+                chunks = [dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)) for box in found]
+                entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(value.dtype), value.shape, chunks)
+                storage.update({dcp.MetadataIndex(key, box.offsets): info for box, info in found.items()})
+        return dcp.Metadata(entries, self._paths, storage, dcp.StorageMeta(), version="1.0.0")
+
+
+def _leaves(rest: dict[str, Any], names: list[list[str]]) -> Iterator[tuple[KeyPath, Any]]:
+    """Takes the weights and the optimizers out of `rest`."""
+    yield from ((("model", key), value) for key, value in rest.pop("state_dict", {}).items())
+    for index, optimizer in enumerate(rest.pop("optimizer_states", ())):
+        root = f"optimizer_{index}"
+        if not keys.is_standard(optimizer):
+            yield (root,), optimizer
+            continue
+        for key, value in keys.by_name(optimizer, names[index] if index < len(names) else []).items():
+            if key not in ("state", "param_groups"):
+                yield (root, key), value
+                continue
+            for name, entry in value.items() if key == "state" else enumerate(value):
+                if isinstance(entry, Mapping) and entry and all(isinstance(field, str) for field in entry):
+                    yield from (((root, key, name, field), item) for field, item in entry.items())
+                else:
+                    yield (root, key, name), entry
+
+
+def _own_pieces(tensor: ShardedTensor, snapshot: bool) -> _Pieces:
+    store = tensor._store
+    if store.mesh.replicas and store.mesh.replicas.rank:
+        return _Pieces(tensor.shape, tensor.dtype, {})
+    piece = store.piece.to("cpu", copy=True) if snapshot else store.piece
+    own = boxes(tensor.shape, store.span)
+    parts = piece.split([math.prod(box.sizes) for box in own]) if own else ()
+    return _Pieces(tensor.shape, tensor.dtype, {b: part.view(b.sizes) for b, part in zip(own, parts, strict=True)})
+
+
+def _as_pieces(value: Any) -> Any:
+    if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_quantized:
+        return value
+    return _Pieces(value.shape, value.dtype, {Box((0,) * value.ndim, tuple(value.shape)): value.detach()})
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A view would be saved with its whole storage."""
+    return tensor.to("cpu", copy=tensor.untyped_storage().nbytes() != tensor.nbytes)
+
+
+def _begin(target: Location) -> tuple[str, str]:
+    """The directory to write in, and a name for this save's files."""
+    exists = METADATA in target.sizes()
+    if not exists:
+        files.refuse_foreign(target)
+    files.clear_leftovers(target)
+    # A new directory gets its name last, so that ckpt_path="last" never finds a partial one.
+    in_place = not target.is_local or (exists and not os.path.islink(target.path))
+    folder = target if in_place else target.staging()
+    if folder.is_local:
+        os.makedirs(folder.path, exist_ok=True)
+    return folder.path if folder.is_local else folder.url, secrets.token_hex(4)
+
+
+def _discard(folder: Location, target: Location, token: str) -> None:
+    """Free the space that a failed save took, unless it got as far as its commit."""
+    if folder.path != target.path:
+        files.remove(folder)
+        return
+    names = folder.sizes()
+    if METADATA not in names or token.encode() not in folder.fs.cat_file((folder / METADATA).path):
+        files.remove_parts(folder, frozenset(name for name in names if token not in name))

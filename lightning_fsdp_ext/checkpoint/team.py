@@ -1,0 +1,112 @@
+"""The ranks of one save or load: what fails on one of them raises on all."""
+
+import pickle
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from lightning_fsdp_ext.engine.transport import Messenger
+from lightning_fsdp_ext.engine.world import World
+
+_T = TypeVar("_T")
+_BACKLOG = 2  # copies in host memory; ModelCheckpoint saves its best and its last back to back
+_messengers: "weakref.WeakKeyDictionary[World, Messenger]" = weakref.WeakKeyDictionary()
+
+
+def open_world() -> World | None:
+    """Unlike `World.get`, this never communicates."""
+    world = World._current
+    return world if world and world.is_open else None
+
+
+class Team:
+    """A team for a background thread has a process group of its own, and stays clear of the schedule."""
+
+    def __init__(self, background: bool = False) -> None:
+        self._world = world = open_world() or (World.get() if dist.is_initialized() else None)
+        self._messenger = world.messenger if world else None
+        self.rank = world.messenger.rank if world else 0
+        if world and background:
+            if world not in _messengers:
+                _messengers[world] = Messenger(world._new_group([list(range(world.size))], "gloo"))
+            self._world, self._messenger = None, _messengers[world]
+
+    def each(self, what: str, work: Callable[[], _T]) -> list[_T]:
+        """Every rank's result."""
+        result, error = None, None
+        try:
+            result = work()
+        except Exception as caught:
+            error = caught
+        outcomes = [(result, error and _portable(error))]
+        if self._world:
+            self._world.schedule.meet(what, remedy="Save and load checkpoints on all ranks together.")
+        if self._messenger and self._messenger.size > 1:
+            outcomes = self._messenger.collect(outcomes[0])
+        if error:
+            raise error
+        for rank, (_, theirs) in enumerate(outcomes):
+            if theirs:
+                raise theirs from RuntimeError(f"Rank {rank} failed during {what}.")
+        return [result for result, _ in outcomes]  # type: ignore[misc]
+
+    def first(self, what: str, work: Callable[[], _T]) -> _T:
+        """Rank zero works alone, and all get its result."""
+        results: list[Any] = self.each(what, work if self.rank == 0 else lambda: None)  # type: ignore[arg-type,return-value]
+        return results[0]
+
+    def local(self, what: str, work: Callable[[], _T]) -> _T:
+        """This rank's result, which stays here."""
+        results: list[_T] = []
+        self.each(what, lambda: results.append(work()))
+        return results[0]
+
+
+class Backlog:
+    """Writes and removals that run in order on a thread. All ranks add the same ones."""
+
+    def __init__(self) -> None:
+        self._thread: ThreadPoolExecutor | None = None
+        self._jobs: deque[tuple[Future[None], bool]] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._jobs)
+
+    def add(self, job: Callable[[], object], holds_copy: bool) -> None:
+        previous = self._jobs[-1][0] if self._jobs else None
+
+        def run() -> None:
+            if previous:
+                previous.result()  # an old checkpoint is not removed if the new one failed
+            job()
+
+        self._thread = self._thread or ThreadPoolExecutor(1, "checkpoint")
+        self._jobs.append((self._thread.submit(run), holds_copy))
+
+    def make_room(self) -> bool:
+        """Wait until another copy may be taken. False if a job has failed."""
+        while self._jobs and (self._jobs[0][0].done() or sum(copy for _, copy in self._jobs) >= _BACKLOG):
+            if self._jobs[0][0].exception():
+                return False
+            self._jobs.popleft()
+        return True
+
+    def finish(self) -> None:
+        """Wait for all jobs, and raise the first failure."""
+        jobs, self._jobs = self._jobs, deque()
+        if self._thread:
+            self._thread.shutdown()
+            self._thread = None
+        for job, _ in jobs:
+            job.result()
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")

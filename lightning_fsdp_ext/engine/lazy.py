@@ -1,0 +1,192 @@
+"""A tensor whose values are read on demand, so that each rank fetches only its piece of a saved weight.
+
+It behaves as an ordinary CPU tensor. Views stay lazy, a read fetches the range that it shows, and the first write
+brings the whole into memory.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import ops
+from .tensor import as_plain, exchange
+
+Reader = Callable[[slice], Tensor]  # a range of the flattened values; the result is never written to
+_from_file = WeakIdKeyDictionary()  # plain tensors that all ranks have loaded alike, with their versions then
+
+
+@dataclass(eq=False)
+class Source:
+    read: Reader
+    numel: int
+    dtype: torch.dtype
+    values: Tensor | None = None  # all of them, once something was written
+    common: bool = True  # every rank can read the same values itself, so they need no broadcast
+
+    def fetch(self, span: slice) -> Tensor:
+        if self.values is not None:
+            return self.values[span]
+        return self.read(span).to(self.dtype) if span.start < span.stop else torch.empty(0, dtype=self.dtype)
+
+
+class LazyTensor(Tensor):
+    _source: Source
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is Tensor.copy_ and args[0].device.type == "meta":
+                return _defer_copy(*args[:2])
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        op, first, kwargs = ops.describe(func), args[0], kwargs or {}
+        if op.kind is ops.Kind.COMPOSITE:
+            return func.decompose(*args, **kwargs)
+        if op.kind is ops.Kind.VIEW:
+            flat = torch.empty(first._source.numel, dtype=first.dtype, device="meta")
+            views = func(flat.as_strided(first.shape, first.stride(), first.storage_offset()), *args[1:], **kwargs)
+            if not isinstance(views, Tensor) or views.dtype == first.dtype:
+                return tree_map_only(Tensor, lambda view: _view(first._source, view, type(first)), views)
+        # Converting a model must not read it.
+        if op.name == "_to_copy" and isinstance(first, nn.Parameter) and is_common(first):
+            dtype, device = kwargs.get("dtype", first.dtype), kwargs.get("device", first.device)
+            if dtype != first.dtype and device == first.device:
+                return lazy(_reader(first), first.shape, dtype)
+        named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
+        tree_map_only(LazyTensor, _make_writable, [named.get(name) for name in op.written])
+        args, kwargs = tree_map_only(LazyTensor, _shown, (args, kwargs))
+        result = func(*args, **kwargs)
+        return named[op.returned[0]] if len(op.returned) == 1 else result
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        become(self, value.detach())
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        return self.clone()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return read(self).numpy(force=force)
+
+    def tolist(self) -> Any:
+        return _shown(self).tolist()
+
+    def untyped_storage(self) -> Any:
+        _make_writable(self)
+        return _shown(self).untyped_storage()
+
+    def data_ptr(self) -> int:
+        _make_writable(self)
+        return _shown(self).data_ptr()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return as_plain(self, read(self)).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return as_plain(self, read(self))
+
+
+class PretrainedTensor(LazyTensor):
+    """For the user's own `load_state_dict`, which would warn that copying anything else to a meta tensor is a no-op."""
+
+    is_meta = True
+
+
+class DeferredCopies(TorchFunctionMode):
+    """Under this mode `load_state_dict` leaves an unsharded parameter lazy, and drops its old values."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.copy_ and _can_defer(*args[:2]):
+            return _defer_copy(*args[:2])
+        return func(*args, **(kwargs or {}))
+
+
+def lazy(reader: Reader, shape: Sequence[int], dtype: torch.dtype, kind: type[LazyTensor] = LazyTensor) -> LazyTensor:
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    return _view(Source(reader, like.numel(), dtype), like, kind)
+
+
+def read(tensor: Tensor) -> Tensor:
+    """A copy in ordinary memory, which depends on no file."""
+    return (_shown(tensor) if isinstance(tensor, LazyTensor) else tensor.detach()).clone()
+
+
+def note_common(tensors: Iterable[Any]) -> None:
+    """All ranks have these tensors from the same file."""
+    for tensor in tensors:
+        if type(tensor) is Tensor and not tensor.is_inference():
+            _from_file[tensor] = tensor._version
+
+
+def is_common(tensor: Any) -> bool:
+    if isinstance(tensor, LazyTensor):
+        return tensor._source.common and tensor._source.values is None
+    return type(tensor) is Tensor and tensor in _from_file and _from_file[tensor] == tensor._version
+
+
+def become(tensor: Tensor, values: Tensor) -> None:
+    """Give a parameter or buffer other contents. It stays the same object, so ties survive."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    with torch.inference_mode(False):
+        exchange(tensor, nn.Parameter(values, False) if is_parameter else values)
+    if is_parameter and isinstance(tensor, LazyTensor):
+        tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def _can_defer(target: Tensor, values: Any) -> bool:
+    if target.device.type == "meta":
+        return type(values) in (Tensor, nn.Parameter, LazyTensor)
+    ordinary = type(target) is nn.Parameter and target.is_cpu and target.is_contiguous() and target.grad is None
+    return ordinary and is_common(values)
+
+
+def _defer_copy(target: Tensor, values: Tensor) -> Tensor:
+    if is_common(values):
+        become(target, lazy(_reader(values.detach().expand(target.shape)), target.shape, target.dtype))
+    elif values.device.type != "meta":
+        become(target, torch.empty(target.shape, dtype=target.dtype, device="cpu").copy_(values.detach()))
+    return target
+
+
+def _reader(tensor: Tensor) -> Reader:
+    if isinstance(tensor, LazyTensor) and tensor.is_contiguous() and tensor.numel() == tensor._source.numel:
+        return replace(tensor._source).fetch  # blind to later writes
+    flat = (read(tensor) if isinstance(tensor, LazyTensor) else tensor).reshape(-1)
+    return flat.__getitem__
+
+
+def _view(source: Source, like: Tensor, kind: type[LazyTensor]) -> LazyTensor:
+    geometry: dict[str, Any] = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
+    with torch.inference_mode(False):
+        tensor = Tensor._make_wrapper_subclass(kind, like.shape, device=torch.device("cpu"), **geometry)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    tensor._source = source
+    return tensor
+
+
+def _shown(tensor: LazyTensor) -> Tensor:
+    start = int(tensor.storage_offset())
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    flat = tensor._source.fetch(slice(start, start + extent if tensor.numel() else start))
+    return flat.as_strided(tensor.shape, tensor.stride())
+
+
+def _make_writable(tensor: LazyTensor) -> None:
+    source = tensor._source
+    if source.values is None:
+        source.values = source.fetch(slice(0, source.numel)).clone()

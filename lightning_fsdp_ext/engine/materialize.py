@@ -1,0 +1,151 @@
+"""Starts a model that has no values yet, without ever holding it whole.
+
+Meta tensors are sharded first, filled with a mark that no real value has. The modules' own initialisers then run on
+the sharded tensors, with one seed on all ranks, and whatever still bears the mark is an error.
+"""
+
+import inspect
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .lazy import LazyTensor, become, is_common, lazy, read
+from .tensor import ShardedTensor
+from .world import World
+
+_MARK = 0xA5  # each byte of a blank tensor whose dtype has no NaN
+
+
+def prepare(root: nn.Module, world: World) -> list[str]:
+    """Make meta tensors lazy, and return their names. As for values, rank zero decides which are blank."""
+    tensors = _tensors(root)
+    blank = [name for name, tensor in tensors.items() if tensor.device.type == "meta"]
+    for tensor in map(tensors.__getitem__, blank):
+        become(tensor, lazy(partial(_zeros, tensor.dtype), tensor.shape, tensor.dtype))
+    common = [name for name, tensor in tensors.items() if is_common(tensor)]
+    meeting = world.schedule.meet("a look for meta tensors", zlib.crc32(repr((blank, common)).encode()))
+    if meeting.least != meeting.greatest:
+        blank = world.messenger.collect(blank)[0]
+        for name in common:
+            tensors[name]._source.common = False
+    return blank
+
+
+def read_unsharded(root: nn.Module) -> None:
+    """Give values to the lazy tensors that stay whole."""
+    for tensor in _tensors(root).values():
+        if isinstance(tensor, LazyTensor):
+            become(tensor, read(tensor))
+
+
+def initialise(root: nn.Module, names: list[str], world: World, device: torch.device) -> None:
+    """Run the initialisers, children before parents, on the named tensors only."""
+    if not names:
+        return
+    tensors = _tensors(root)
+    blank = {tensors[name] for name in names}
+    # A tied tensor belongs to the first module that has it.
+    owners = {tensors[name]: root.get_submodule(name.rpartition(".")[0]) for name in names}
+    for tensor in blank:
+        _mark(_local(tensor))
+    world.schedule.meet("the initialisers")
+    state = world.messenger.collect(torch.get_rng_state())[0]
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), world.write("the initialisers"):
+        torch.set_rng_state(state)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(int(torch.randint(2**62, ())))
+        for module, initialiser in _initialisers(root, None, set()):
+            inside = set(module.modules())
+            own = {tensor for tensor in _tensors(module).values() if tensor in blank and owners[tensor] in inside}
+            if own:
+                with _only(module, own):
+                    initialiser()
+        after = torch.get_rng_state()
+    if torch.equal(state, torch.get_rng_state()):  # so that training does not draw the same numbers again
+        torch.set_rng_state(after)
+    marked = [name for name in names if _is_marked(_local(tensors[name]))]
+    world.schedule.meet("the end of the initialisers")
+    if left := {name for theirs in world.messenger.collect(marked) for name in theirs}:
+        raise ValueError(
+            f"Nothing gave values to these tensors from the meta device: {', '.join(sorted(left))}. Load them from a "
+            "checkpoint, set them in their module's reset_parameters(), or create them with device='cpu'."
+        )
+
+
+def _tensors(module: nn.Module) -> dict[str, Any]:
+    return dict((*module.named_parameters(), *module.named_buffers()))
+
+
+def _initialisers(
+    module: nn.Module, inherited: Callable[[nn.Module], object] | None, seen: set[nn.Module]
+) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
+    """torch's conventions, and Hugging Face's `_init_weights(module)`, which a model applies to each of its parts."""
+    seen.add(module)
+    inherited = _method(module, "_init_weights", module) or inherited
+    for child in module.children():
+        if child not in seen:
+            yield from _initialisers(child, inherited, seen)
+    if own := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
+        yield module, own
+    if inherited:
+        yield module, partial(inherited, module)
+
+
+def _method(module: nn.Module, name: str, *args: Any) -> Any:
+    """The module's method of this name, if it takes these arguments."""
+    if not hasattr(type(module), name):
+        return None
+    try:
+        inspect.signature(getattr(module, name)).bind(*args)
+    except TypeError:
+        return None
+    return getattr(module, name)
+
+
+@contextmanager
+def _only(module: nn.Module, wanted: set[Tensor]) -> Iterator[None]:
+    """Hide all other tensors behind meta ones, since an initialiser would overwrite loaded weights too."""
+    tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+    slots = [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor is not None]
+    for table, key, tensor in slots:
+        if tensor not in wanted:
+            hidden = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            table[key] = nn.Parameter(hidden, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else hidden
+    try:
+        with torch.no_grad():
+            yield
+            for table, key, tensor in slots:
+                if tensor in wanted and table[key] is not tensor and not table[key].is_meta:  # it assigned a new one
+                    tensor.copy_(table[key])
+    finally:
+        for table, key, tensor in slots:
+            table[key] = tensor
+
+
+def _zeros(dtype: torch.dtype, span: slice) -> Tensor:
+    return torch.zeros(span.stop - span.start, dtype=dtype)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor._store.piece if isinstance(tensor, ShardedTensor) else tensor.detach()
+
+
+def _mark(values: Tensor) -> None:
+    if values.is_floating_point() or values.is_complex():
+        values.fill_(torch.nan)
+    else:
+        values.unsqueeze(-1).view(torch.uint8).fill_(_MARK)
+
+
+def _is_marked(values: Tensor) -> bool:
+    if values.is_floating_point() or values.is_complex():
+        return bool(values.isnan().any())
+    marked = (values.unsqueeze(-1).view(torch.uint8) == _MARK).all(-1)
+    # One short integer may equal the mark by chance.
+    by_chance = values.itemsize < 4 and values.dtype != torch.bool
+    return bool(marked.any() and (marked.all() or not by_chance))

@@ -1,0 +1,47 @@
+"""What a program written for Lightning's FSDPStrategy expects."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp.wrap import enable_wrap
+
+_WRAPPED = "_fsdp_ext_unit"
+# For each argument: the value that asks for what fsdp_ext does anyway, and what to do about any other.
+_ARGUMENTS = {
+    "use_orig_params": (True, "Parameters always keep their names and shapes, so remove the argument."),
+    "sync_module_states": (True, "Training always starts from rank zero's weights, so remove the argument."),
+    "limit_all_gathers": (True, "Two units are gathered at a time. To keep more, set gather_budget."),
+    "process_group": (None, "Use sharding_strategy='HYBRID_SHARD' with device_mesh=(replicas, shards)."),
+    "ignored_states": (None, "List the modules that hold those parameters in ignored_modules."),
+    "param_init_fn": (None, "Give each module that is built on the meta device a reset_parameters() method."),
+}
+
+
+def check(**arguments: Any) -> None:
+    for key, value in arguments.items():
+        accepted, remedy = _ARGUMENTS[key]
+        if value is not accepted:
+            raise ValueError(f"fsdp_ext does not take {key}={value!r}. {remedy}")
+
+
+def manual_wrapping() -> AbstractContextManager[Any]:
+    """Inside this, torch's `wrap(module)` marks the module as a unit."""
+    return enable_wrap(wrapper_cls=_mark)
+
+
+def wrapped(root: nn.Module) -> tuple[str, ...]:
+    return tuple(name for name, module in root.named_modules() if vars(module).get(_WRAPPED))
+
+
+def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """The method of torch's FSDP wrapper."""
+    return torch.nn.utils.clip_grad_norm_(module.parameters(), max_norm, norm_type)
+
+
+def _mark(module: nn.Module, **options: Any) -> nn.Module:
+    if options:
+        raise ValueError(f"wrap() takes no options under fsdp_ext. Give {', '.join(options)} to FSDPExtStrategy.")
+    setattr(module, _WRAPPED, True)
+    return module

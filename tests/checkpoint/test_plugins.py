@@ -1,0 +1,128 @@
+"""Lightning's checkpoint plugins, and object storage."""
+
+import os
+import threading
+import urllib.request
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+
+from lightning_fsdp_ext import load_checkpoint
+from lightning_fsdp_ext.checkpoint.files import Location
+from tests.checkpoint.common import FORMATS, Small, assert_same, saved_state, state, strategy, train
+from tests.harness import distributed
+from tests.parity import trainer
+
+
+class Renaming(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        assert dist.get_rank() == 0 and {type(v) for v in checkpoint["state_dict"].values()} == {torch.Tensor}
+        super().save_checkpoint(checkpoint, f"{path}.own")
+
+    def load_checkpoint(self, path, map_location=None, weights_only=None):
+        return super().load_checkpoint(f"{path}.own", weights_only=weights_only)
+
+    def remove_checkpoint(self, path):
+        super().remove_checkpoint(f"{path}.own")
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+@distributed(2)
+def test_own_plugin_saves_loads_and_removes(in_background, tmp_path):
+    def plugins():
+        return [AsyncCheckpointIO(Renaming()) if in_background else Renaming()]
+
+    first = train(strategy("full"), epochs=2, callbacks=[ModelCheckpoint(tmp_path)], plugins=plugins())
+    dist.barrier()
+    assert os.listdir(tmp_path) == ["epoch=1-step=4.ckpt.own"]
+    second = train(strategy("full"), epochs=2, path=tmp_path / "epoch=1-step=4.ckpt", plugins=plugins())
+    assert_same(state(second), state(first))
+    with pytest.raises(ValueError, match="Renaming saves one whole checkpoint"):
+        trainer(strategy("sharded"), plugins=plugins())
+
+
+class Gate(L.Callback):
+    """Holds the writes back until training has gone on for a whole epoch."""
+
+    def __init__(self):
+        self.open = threading.Event()
+
+    def on_train_epoch_end(self, trainer, module):
+        if trainer.current_epoch == 1:
+            self.open.set()
+
+
+@FORMATS
+@distributed(2)
+def test_training_goes_on_during_an_async_save(kind, tmp_path):
+    gate = Gate()
+    saver = ModelCheckpoint(tmp_path, save_top_k=-1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Location, "sizes", _after(gate.open, Location.sizes))
+        last = train(strategy(kind), epochs=2, callbacks=[gate, saver], plugins=[AsyncCheckpointIO()])
+    assert_same(saved_state(load_checkpoint(tmp_path / "epoch=0-step=2.ckpt")), state(train(strategy(kind))))
+    assert_same(saved_state(load_checkpoint(tmp_path / "epoch=1-step=4.ckpt")), state(last))
+
+
+def _after(event, function):
+    def waiting(*args):
+        assert event.wait(20), "training waited for the write"
+        return function(*args)
+
+    return waiting
+
+
+@FORMATS
+@distributed(2)
+def test_failed_async_write_raises_everywhere_and_removes_nothing(kind, tmp_path):
+    sync = os.fsync
+
+    def fail(descriptor):
+        if (tmp_path / "epoch=0-step=2.ckpt").exists():
+            raise PermissionError("denied")
+        sync(descriptor)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(PermissionError, match="denied"):
+        if dist.get_rank() == 0:
+            patch.setattr(os, "fsync", fail)
+        train(strategy(kind), epochs=3, callbacks=[ModelCheckpoint(tmp_path)], plugins=[AsyncCheckpointIO()])
+    dist.barrier()
+    assert os.listdir(tmp_path) == ["epoch=0-step=2.ckpt"]
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct.open(urllib.request.Request(f"{url}/bucket", method="PUT"), timeout=30).close()
+    yield url
+    server.stop()
+
+
+@FORMATS
+@distributed(2)
+def test_s3(kind, endpoint):
+    import fsspec
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"})
+        folder = f"s3://bucket/{kind}"
+        first = train(strategy(kind), Small, epochs=2, callbacks=[ModelCheckpoint(folder, save_last=True)])
+        dist.barrier()
+        assert sorted(Location(folder).sizes()) == ["epoch=1-step=4.ckpt", "last.ckpt"]
+        assert len(Location(f"{folder}/last.ckpt").sizes()) == (5 if kind == "sharded" else 0)
+        second = train(strategy("full" if kind == "sharded" else "sharded"), Small, 2, f"{folder}/last.ckpt")
+        assert_same(state(second), state(first))
+        second.save_checkpoint(f"{folder}/last.ckpt")
+        assert len(Location(f"{folder}/last.ckpt").sizes()) == (0 if kind == "sharded" else 5)
+        assert_same(saved_state(load_checkpoint(f"{folder}/last.ckpt")), state(first))

@@ -1,0 +1,315 @@
+"""A save that is killed, fails or is asked for at a bad time loses nothing, and a bad checkpoint says what is wrong."""
+
+import contextlib
+import errno
+import itertools
+import os
+import pickle
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from torch import nn
+
+from lightning_fsdp_ext import load_checkpoint
+from lightning_fsdp_ext.checkpoint import files, interrupts, sharded
+from tests.checkpoint.common import (
+    FORMATS,
+    Rich,
+    Run,
+    assert_same,
+    on_first_rank,
+    run_ranks,
+    saved_state,
+    state,
+    strategy,
+    train,
+)
+from tests.harness import distributed
+from tests.parity import Task, build, loader, trainer
+
+
+class Counted(Task):
+    """Every part of its checkpoint tells which save it is from."""
+
+    def __init__(self, number=0):
+        super().__init__(lambda: nn.Linear(40, 40))
+        self.number = number
+        nn.init.constant_(self.net.weight, number)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["number"] = self.number
+
+
+def _save_number(kind, path, number):
+    fitter = trainer(strategy(kind, auto_wrap_policy="auto"), limit_val_batches=0)
+    fitter.validate(Counted(number), loader(1), verbose=False)
+    fitter.save_checkpoint(path)
+
+
+def _number_at(path):
+    checkpoint = load_checkpoint(path)
+    assert (checkpoint["state_dict"]["net.weight"] == checkpoint["number"]).all()
+    return checkpoint["number"]
+
+
+@contextlib.contextmanager
+def _before_each_change(action):
+    """Call `action` before each system call that changes a file, and between the writes to one."""
+    changes = {"open", "write", "write_record", "fsync", "mkdir", "rename", "replace", "remove", "unlink", "rmdir"}
+
+    def profile(frame, event, function):
+        if event == "c_call" and function.__name__ in changes and "pickle" not in frame.f_code.co_name:
+            owner = getattr(function, "__self__", None)
+            if not isinstance(owner, (str, set, list)) and type(owner).__name__ != "BytesIO":
+                action()
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+@FORMATS
+@pytest.mark.parametrize("existing", [False, True])
+@distributed(2)
+def test_path_holds_a_whole_checkpoint_at_every_point_of_a_save(kind, existing, tmp_path):
+    """A kill leaves the files as they are at that moment, so look at them at each moment."""
+    path, seen = tmp_path / "last.ckpt", []
+    if existing:
+        _save_number(kind, path, 1)
+
+    def look():
+        assert [found.name for found in tmp_path.glob("last*")] in ([], ["last.ckpt"])
+        seen.append(_number_at(path) if path.exists() else None)
+
+    with _before_each_change(look) if dist.get_rank() == 0 else contextlib.nullcontext():
+        _save_number(kind, path, 2)
+    if dist.get_rank() == 0:
+        look()
+        assert [number for number, _ in itertools.groupby(seen)] == [1 if existing else None, 2]
+
+
+def _killed_save(kind, path, victim, point):
+    count, before = itertools.count(), set(path.parent.rglob("*"))
+
+    def die():
+        if dist.get_rank() == victim and set(path.parent.rglob("*")) != before and next(count) == point:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    fitter = trainer(strategy(kind, auto_wrap_policy="auto"), limit_val_batches=0)
+    fitter.validate(Counted(2), loader(1), verbose=False)
+    with _before_each_change(die):
+        fitter.save_checkpoint(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "victim", "points"), [("full", 0, (8, 1)), ("sharded", 0, (1, 12, 24, 36)), ("sharded", 1, (1, 5))]
+)
+def test_killed_save_leaves_a_whole_checkpoint_and_the_next_cleans_up(kind, victim, points, tmp_path):
+    path = tmp_path / "run/last.ckpt"
+    _save_on_two(layout=(2, "direct"), kind=kind, path=path, number=1)
+    clean = len(list(path.parent.rglob("*")))
+    for point in points:
+        assert run_ranks(_killed_save, 2, tmp_path, kind, path, victim, point)[victim] == -signal.SIGKILL
+        assert _number_at(path) in (1, 2)
+    if victim == 0:  # otherwise rank zero has tidied up
+        assert len(list(path.parent.rglob("*"))) > clean
+    _save_on_two(layout=(2, "direct"), kind=kind, path=path, number=3)
+    assert _number_at(path) == 3 and len(list(path.parent.rglob("*"))) == clean
+
+
+@distributed()
+def _save_on_two(kind, path, number):
+    _save_number(kind, path, number)
+
+
+@distributed(2)
+def test_old_leftovers_go_and_other_runs_work_stays(tmp_path):
+    def litter():
+        for name in ("old", "busy"):
+            Path(files.Location(tmp_path / name).staging().path).mkdir()
+        os.utime(files.Location(tmp_path / "old").staging().path, (0, 0))
+
+    on_first_rank(litter)
+    _save_number("full", tmp_path / "a", 1)
+    assert {str(path) for path in tmp_path.iterdir()} == {
+        str(tmp_path / "a"),
+        files.Location(tmp_path / "busy").staging().path,
+    }
+
+
+@pytest.mark.parametrize(("kind", "rank"), [("full", 0), ("sharded", 0), ("sharded", 2)])
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
+@distributed(3)
+def test_failed_write_raises_everywhere_and_keeps_the_old(kind, rank, code, tmp_path):
+    def fail(descriptor):
+        raise OSError(code, os.strerror(code))
+
+    _save_number(kind, tmp_path / "a", 1)
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == rank:
+            patch.setattr(os, "fsync", fail)
+        for name in "ab":
+            with pytest.raises(OSError, match=os.strerror(code)):
+                _save_number(kind, tmp_path / name, 2)
+    dist.barrier()
+    assert _number_at(tmp_path / "a") == 1 and sorted(tmp_path.rglob("*")) == before
+
+
+@FORMATS
+@distributed(2)
+def test_only_checkpoints_are_replaced(kind, tmp_path):
+    other = "full" if kind == "sharded" else "sharded"
+    on_first_rank(lambda: ((tmp_path / "work").mkdir(), (tmp_path / "work/notes").write_text("mine")))
+    with pytest.raises(IsADirectoryError, match="notes"):
+        _save_number(kind, tmp_path / "work", 1)
+    strategy(kind).remove_checkpoint(tmp_path / "work")
+    assert os.listdir(tmp_path / "work") == ["notes"]
+
+    _save_number(other, tmp_path / "a", 1)
+    _save_number(kind, tmp_path / "a", 2)
+    on_first_rank(lambda: (tmp_path / "link").symlink_to("a"))
+    _save_number(kind, tmp_path / "link", 3)
+    assert (_number_at(tmp_path / "a"), _number_at(tmp_path / "link")) == (2, 3)
+    assert sorted(os.listdir(tmp_path)) == ["a", "link", "work"]
+
+
+def _truncate(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def _from_the_future(path):
+    metadata = pickle.loads(path.read_bytes())
+    getattr(metadata, sharded.HEADER)["version"] += 1
+    path.write_bytes(pickle.dumps(metadata))
+
+
+@distributed(2)
+def test_damage_is_named_on_all_ranks(tmp_path):
+    for kind in ("full", "sharded"):
+        train(strategy(kind)).save_checkpoint(tmp_path / kind)
+    cases = [
+        ("full", _truncate, "full, which may be truncated"),
+        ("sharded/__1_*", _truncate, r"__1_\w+\.distcp is truncated"),
+        ("sharded/__0_*", Path.unlink, r"lacks its shard .*__0_\w+\.distcp"),
+        ("sharded/meta-*", _truncate, r"meta-\w+\.pt, which may be truncated"),
+        ("sharded/.metadata", _truncate, r"\.metadata, which may be truncated"),
+        ("sharded/.metadata", Path.unlink, "not a checkpoint"),
+        ("sharded/.metadata", _from_the_future, "format version 2"),
+    ]
+    for number, (pattern, damage, message) in enumerate(cases):
+        folder = tmp_path.with_name(f"{tmp_path.name}-{number}")
+        if dist.get_rank() == 0:
+            damage(next(shutil.copytree(tmp_path, folder).glob(pattern)))
+        dist.barrier()
+        with pytest.raises((RuntimeError, FileNotFoundError, ValueError), match=message):
+            train(strategy("full"), path=folder / pattern.partition("/")[0])
+
+
+class Other(Rich):
+    def __init__(self):
+        super().__init__()
+        self.cube = nn.Parameter(torch.zeros(6, 9, 5))
+        self.more = nn.Linear(2, 2)
+
+
+class Reordered(Run):
+    def configure_optimizers(self):
+        params = list(self.parameters())[::-1]
+        count = len(params) // 2
+        return self.make_optimizer([{"params": params[:count]}, {"params": params[count:]}])
+
+
+@FORMATS
+@distributed(2)
+def test_mismatch_names_keys_and_shapes(kind, tmp_path):
+    train(strategy(kind)).save_checkpoint(tmp_path / "a")
+    with pytest.raises(RuntimeError, match=r"(?s)net\.more\.weight.*net\.cube.*\[7, 9, 5\].*\[6, 9, 5\]"):
+        train(strategy(kind), lambda: Run(Other), path=tmp_path / "a")
+    with pytest.raises(ValueError, match=r"state 'exp_avg' of net\..* has the shape"):
+        train(strategy(kind), Reordered, path=tmp_path / "a")
+
+
+class Trouble(L.Callback):
+    """Acts in the second epoch, on some ranks."""
+
+    def __init__(self, ranks, action):
+        self.ranks, self.action = ranks, action
+
+    def on_before_backward(self, trainer, module, loss):
+        if trainer.global_step == 3 and trainer.global_rank in self.ranks:
+            self.action(trainer)
+
+
+def _fail(trainer):
+    raise ArithmeticError("the first cause")
+
+
+@FORMATS
+@distributed(2)
+def test_exception_on_all_ranks_saves_a_whole_checkpoint(kind, tmp_path):
+    callbacks = [Trouble((0, 1), _fail), ModelCheckpoint(tmp_path, save_last=True, save_on_exception=True)]
+    with pytest.raises(ArithmeticError):
+        train(strategy(kind), epochs=2, callbacks=callbacks)
+    saved = saved_state(load_checkpoint(tmp_path / "last.ckpt"))
+    expected = state(train(strategy(kind), epochs=2, max_steps=3))
+    for side in (saved, expected):  # the fourth forward has moved the statistics
+        side["weights"] = {key: value for key, value in side["weights"].items() if "net.norm." not in key}
+    assert_same(saved, expected)
+
+
+def _fail_alone(folder):
+    interrupts.PATIENCE = 0.5
+    saver = ModelCheckpoint(folder, save_last="link", save_on_exception=True)
+    callbacks = [Trouble((0,), _fail), saver, OnExceptionCheckpoint(folder)]
+    with contextlib.suppress(ArithmeticError):
+        train(strategy("sharded"), epochs=2, callbacks=callbacks)
+    os._exit(7)
+
+
+def test_exception_on_one_rank_skips_the_save(tmp_path):
+    assert run_ranks(_fail_alone, 2, tmp_path, tmp_path / "run", timeout=40) == [7, 1]
+    assert sorted(os.listdir(tmp_path / "run")) == ["epoch=0-step=2.ckpt", "last.ckpt"]
+    assert load_checkpoint(tmp_path / "run/last.ckpt")["global_step"] == 2
+
+
+@pytest.mark.parametrize(("ranks", "whole"), [((0, 1), True), ((1,), False)])
+@distributed(2)
+def test_save_from_a_signal_handler_is_whole_or_skipped(ranks, whole, tmp_path):
+    fitter = trainer(strategy("sharded"), max_epochs=2)
+    fitter.callbacks.append(Trouble(ranks, lambda _: signal.raise_signal(signal.SIGUSR2)))
+    before = signal.signal(signal.SIGUSR2, lambda *_: fitter.save_checkpoint(tmp_path / "a"))
+    messages = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interrupts, "PATIENCE", 20 if whole else 0.2)
+        patch.setattr("lightning_fsdp_ext.checkpointing.log.warning", messages.append)
+        fitter.fit(build(Run), loader(2), loader(1))
+    signal.signal(signal.SIGUSR2, before)
+    assert_same(state(fitter), state(train(strategy("sharded"), epochs=2)))
+    if whole:
+        assert load_checkpoint(tmp_path / "a")["global_step"] == 3 and not messages
+    else:
+        assert not os.listdir(tmp_path) and ["skipped" in text for text in messages] == [True] * dist.get_rank()
+
+
+class Torn(torch.optim.SGD):
+    def step(self, closure):
+        closure()
+        self.param_groups[0]["params"][0].detach().add_(1)
+        raise ArithmeticError
+
+
+@distributed(2)
+def test_half_an_optimizer_step_is_not_saved(tmp_path):
+    with pytest.raises(ArithmeticError):
+        train(strategy("full"), lambda: Task(optimizer=Torn), callbacks=[OnExceptionCheckpoint(tmp_path)])
+    assert not os.listdir(tmp_path)

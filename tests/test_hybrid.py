@@ -1,0 +1,74 @@
+"""Two replicas of two shards, offloading, and a budget for gathered weights."""
+
+import os
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from tests.harness import distributed
+from tests.hostile import tracing
+from tests.parity import ADAMW, Task, assert_close, assert_like_ddp, build, ddp, fit, loader, ours, trainer
+from tests.test_ranks_differ import Wandering
+from tests.test_summon import SoFar
+from tests.test_training import Odd
+
+hybrid = partial(ours, sharding_strategy="HYBRID_SHARD", device_mesh=(2, 2))
+WINDOWS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "data": partial(loader, 5)}
+
+
+@distributed(ranks=4)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"sharding_strategy": "_hybrid_shard_zero2", "accumulation": "local"}, {"cpu_offload": True}],
+    ids=str,
+)
+def test_hybrid_sharding(options):
+    assert_like_ddp(partial(Task, Odd, ADAMW), partial(hybrid, **options), **WINDOWS)
+    assert_like_ddp(partial(SoFar, Odd), partial(hybrid, **options), **WINDOWS)
+    assert_like_ddp(partial(Task, Wandering), partial(hybrid, **options), unused=True, **WINDOWS)
+
+
+@distributed(ranks=4)
+def test_replicas_exchange_gradients_once_per_optimizer_step():
+    module, mesh = build(), init_device_mesh("cpu", (2, 2))
+    with tracing() as trace:
+        trainer(hybrid(device_mesh=mesh), accumulate_grad_batches=3).fit(module, loader(6))
+    assert module.net.stem.weight._store.mesh.shards.size == 2
+    assert (len(trace.of("reduce")), len(trace.of("average"))) == (6 * 4, 2 * 4)
+
+
+@distributed(ranks=4)
+def test_hybrid_sharding_stays_within_a_node_by_default():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "LOCAL_RANK", str(dist.get_rank() % 2))
+        patch.setitem(os.environ, "NODE_RANK", str(dist.get_rank() // 2))
+        module = build()
+        trainer(hybrid(device_mesh=None), devices=2, num_nodes=2).fit(module, loader(1))
+    mesh = module.net.stem.weight._store.mesh
+    assert dist.get_process_group_ranks(mesh.shards.group) == [dist.get_rank() // 2 * 2 + i for i in (0, 1)]
+
+
+@distributed()
+def test_cpu_offload():
+    assert_like_ddp(partial(Task, Odd, ADAMW), lambda: "fsdp_ext_cpu_offload", **WINDOWS)
+
+
+@distributed(ranks=2)
+def test_with_enough_budget_a_window_gathers_each_unit_once_and_frozen_ones_stay():
+    def make():
+        module = Task()
+        module.net.blocks[1].requires_grad_(False)
+        return module
+
+    def gathers(budget):
+        options = {"accumulate_grad_batches": 3, "data": partial(loader, 6)}
+        with tracing() as trace:
+            actual = fit(make, ours(gather_budget=budget), **options)
+        assert_close(actual, fit(make, ddp(), **options))
+        return [[event.unit for event in trace.of("gather")].count(f"net.blocks.{index}") for index in range(3)]
+
+    assert gathers("1 MiB") == [2, 1, 2]
+    g = gathers(4096)
+    assert g[::2] == [12, 2], g  # room for one block

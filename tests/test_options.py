@@ -1,0 +1,228 @@
+"""Arguments: every accepted form, every refusal, and what is said at start-up."""
+
+import logging
+import warnings
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.plugins import FSDPPrecision, Precision
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.fsdp.wrap import wrap
+
+from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy, options, report
+from lightning_fsdp_ext.engine.model import models_of
+from lightning_fsdp_ext.engine.tensor import ShardedTensor
+from tests.harness import distributed
+from tests.parity import Block, Net, Task, assert_close, assert_like_ddp, build, ddp, fit, loader, ours, trainer
+
+LOW_GRADS = MixedPrecisionPolicy(keep_low_precision_grads=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"sharding_strategy": "FULL"}, "sharding_strategy='FULL' is not allowed. Choose from 'FULL_SHARD', 'SHARD_"),
+        ({"backward_prefetch": True}, "backward_prefetch=True .*'BACKWARD_PRE', 'BACKWARD_POST', None"),
+        ({"forward_prefetch": "no"}, "forward_prefetch='no' .*True, False"),
+        ({"accumulation": "global"}, "accumulation='global' .*'sharded', 'local'"),
+        ({"gather_budget": -1}, "gather_budget=-1 .*4GiB"),
+        ({"gather_budget": "lots"}, "gather_budget='lots'"),
+        ({"auto_wrap_policy": 3}, "auto_wrap_policy=3 .*classes"),
+        ({"auto_wrap_policy": {int}}, "auto_wrap_policy="),
+        ({"mixed_precision": "bf16"}, "mixed_precision='bf16' .*MixedPrecisionPolicy"),
+        ({"timeout": 30}, "timeout=30 .*timedelta"),
+        ({"start_method": "thread"}, "start_method='thread' .*'popen'"),
+        ({"cpu_offload": "yes"}, "cpu_offload='yes'"),
+        ({"device_mesh": (2, 2)}, "HYBRID_SHARD"),
+        ({"device_mesh": (0, 2), "sharding_strategy": "HYBRID_SHARD"}, r"\(replicas, shards\)"),
+        ({"sharding_strategy": "NO_SHARD", "mixed_precision": LOW_GRADS}, "keep_low_precision_grads applies to shards"),
+        ({"use_orig_params": False}, "use_orig_params=False.*remove"),
+        ({"process_group": "group"}, "device_mesh"),
+        ({"ignored_states": []}, "ignored_modules"),
+        ({"param_init_fn": print}, "reset_parameters"),
+        ({"activation_checkpointing": Block, "activation_checkpointing_policy": Block}, "old name"),
+    ],
+)
+def test_a_wrong_argument_raises_at_once(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        FSDPExtStrategy(**arguments)
+
+
+def test_a_typo_raises():
+    with pytest.raises(TypeError, match="sharding_stratgy"):
+        FSDPExtStrategy(sharding_stratgy="NO_SHARD")
+    with pytest.raises(ValueError, match=r"param_dtype='bf61'.*bf16, bfloat16"):
+        MixedPrecisionPolicy(param_dtype="bf61")
+
+
+class TransformerEnginePrecision(Precision):
+    pass
+
+
+class Custom(FSDPPrecision):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("strategy", "arguments", "message"),
+    [
+        ({"mixed_precision": LOW_GRADS}, {}, "needs a low dtype.*'32-true'"),
+        ({"mixed_precision": MixedPrecisionPolicy("fp16", keep_low_precision_grads=True)}, {}, "loss scaler"),
+        ({"mixed_precision": MixedPrecisionPolicy("fp16")}, {"precision": "bf16-mixed"}, "Make them agree"),
+        ({"device_mesh": (2, 2), "sharding_strategy": "HYBRID_SHARD"}, {}, "all 2 ranks"),
+        ({}, {"plugins": TransformerEnginePrecision()}, "cannot honour the precision plugin TransformerEngine"),
+        ({"precision_plugin": Custom("32-true")}, {}, "cannot honour the precision plugin Custom"),
+    ],
+)
+def test_what_does_not_fit_the_trainer_raises_when_it_is_built(strategy, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        L.Trainer(accelerator="cpu", devices=2, strategy=FSDPExtStrategy(**strategy), **arguments)
+
+
+def test_an_unsupported_device_raises():
+    class Other(CPUAccelerator):
+        @staticmethod
+        def get_parallel_devices(devices):
+            return [torch.device("mps")]
+
+    with pytest.raises(ValueError, match=r"device 'mps'.*'cuda' or 'cpu'"):
+        L.Trainer(accelerator=Other(), strategy="fsdp_ext")
+
+
+def test_spellings():
+    assert FSDPExtStrategy(sharding_strategy=" shard_grad_op").sharding_strategy is fsdp.ShardingStrategy.SHARD_GRAD_OP
+    assert {MixedPrecisionPolicy(name).param_dtype for name in ("BF16", "torch.bfloat16", torch.bfloat16)} == {
+        torch.bfloat16
+    }
+    sizes = [options.size("key", value) for value in ("4GiB", "4 GB", "1.5 kib", 12, 4e9, "0")]
+    assert sizes == [4 * 2**30, 4 * 10**9, 1536, 12, 4 * 10**9, 0]
+
+
+@distributed(ranks=2)
+def test_a_policy_that_matches_nothing_raises():
+    for arguments, message in (
+        ({"auto_wrap_policy": {nn.Conv2d}}, "auto_wrap_policy=.*Conv2d.* matches no module. The model has Block, "),
+        ({"auto_wrap_policy": ["Linear", "Blokc"]}, "'Blokc' matches no module. Did you mean 'Block'"),
+        ({"auto_wrap_policy": lambda module: False}, "matches no module"),
+        ({"activation_checkpointing_policy": "no.such.Class"}, "activation_checkpointing_policy: 'no.such.Class'"),
+        ({"ignored_modules": [nn.Linear(2, 2)]}, "ignored_modules lists a Linear that is not part of the model"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            trainer(ours(**arguments)).fit(build(), loader())
+
+
+class Marked(nn.Parameter):
+    pass
+
+
+class Unusual(Net):
+    def __init__(self):
+        super().__init__()
+        self.stem.weight = Marked(self.stem.weight.data)
+        self.head = torch.jit.script(self.head)
+        self.phase = nn.Parameter(torch.randn(3, dtype=torch.complex64))
+
+    def forward(self, x):
+        return super().forward(x) * self.phase.abs()
+
+
+def logged(action):
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logger, "handlers", [handler])
+        patch.setattr(logger, "isEnabledFor", lambda level: True)
+        action()
+    return [message for message in messages if message.startswith("fsdp_ext")]
+
+
+@distributed(ranks=2)
+def test_unusual_parameters_stay_replicated_with_a_notice():
+    messages = logged(partial(assert_like_ddp, partial(Task, Unusual)))
+    if torch.distributed.get_rank() == 0:
+        for notice in (
+            "type Marked: net.stem.weight",
+            "scripted module: net.head.weight",
+            "complex parameters: net.phase",
+        ):
+            assert notice in messages[0]
+
+
+@distributed(ranks=2)
+def test_what_can_be_neither_sharded_nor_replicated_is_refused_by_name():
+    from torch.distributed.tensor import distribute_module, init_device_mesh
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    mesh = init_device_mesh("cpu", (2,))
+    for change, message in (
+        (lambda net: distribute_module(net.head, mesh), "net.head.weight is a DTensor"),
+        (lambda net: quantize_(net.head, Int8WeightOnlyConfig()), "net.head.weight is a .*Tensor, which"),
+        (lambda net: fsdp.fully_shard(net.head, mesh=mesh), "net.head is already wrapped by torch's FSDP"),
+        (lambda net: net.add_module("table", nn.Embedding(3, 3, sparse=True)), "net.table has sparse gradients"),
+        (lambda net: net.add_module("lazy", nn.LazyLinear(3)), "net.lazy.weight is a lazy parameter"),
+    ):
+        module = build()
+        change(module.net)
+        with pytest.raises(ValueError, match=message):
+            trainer(ours()).fit(module, loader())
+
+
+@distributed(ranks=2)
+def test_the_table_is_printed_once_on_rank_zero():
+    module, fitter = build(partial(Task, partial(Net, depth=30))), trainer(ours(ignored_modules="net.head"))
+    messages = logged(lambda: (fitter.fit(module, loader(1)), fitter.test(module, loader(1), verbose=False)))
+    expected = """\
+fsdp_ext: FULL_SHARD, 31 units, 2 ranks
+  modules                        units  parameters each  gathered
+  (root)                             1               78   1.0 KiB
+  net.blocks.0 .. net.blocks.29     30              822   4.0 KiB
+  (replicated)                       -               42         -
+Model state per rank: 193.9 KiB, against 387.2 KiB under DDP (counting Adam's state)"""
+    assert messages == ([] if torch.distributed.get_rank() else [expected])
+
+
+@distributed(ranks=1)
+def test_a_warning_when_one_unit_holds_most_of_a_large_model():
+    for threshold, policy, warns in ((1000, Net, True), (1000, Block, False), (report._LARGE_BYTES, Net, False)):
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            patch.setattr(report, "_LARGE_BYTES", threshold)
+            trainer(ours(auto_wrap_policy=policy)).fit(build(), loader(1))
+        assert any("One unit, net, holds 100%" in str(warning.message) for warning in caught) == warns
+
+
+class Ported(Task):
+    """As written for the stock FSDPStrategy."""
+
+    def configure_model(self):
+        for index in (0, 2):
+            self.net.blocks[index] = wrap(self.net.blocks[index])
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.trainer.model.parameters())
+
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
+        self.trainer.model.clip_grad_norm_(0.1)
+
+
+@distributed(ranks=2)
+def test_a_program_for_the_stock_strategy():
+    strategy = FSDPExtStrategy(
+        sharding_strategy=fsdp.ShardingStrategy.SHARD_GRAD_OP,
+        backward_prefetch=fsdp.BackwardPrefetch.BACKWARD_POST,
+        mixed_precision=fsdp.MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32),
+        cpu_offload=fsdp.CPUOffload(offload_params=True),
+        activation_checkpointing=[Block],
+        use_orig_params=True,
+        sync_module_states=True,
+        limit_all_gathers=True,
+    )
+    assert_close(fit(Ported, strategy), fit(Task, ddp(), gradient_clip_val=0.1, precision="bf16-mixed"))
+    module = strategy.lightning_module
+    assert [unit.name for unit in models_of(module)[0].units] == ["(root)", "net.blocks.0", "net.blocks.2"]
+    assert isinstance(module.net.blocks[1].up.weight, ShardedTensor)
