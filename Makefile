@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench
 
 demo: $(VENV)/.installed-cli
 	$(BIN)/python -m examples.train fit --config configs/demo.yaml $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# On a machine with cards, pip's torch is the CUDA build.
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -rs tests/test_gpu.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -43,6 +43,10 @@ CONTENDERS = {
     "fsdp2": Contender("FSDP2", fsdp2_strategy, FSDP2Task),
     "ours": Contender("fsdp_ext", lambda: ext.FSDPExtStrategy()),
     "ours-blocks": Contender("fsdp_ext, one unit per block", lambda: ext.FSDPExtStrategy(auto_wrap_policy={Block})),
+    "ours-early": Contender("fsdp_ext, step_in_backward", lambda: ext.FSDPExtStrategy(step_in_backward=True)),
+    "ours-budget": Contender(
+        "fsdp_ext, gather_budget for all units", lambda: ext.FSDPExtStrategy(gather_budget="64GiB")
+    ),
     "ours-monitor": Contender(
         "fsdp_ext, with GradientMonitor on every step",
         lambda: ext.FSDPExtStrategy(),

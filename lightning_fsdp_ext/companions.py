@@ -1,11 +1,12 @@
-"""Lightning's callbacks that copy or rebuild the module before the strategy sees it."""
+"""What else a Trainer brings: callbacks that copy the module, and things that cannot combine with the strategy."""
 
 import torch
 from torch import nn
 
+from lightning_fsdp_ext.engine import optim
 from lightning_fsdp_ext.engine.tensor import ShardedTensor, cut_like, exchange
 
-from ._lightning import Trainer, callbacks
+from ._lightning import Callback, LightningModule, Trainer, callbacks
 
 
 def refuse_unsupported(trainer: Trainer) -> None:
@@ -14,6 +15,30 @@ def refuse_unsupported(trainer: Trainer) -> None:
             "ModelPruning replaces parameters during training, which fsdp_ext cannot follow. Prune with "
             "torch.nn.utils.prune before fit, or after unshard(model)."
         )
+
+
+def refuse_with_step_in_backward(trainer: Trainer) -> None:
+    """Gradients are gone by the end of backward, so nothing that needs them all can work."""
+    module = trainer.lightning_module
+    causes = [
+        f"{type(owner).__name__}.{hook}"
+        for owner, base in ((module, LightningModule), *((callback, Callback) for callback in trainer.callbacks))  # type: ignore[attr-defined]
+        for hook in ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+        if getattr(getattr(owner, hook, None), "__func__", getattr(owner, hook, None)) is not getattr(base, hook, None)
+    ]
+    causes += [
+        f"the optimizer {type(optimizer).__name__}, which has step hooks or is not known to be elementwise"
+        for optimizer in trainer.optimizers
+        if not optim.can_step_in_parts(optimizer)
+    ]
+    if trainer.gradient_clip_val and trainer.gradient_clip_algorithm != "value":
+        causes.append("clipping by norm")
+    if trainer.scaler is not None:
+        causes.append("the loss scaler of '16-mixed'")
+    if not module.automatic_optimization:
+        causes.append("manual optimization")
+    if causes:
+        raise ValueError(f"step_in_backward=True cannot combine with {'; '.join(causes)}. Remove one or the other.")
 
 
 def shard_averages(trainer: Trainer, module: nn.Module) -> None:

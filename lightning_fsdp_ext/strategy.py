@@ -64,6 +64,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         forward_prefetch: Whether forward fetches the next unit while the current one computes.
         accumulation: "sharded" reduces every micro-batch. "local" keeps whole gradients until a window's last.
         gather_budget: Bytes of whole weights that may stay gathered, such as "4GiB".
+        step_in_backward: Update each unit as soon as its gradient is reduced, and free that gradient.
         cpu_offload: Keep the shards, their gradients and the optimizer step in host memory.
         state_dict_type: "full" saves an ordinary Lightning file. "sharded" saves a directory, gathering nothing.
         ignored_modules: Modules that stay whole on every rank, with averaged gradients.
@@ -98,6 +99,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         forward_prefetch: bool = True,
         accumulation: str = "sharded",
         gather_budget: int | str = 0,
+        step_in_backward: bool = False,
         cpu_offload: bool | CPUOffload | None = False,
         state_dict_type: str = "full",
         ignored_modules: Policy | None = None,
@@ -152,12 +154,14 @@ class FSDPExtStrategy(CheckpointingStrategy):
             "forward_prefetch": options.flag("forward_prefetch", forward_prefetch),
             "accumulate_locally": options.mode("accumulation", accumulation, ("sharded", "local")) == "local",
             "gather_budget": options.size("gather_budget", gather_budget),
+            "step_in_backward": options.flag("step_in_backward", step_in_backward),
             "offload": self.cpu_offload.offload_params,
         }
         for_shards = {
             "keep_low_precision_grads": self.mixed_precision.keep_low_precision_grads,
             "cpu_offload": self.cpu_offload.offload_params,
             "gather_budget": self._fixed["gather_budget"],
+            "step_in_backward": step_in_backward,
         }
         if self._sharding == "NO_SHARD" and (key := next(filter(for_shards.get, for_shards), None)):
             raise ValueError(
@@ -227,6 +231,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             optim.adapt(optimizer, World.get())
+        if self._fixed["step_in_backward"]:
+            companions.refuse_with_step_in_backward(trainer)
 
     def model_to_device(self) -> None:
         """Sharding places the model, one parameter at a time."""
@@ -301,6 +307,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
             checkpointed=self._checkpointed.names(module),
             ignored=self._ignored.names(module, may_be_empty=True),
             shards=self._mesh[1] if self._mesh else default_shards,
+            clip_value=module.trainer.gradient_clip_val if self._fixed["step_in_backward"] else None,
             **precision.dtypes(self.precision_plugin, self.mixed_precision),
             **self._fixed,
         )

@@ -32,9 +32,10 @@ def distributed(ranks=(2, 3), transports=("hostile",)):
         @functools.wraps(body)
         def test(layout, **kwargs):
             size, transport = layout
-            if size not in _groups:
-                _groups[size] = _Group(size)
-            _groups[size].run((body.__module__, body.__name__, transport, kwargs))
+            key = size, "nccl" if transport == "nccl" else "gloo"
+            if key not in _groups:
+                _groups[key] = _Group(*key)
+            _groups[key].run((body.__module__, body.__name__, transport, kwargs))
 
         layout = inspect.Parameter("layout", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([layout, *inspect.signature(body).parameters.values()])
@@ -44,15 +45,15 @@ def distributed(ranks=(2, 3), transports=("hostile",)):
 
 
 class _Group:
-    def __init__(self, size):
-        context = multiprocessing.get_context("forkserver")
+    def __init__(self, size, backend):
+        context = multiprocessing.get_context("spawn" if backend == "nccl" else "forkserver")
         context.set_forkserver_preload(["lightning_fsdp_ext", "torch._dynamo", "pytest"])
-        self.size = size
+        self.key = size, backend
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=_serve, args=(rank, size, self.folder.name, theirs)))
+            self.processes.append(context.Process(target=_serve, args=(rank, *self.key, self.folder.name, theirs)))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
@@ -78,15 +79,15 @@ class _Group:
             pytest.fail(errors[0] if errors else f"Timed out after {TIMEOUT} s.", pytrace=False)
 
     def stop(self):
-        if _groups.get(self.size) is self:
-            del _groups[self.size]
+        if _groups.get(self.key) is self:
+            del _groups[self.key]
         for process in self.processes:
             process.kill()
             process.join()
         self.folder.cleanup()
 
 
-def _serve(rank, size, folder, pipe):
+def _serve(rank, size, backend, folder, pipe):
     import torch
     import torch.distributed as dist
 
@@ -97,8 +98,11 @@ def _serve(rank, size, folder, pipe):
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     store = dist.FileStore(os.path.join(folder, "store"), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
-    meshes = {name: {} for name in TRANSPORTS}
+    if backend == "nccl":
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
+    meshes = {name: {} for name in (*TRANSPORTS, "nccl")}
     while True:
         module, name, transport, kwargs = pipe.recv()
         faulthandler.dump_traceback_later(TIMEOUT - 2)
@@ -119,7 +123,7 @@ def _use(name, meshes, patch):
     from tests import hostile
 
     patch.setattr(world.World.get(), "_meshes", meshes)
-    if name != "direct":
+    if name in ("collective", "hostile"):
         patch.setattr(transport, "choose", hostile.HostileTransport if name == "hostile" else transport.Transport)
     if name == "hostile":
         patch.setattr(world, "Pool", hostile.HostilePool)

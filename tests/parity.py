@@ -94,7 +94,9 @@ def ddp(unused=False):
 def trainer(strategy, **options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     defaults = {**quiet, "enable_model_summary": False, "max_epochs": 1, "num_sanity_val_steps": 0}
-    return L.Trainer(accelerator="cpu", strategy=strategy, **{"devices": dist.get_world_size(), **defaults, **options})
+    return L.Trainer(
+        strategy=strategy, **{"accelerator": "cpu", "devices": dist.get_world_size(), **defaults, **options}
+    )
 
 
 def build(make=Task):
@@ -130,7 +132,7 @@ def fit(make, strategy, data=loader, val=None, callbacks=list, ckpt_path=None, p
     fitter.fit(module, data(), val and val(), ckpt_path=ckpt_path)
     seen = getattr(module, "seen", [])
     result = {"weights": weights(module), "gradients": recorder.gradients, "seen": seen}
-    return {**result, "metrics": dict(fitter.callback_metrics)}
+    return {**result, "metrics": {name: value.cpu() for name, value in fitter.callback_metrics.items()}}
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -70,5 +70,4 @@ def test_with_enough_budget_a_window_gathers_each_unit_once_and_frozen_ones_stay
         return [[event.unit for event in trace.of("gather")].count(f"net.blocks.{index}") for index in range(3)]
 
     assert gathers("1 MiB") == [2, 1, 2]
-    g = gathers(4096)
-    assert g[::2] == [12, 2], g  # room for one block
+    assert gathers(4096) == [12, 12, 2]  # room for one block

@@ -6,7 +6,8 @@ it. So tensor hooks see this rank's whole gradient, and `torch.autograd.grad` re
 
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,7 @@ class Backward:
         self.flats = flats
         self.residency = Residency(units, world.schedule, settings)
         self.sync = True  # False for the micro-batches before an accumulation window's last
+        self.update: Callable[[list[Tensor]], None] | None = None  # steps parameters, under step_in_backward
         self._world = world
         self._local = settings.accumulate_locally
         self._unit_of: dict[Flat, Unit] = {flat: unit for unit in units for flat in unit.flats}
@@ -38,7 +40,9 @@ class Backward:
         self._open = False
         self._awaited: dict[Flat, set[Slot]] = {}
         self._last: Flat | None = None
-        self._previous_reduces: dict[Unit | None, Callable[[], None]] = {}
+        self._reducing: dict[ShardedFlat, bool] = {}  # and whether this rank has no more for it
+        self._updated: set[Flat] = set()
+        self._task = -1
         self._handles: list[RemovableHandle] = []
         for number, flat in enumerate(flats):
             for index, slot in enumerate(flat.slots):
@@ -71,10 +75,28 @@ class Backward:
             raise RuntimeError("Some ranks cleared gradients that others kept. Call zero_grad() alike on all ranks.")
         self._open, self._last = True, None
         self._awaited.clear()
+        self._reducing.clear()
         for flat in self.flats:
             flat.open()
             if any(slot.param.requires_grad for slot in flat.slots):
                 flat.unreduced = flat.unaveraged = True
+
+    @contextmanager
+    def updating(self, update: Callable[[list[Tensor]], None]) -> Iterator[None]:
+        """Around an optimizer's closure: step each flat as soon as its gradient is reduced."""
+        self.update = update
+        try:
+            yield
+        finally:
+            self.update = None
+            self._updated.clear()
+
+    def refuse_updated(self, flats: Iterable[Flat]) -> None:
+        if self._updated and (flat := next(filter(self._updated.__contains__, flats), None)):
+            raise RuntimeError(
+                f"step_in_backward has updated {flat.name}, but the step uses it again, in a second backward or a "
+                "reentrant checkpoint. Use one backward with use_reentrant=False, or turn step_in_backward off."
+            )
 
     def add(self, flat: ShardedFlat, slots: list[Slot], grads: list[Tensor]) -> None:
         self._turn_to(flat)
@@ -117,10 +139,12 @@ class Backward:
         if self._callback() is None:
             callback = partial(self._end)
             self._callback, self._open = weakref.ref(callback), False
+            self._task = torch._C._current_graph_task_id()
             Variable._execution_engine.queue_callback(callback)
 
     def _turn_to(self, flat: Flat) -> None:
         self.open()
+        self.refuse_updated([flat])
         # Unused parameters never arrive. Once backward moves on, their flat does not wait for them.
         for other, awaited in list(self._awaited.items()):
             elsewhere = other is not flat and self._unit_of.get(other, other) is not self._unit_of.get(flat)
@@ -136,22 +160,40 @@ class Backward:
         unit = self._unit_of.get(flat)
         if unit and not any(other in self._awaited for other in unit.flats):
             self.residency.after_gradients(unit, self._context(True))
-        self._reduce(flat)
+        # A nested backward, as in reentrant checkpointing, cannot tell whether the outer one has more to come.
+        self._reduce(flat, final=torch._C._current_graph_task_id() == self._task)
 
     def _reduces(self, flat: Flat) -> bool:
         """Replicated gradients wait for the window's end, as under DDP: reducing them sooner frees nothing."""
         return self.sync or (isinstance(flat, ShardedFlat) and not self._local)
 
-    def _reduce(self, flat: Flat) -> None:
+    def _reduce(self, flat: Flat, final: bool = False) -> None:
         if not (flat.holding and self._reduces(flat)):
             return
         self._world.schedule.ask(flat.reduce_request, backward=True, context=self._context(True))
         if isinstance(flat, ShardedFlat):
             # Wait for each reduce one unit later, when it has had that unit's backward to overlap with.
-            unit = self._unit_of[flat]
-            for earlier in [other for other in self._previous_reduces if other is not unit]:
-                self._previous_reduces.pop(earlier)()
-            self._previous_reduces[unit] = partial(flat.mesh.shards.wait, flat.reduce_ticket)
+            for earlier in [other for other in self._reducing if self._unit_of[other] is not self._unit_of[flat]]:
+                earlier.wait_for_reduce()
+                if self._reducing.pop(earlier):
+                    self._update_early(earlier)
+            self._reducing[flat] = final
+
+    def _update_early(self, flat: ShardedFlat) -> None:
+        """Step a flat that every rank is done with. Where ranks differ, it waits for the ordinary step."""
+        if not (self.update and self.sync) or flat in self._awaited:
+            return
+        present = flat.present()
+        if self._world.schedule.together(f"the update of {flat.name} #{flat.reduce_request}:{_digest(present):x}"):
+            flat.wait_for_reduce()  # it may have served another since
+            flat.publish(present)
+            flat.average()
+            if flat.mesh.replicas:
+                flat.mesh.replicas.wait()
+            with torch.no_grad():
+                self.update([slot.param for slot in flat.slots if slot.param.grad is not None])
+            flat.drop_gradients()
+            self._updated.add(flat)
 
     def _end(self) -> None:
         try:

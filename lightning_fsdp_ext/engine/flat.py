@@ -3,11 +3,13 @@
 import bisect
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from .layout import Cut, Layout
 from .lazy import is_common
@@ -38,6 +40,7 @@ class Flat:
     """Parameters whose gradients are reduced in one collective. Subclasses differ in where the result lives."""
 
     def __init__(self, name: str, params: dict[str, Tensor], dtypes: Dtypes, mesh: Mesh, ranks: int) -> None:
+        self.name = name
         self.dtypes = dtypes
         self.mesh = mesh
         self.layout = Layout((param.numel() for param in params.values()), ranks)
@@ -132,7 +135,7 @@ class ShardedFlat(Flat):
         self._offload = offload
         self.shard = self._new_shard(dtypes.master).zero_()
         self.buffer: Tensor | None = None  # the whole weights, while they are gathered
-        self.gather_ticket = self.reduce_ticket = 0
+        self._gather_ticket = self._reduce_ticket = 0
         self._offsets = [slot.cut.offset for slot in self.slots]
         *gaps, self._tail = self.layout.gaps()
         self._padding = torch.tensor([index for gap in gaps for index in gap], dtype=torch.int64, device=mesh.device)
@@ -148,9 +151,29 @@ class ShardedFlat(Flat):
     def slot_at(self, offset: int) -> Slot:
         return self.slots[bisect.bisect(self._offsets, offset) - 1]
 
+    def wait_for_gather(self) -> None:
+        if self._gather_ticket:
+            with _named("wait for gather", self.name):
+                self.mesh.shards.wait(self._gather_ticket)
+            self._gather_ticket = 0
+
+    def wait_for_reduce(self) -> None:
+        with _named("wait for reduce", self.name):
+            self.mesh.shards.wait(self._reduce_ticket)
+
+    def drop_gradients(self) -> None:
+        """Set them to None, and free their memory."""
+        for slot, gradient in self._gradients.items():
+            slot.param.grad = None
+            gradient.disown_if_kept()
+            gradient.tensor._store.piece = gradient.tensor._store.piece.new_empty(0)
+        self._gradient_shard, self._blank = None, True
+        self._touched.clear()
+        self.unreduced = self.unaveraged = False
+
     def release(self) -> None:
         if self.buffer is not None:
-            self.mesh.shards.wait(self.gather_ticket)
+            self.wait_for_gather()
             self.mesh.pool.give(self.buffer)
             self.buffer = None
 
@@ -178,7 +201,7 @@ class ShardedFlat(Flat):
         grads = {slot: slot.param.grad for slot in self.slots if slot.param.grad is not self._gradients[slot].tensor}
         if not grads:
             return
-        self.mesh.shards.wait(self.reduce_ticket)
+        self.wait_for_reduce()
         self._filled.difference_update(grads)
         self.holding = bool(self._filled)
         for slot in grads:
@@ -237,9 +260,10 @@ class ShardedFlat(Flat):
 
     def _gather(self, wanted: bool) -> None:
         buffer = self.mesh.pool.take(self.layout.size, self.dtypes.compute)
-        ticket = self.mesh.shards.gather(buffer, self.shard)
+        with _named("gather", self.name):
+            ticket = self.mesh.shards.gather(buffer, self.shard)
         if wanted:
-            self.buffer, self.gather_ticket = buffer, ticket
+            self.buffer, self._gather_ticket = buffer, ticket
         else:
             self.mesh.shards.wait(ticket)
             self.mesh.pool.give(buffer)
@@ -267,9 +291,10 @@ class ShardedFlat(Flat):
                 shard.copy_(mean) if blank else shard.add_(mean.to(shard.device))
                 pool.give(mean)
 
-        self.reduce_ticket = self.mesh.shards.reduce(mean, held, store)
+        with _named("reduce", self.name):
+            self._reduce_ticket = self.mesh.shards.reduce(mean, held, store)
         if not wanted:  # a rank that serves many reduces must not pile up buffers
-            self.mesh.shards.wait(self.reduce_ticket - 1)
+            self.mesh.shards.wait(self._reduce_ticket - 1)
 
     def _gradient_memory(self) -> Tensor:
         """Allocated on first use, so frozen parameters have none."""
@@ -316,6 +341,11 @@ class Unit:
     @property
     def gathered_bytes(self) -> int:
         return sum(flat.layout.size * flat.dtypes.compute.itemsize for flat in self.flats)
+
+
+def _named(action: str, unit: str) -> AbstractContextManager[Any]:
+    """A range in the profiler's trace, if the profiler is on."""
+    return record_function(f"fsdp_ext: {action} {unit}") if torch.autograd._profiler_enabled() else nullcontext()
 
 
 def _dense(slot: Slot, grad: Tensor) -> Tensor:

@@ -89,6 +89,7 @@ class Entry:
         # Summoned parameters are whole already. The other two cases read through the sharded tensor.
         usable = not runner.stale and not torch._C._are_functorch_transforms_active()
         places = [place for place in self._places if type(place.slot.param) is ShardedTensor] if usable else []
+        runner.backward.refuse_updated(place.flat for place in places)
         units = dict.fromkeys(place.unit for place in places)
         shadowed: list[tuple[dict[str, Any], str, Tensor | None]] = []
         for unit in units:

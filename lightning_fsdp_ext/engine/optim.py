@@ -5,10 +5,10 @@ an update, one that is known to be elementwise is shown plain pieces instead, so
 Any other runs unmodified on the sharded tensors.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -38,7 +38,7 @@ def adapt(optimizer: Optimizer, world: World) -> None:
     if getattr(inner, "_sharded", False):
         return
 
-    @functools.wraps(inner)
+    @wraps(inner)
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         return _step(self, inner, world, closure, kwargs)
 
@@ -50,10 +50,6 @@ def adapt(optimizer: Optimizer, world: World) -> None:
 
 def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure: Any, kwargs: dict[str, Any]) -> Any:
     package, name = _author(optimizer)
-    hooks = (
-        *(optimizer._optimizer_step_pre_hooks, torch_optimizer._global_optimizer_pre_hooks),
-        *(optimizer._optimizer_step_post_hooks, torch_optimizer._global_optimizer_post_hooks),
-    )
     on_pieces = name in _ELEMENTWISE.get(package, ())
     # torch's own code wants gradients in their parameters' dtype. Other optimizers get them as they are.
     upcast = package == "torch" or (
@@ -61,22 +57,34 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         and any(group.get("fused") or group.get("foreach") for group in optimizer.param_groups)
     )
 
+    models = [model for model in World.live_models() if model.owns_any(_params(optimizer))]
+
+    def update(params: list[Tensor]) -> None:
+        for batch in _batches(params) if upcast else [params]:
+            with (_as_pieces if on_pieces else _as_they_are)(optimizer, batch, upcast):
+                inner(**kwargs)
+
+    def update_early(clip_value: float | None, params: list[Any]) -> None:
+        for param in params if clip_value else ():
+            param.grad._store.piece.clamp_(-clip_value, clip_value)  # type: ignore[operator]
+        members = set(_params(optimizer))
+        update([param for param in params if param in members])
+
     def evaluate() -> Any:
-        with torch.enable_grad():
+        with torch.enable_grad(), ExitStack() as stack:
+            for model in models:
+                if model.settings.step_in_backward and can_step_in_parts(optimizer):
+                    stack.enter_context(model.backward.updating(partial(update_early, model.settings.clip_value)))
             loss = closure() if closure else None
-        for model in World.live_models():
-            if model.owns_any(_params(optimizer)):
-                model.settle()
+        for model in models:
+            model.settle()
         return loss
 
     # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
-    if (on_pieces or (package == "torch" and name != "LBFGS")) and not any(hooks):
+    if (on_pieces or (package == "torch" and name != "LBFGS")) and not _has_hooks(optimizer):
         loss = evaluate()
         with world.write(_STEP):
-            params = [param for param in _params(optimizer) if param.grad is not None]
-            for batch in _batches(params) if upcast else [params]:
-                with (_as_pieces if on_pieces else _as_they_are)(optimizer, batch, upcast):
-                    inner(**kwargs)
+            update([param for param in _params(optimizer) if param.grad is not None])
         return loss
 
     def paused() -> Any:
@@ -96,6 +104,17 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
 def is_elementwise(optimizer: Optimizer) -> bool:
     package, name = _author(optimizer)
     return name in _ELEMENTWISE.get(package, ())
+
+
+def can_step_in_parts(optimizer: Optimizer) -> bool:
+    """Whether stepping some parameters now and the rest later is known to equal one step."""
+    package, name = _author(optimizer)
+    return package == "torch" and name in _ELEMENTWISE[package] and not _has_hooks(optimizer)
+
+
+def _has_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or torch_optimizer._global_optimizer_pre_hooks or torch_optimizer._global_optimizer_post_hooks)
 
 
 def _author(optimizer: Optimizer) -> tuple[str, str]:

@@ -18,6 +18,7 @@ class Residency:
         self._pinned = _within_budget(units, settings.gather_budget)
         self._gathered: dict[Unit, None] = {}
         self._backward = False
+        self._cold = False  # this pass must gather units within the budget, which makes for other forecasts
         self._current: Unit | None = None
         # The unit before the current one tells apart two visits, such as to a tied embedding and head.
         self._position: tuple[bool, Unit | None, Unit] | None = None
@@ -34,7 +35,7 @@ class Residency:
         for flat in unit.flats:
             if flat.buffer is None:
                 self._gather(unit, context)
-            flat.mesh.shards.wait(flat.gather_ticket)
+            flat.wait_for_gather()
 
     def after_gradients(self, unit: Unit, context: Hashable) -> None:
         """The unit's backward is over, and its reduce is about to start."""
@@ -62,6 +63,8 @@ class Residency:
             self.end_pass()
         if self._position:
             self._next[self._position] = unit
+        else:
+            self._cold = any(flat.buffer is None for pinned in self._pinned for flat in pinned.flats)
         previous, self._current, self._backward = self._current, unit, backward
         self._position = backward, previous, unit
         upcoming = self._next.get(self._position)
@@ -79,7 +82,7 @@ class Residency:
             self._gathered[unit] = None
         for flat in unit.flats:
             if flat.buffer is None:
-                self._schedule.ask(flat.gather_request, backward=self._backward, context=context)
+                self._schedule.ask(flat.gather_request, backward=self._backward, context=(context, self._cold))
 
     def _release(self, unit: Unit) -> None:
         if unit in self._gathered and not unit.running:

@@ -19,6 +19,8 @@ class Settings:
     accumulate_locally: bool = False
     gather_budget: int = 0
     offload: bool = False
+    step_in_backward: bool = False
+    clip_value: float | None = None  # for gradients that are stepped and freed before the Trainer would clip them
     compute_dtype: torch.dtype | None = None  # autocast's dtype, in which the weights that it casts are gathered
     reduce_dtype: torch.dtype | None = None
     gradient_dtype: torch.dtype | None = None

@@ -1,0 +1,18 @@
+"""The same names for projects that import `pytorch_lightning`. Importing this registers the strategies there.
+
+That package is a second copy of Lightning with classes of its own. The modules that subclass them take those classes
+from `._lightning`, so loading the same files once more under this package binds them to the other copy.
+"""
+
+import os
+
+__path__.append(os.path.dirname(__path__[0]))
+
+from lightning_fsdp_ext import MixedPrecisionPolicy, load_checkpoint, summon_full_params, unshard
+
+from ._lightning import StrategyRegistry as _registry
+from .strategy import FSDPExtStrategy  # type: ignore[import-not-found]
+
+__all__ = ["FSDPExtStrategy", "MixedPrecisionPolicy", "load_checkpoint", "summon_full_params", "unshard"]
+
+FSDPExtStrategy.register_strategies(_registry)

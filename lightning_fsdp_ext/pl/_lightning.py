@@ -1,0 +1,16 @@
+"""The names of the `_lightning` module above, from the other copy of Lightning."""
+
+# ruff: noqa: F401
+
+from lightning_fabric.plugins import CheckpointIO, ClusterEnvironment
+from lightning_fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning_fabric.utilities.cloud_io import get_filesystem
+from pytorch_lightning import Callback, LightningModule, Trainer, callbacks
+from pytorch_lightning.accelerators import Accelerator
+from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO, precision
+from pytorch_lightning.plugins.precision import Precision
+from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
+from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher as MultiProcessingLauncher
+from pytorch_lightning.trainer.states import TrainerFn
+from pytorch_lightning.utilities import rank_zero_info, rank_zero_warn
