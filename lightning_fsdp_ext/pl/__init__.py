@@ -4,6 +4,8 @@ That package is a second copy of Lightning with classes of its own. The modules 
 from `._lightning`, so loading the same files once more under this package binds them to the other copy.
 """
 
+# ruff: noqa: E402
+
 import os
 
 __path__.append(os.path.dirname(__path__[0]))
