@@ -3,6 +3,7 @@
 import gc
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -50,12 +51,13 @@ def section(machine: Machine, changes: dict[str, Any], rounds: int, prompt_free:
     ]
     if machine.accelerator == "cuda" or PROCESS_STATUS.exists():
         peaks: list[Any] = machine.run(partial(weigh_start, workload=big), **prompt_free)
-        parts += [f"\n{report.heading(big)}", _memory_table(max(peaks), big, machine)]
+        parts += [report.heading(big), _memory_table(max(peaks), big, machine)]
     return "\n\n".join(parts)
 
 
 def take_turns(device: torch.device, workload: Workload, folder: Path, rounds: int) -> list[Any]:
     group = dist.new_group(backend="gloo")  # for torch's async_save
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     timings: list[Timing] = []
     for index in range(rounds):
         first = index % len(CONTENDERS)
@@ -113,6 +115,7 @@ def _turn(
 
 def weigh_start(device: torch.device, workload: Workload) -> list[Any]:
     """The peak from building the model to the start of training. It needs a process of its own."""
+    warnings.filterwarnings("ignore", "Some writes to these tensors were lost")  # the values do not matter here
     peaks = []
 
     def start(workload: Workload) -> None:

@@ -80,8 +80,15 @@ class CheckpointingStrategy(DDPStrategy):
             return
         plugin = self._own_plugin("remove_checkpoint")
         remove = partial(plugin.remove_checkpoint, filepath) if plugin else lambda: files.remove(Location(filepath))
-        if self._backlog:
-            self._backlog.add(partial(Team(background=True).first, "a removal", remove), holds_copy=False)
+
+        def remove_or_warn() -> None:  # the other ranks would not hear of an error, and nothing is lost by it
+            try:
+                remove()
+            except Exception as error:
+                log.warning(f"Could not remove the checkpoint {filepath}: {error}")
+
+        if self.is_global_zero and self._backlog:
+            self._backlog.add(remove_or_warn, holds_copy=False)
         elif self.is_global_zero:
             remove()
 
@@ -94,7 +101,7 @@ class CheckpointingStrategy(DDPStrategy):
         plugin = self.checkpoint_io if path.startswith(("http://", "https://")) else self._own_plugin("load_checkpoint")
 
         def load() -> dict[str, Any]:
-            if plugin and not (os.path.isdir(path) and export.is_sharded(Location(path))):
+            if plugin and not (os.path.isdir(path) and files.is_sharded(Location(path))):
                 return plugin.load_checkpoint(path, weights_only=weights_only)
             checkpoint = export.open_checkpoint(Location(path), weights_only)
             if "pytorch-lightning_version" not in checkpoint:

@@ -10,8 +10,8 @@ from tqdm.auto import tqdm
 
 from lightning_fsdp_ext.engine.lazy import LazyTensor, read
 
-from . import full, keys, pretrained, reader
-from .files import METADATA, Location
+from . import files, full, keys, pretrained, reader
+from .files import Location
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None = None) -> dict[str, Any]:
@@ -33,16 +33,12 @@ def open_checkpoint(source: Location, weights_only: bool | None, mapped: bool = 
     """Detect the format, and put off reading the tensors."""
     if paths := pretrained.find(source):
         return {"state_dict": pretrained.read(paths)}
-    if is_sharded(source) or source.fs.isdir(source.path):
+    if files.is_sharded(source) or source.fs.isdir(source.path):
         return reader.read(source, weights_only)
     checkpoint = full.read(source, weights_only, mapped)
     if not isinstance(checkpoint, dict):
         raise ValueError(f"{source} holds a {type(checkpoint).__name__}, not a checkpoint.")
     return checkpoint
-
-
-def is_sharded(source: Location) -> bool:
-    return METADATA in source.sizes()
 
 
 def export(source: Location, target: Location, dtype: torch.dtype | None, prefix: str, weights_only: bool) -> None:

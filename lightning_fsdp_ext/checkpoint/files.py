@@ -46,6 +46,11 @@ class Location:
         return Location(path.with_name(f"{_STAGING}{zlib.crc32(os.fsencode(path.name)):08x}"))
 
 
+def is_sharded(folder: Location) -> bool:
+    names = folder.sizes()
+    return METADATA in names and any(name.endswith(".distcp") for name in names)
+
+
 def refuse_foreign(target: Location) -> None:
     if foreign := sorted(name for name in target.sizes() if not PART.fullmatch(name)):
         raise IsADirectoryError(
@@ -107,27 +112,35 @@ def publish(staging: Location, target: Location) -> None:
     # No rename puts a file in the place of a directory, or the reverse. Only a change of format comes to that.
     swap = os.path.lexists(path) and (new.is_dir() or (path.is_dir() and not path.is_symlink()))
     if swap:
+        refuse_foreign(target)
         refuse_foreign(Location(aside))
         _delete(aside)
         path.rename(aside)
     new.replace(path)
+    with suppress(OSError):  # not every file system can sync a directory
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)  # the new name must reach the disk before the old files go
+        finally:
+            os.close(descriptor)
     if swap:
         _delete(aside)
 
 
 def remove(target: Location) -> None:
     """No part of a half-removed checkpoint is taken for a checkpoint."""
-    if not target.is_local:
+    is_link = target.is_local and os.path.islink(target.path)
+    if not is_link and not all(map(PART.fullmatch, target.sizes())):
+        if is_sharded(target):
+            remove_parts(target)  # the user's own files stay
+    elif not target.is_local:
         remove_parts(target)
         if target.fs.isfile(target.path):
             target.fs.rm_file(target.path)
     elif os.path.lexists(target.path):
-        if not os.path.islink(target.path) and not all(map(PART.fullmatch, target.sizes())):
-            remove_parts(target)  # the user's own files stay
-        else:
-            staging = Path(target.staging().path)
-            _delete(staging)
-            _delete(Path(target.path).rename(staging))
+        staging = Path(target.staging().path)
+        _delete(staging)
+        _delete(Path(target.path).rename(staging))
 
 
 def remove_parts(folder: Location, keep: frozenset[str] = frozenset()) -> None:

@@ -195,7 +195,7 @@ def _compact(tensor: Tensor) -> Tensor:
 
 def _begin(target: Location) -> tuple[str, str]:
     """The directory to write in, and a name for this save's files."""
-    exists = METADATA in target.sizes()
+    exists = files.is_sharded(target)
     if not exists:
         files.refuse_foreign(target)
     files.clear_leftovers(target)

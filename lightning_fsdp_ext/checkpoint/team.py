@@ -43,12 +43,14 @@ class Team:
         except Exception as caught:
             error = caught
         outcomes = [(result, error and _portable(error))]
-        if self._world:
-            self._world.schedule.meet(what, remedy="Save and load checkpoints on all ranks together.")
-        if self._messenger and self._messenger.size > 1:
-            outcomes = self._messenger.collect(outcomes[0])
-        if error:
-            raise error
+        try:
+            if self._world:
+                self._world.schedule.meet(what, remedy="Save and load checkpoints on all ranks together.")
+            if self._messenger and self._messenger.size > 1:
+                outcomes = self._messenger.collect(outcomes[0])
+        finally:
+            if error:  # the first cause, also where it kept the ranks from meeting
+                raise error
         for rank, (_, theirs) in enumerate(outcomes):
             if theirs:
                 raise theirs from RuntimeError(f"Rank {rank} failed during {what}.")
@@ -67,7 +69,7 @@ class Team:
 
 
 class Backlog:
-    """Writes and removals that run in order on a thread. All ranks add the same ones."""
+    """Writes and removals that run in order on a thread. All ranks add the same writes."""
 
     def __init__(self) -> None:
         self._thread: ThreadPoolExecutor | None = None

@@ -5,6 +5,7 @@ the sharded tensors, with one seed on all ranks, and whatever still bears the ma
 """
 
 import inspect
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,10 +22,10 @@ from .world import World
 _MARK = 0xA5  # each byte of a blank tensor whose dtype has no NaN
 
 
-def prepare(root: nn.Module, world: World) -> list[str]:
-    """Make meta tensors lazy, and return their names. As for values, rank zero decides which are blank."""
+def prepare(root: nn.Module, world: World) -> dict[str, int]:
+    """Make meta tensors lazy. Returns their names, as rank zero has them, with the number of writes to each."""
     tensors = _tensors(root)
-    blank = [name for name, tensor in tensors.items() if tensor.device.type == "meta"]
+    blank = {name: _writes(tensor) for name, tensor in tensors.items() if tensor.device.type == "meta"}
     for tensor in map(tensors.__getitem__, blank):
         become(tensor, lazy(partial(_zeros, tensor.dtype), tensor.shape, tensor.dtype))
     common = [name for name, tensor in tensors.items() if is_common(tensor)]
@@ -43,7 +44,7 @@ def read_unsharded(root: nn.Module) -> None:
             become(tensor, read(tensor))
 
 
-def initialise(root: nn.Module, names: list[str], world: World, device: torch.device) -> None:
+def initialise(root: nn.Module, names: dict[str, int], world: World, device: torch.device) -> None:
     """Run the initialisers, children before parents, on the named tensors only."""
     if not names:
         return
@@ -53,6 +54,7 @@ def initialise(root: nn.Module, names: list[str], world: World, device: torch.de
     owners = {tensors[name]: root.get_submodule(name.rpartition(".")[0]) for name in names}
     for tensor in blank:
         _mark(_local(tensor))
+    expected = {name: _writes(tensors[name]) + count for name, count in names.items()}
     world.schedule.meet("the initialisers")
     state = world.messenger.collect(torch.get_rng_state())[0]
     with torch.random.fork_rng([device] if device.type == "cuda" else []), world.write("the initialisers"):
@@ -75,6 +77,17 @@ def initialise(root: nn.Module, names: list[str], world: World, device: torch.de
             f"Nothing gave values to these tensors from the meta device: {', '.join(sorted(left))}. Load them from a "
             "checkpoint, set them in their module's reset_parameters(), or create them with device='cpu'."
         )
+    lost = [name for name, count in expected.items() if _writes(tensors[name]) < count]
+    if lost and world.messenger.rank == 0:
+        warnings.warn(
+            f"Some writes to these tensors were lost on the meta device, and no initialiser repeats them: "
+            f"{', '.join(lost)}. Move that code from __init__ to reset_parameters().",
+            stacklevel=2,
+        )
+
+
+def _writes(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _tensors(module: nn.Module) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -73,9 +74,10 @@ def test_stock_strategies_checkpoints_resume(kind, writer, tmp_path):
     else:
         stock = train(ModelParallelStrategy(2, 1, save_distributed_checkpoint=kind == "sharded"), WithFSDP2)
     with pytest.MonkeyPatch.context() as patch:
-        # Lightning asks FSDP1 to offload a full state dict to the CPU, which crashes if it is there already.
-        whole = partial(FullyShardedDataParallel.state_dict_type, stock.model, StateDictType.FULL_STATE_DICT)
-        patch.setattr("lightning.pytorch.strategies.fsdp._get_full_state_dict_context", lambda *_, **__: whole())
+        if (writer, kind) == ("fsdp1", "full"):  # it relies on cpu() to copy out of buffers that it then frees
+            patch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)
+            whole = partial(FullyShardedDataParallel.state_dict_type, stock.model, StateDictType.FULL_STATE_DICT)
+            patch.setattr("lightning.pytorch.strategies.fsdp._get_full_state_dict_context", lambda *_, **__: whole())
         stock.save_checkpoint(tmp_path / "a")
     resumed = train(strategy("full"), Seeded, epochs=2, path=tmp_path / "a")
     assert_close(state(resumed), state(train(ddp(), Seeded, epochs=2)), 1e-4)
@@ -150,6 +152,7 @@ def test_hugging_face_round_trip(tmp_path):
     second = trainer(strategy("full", auto_wrap_policy="auto"))
     with second.init_module(empty_init=True):
         module = Language()
+    warnings.filterwarnings("error", "Some writes")
     result = module.net.load_state_dict(load_checkpoint(tmp_path / "parts")["state_dict"], strict=False)
     assert result.missing_keys == ["lm_head.weight"]
     twin = Language()

@@ -98,10 +98,13 @@ def test_path_holds_a_whole_checkpoint_at_every_point_of_a_save(kind, existing, 
 
 
 def _killed_save(kind, path, victim, point):
-    count, before = itertools.count(), set(path.parent.rglob("*"))
+    def entries():
+        return {(entry, entry.stat().st_mtime_ns) for entry in path.parent.rglob("*") if entry.is_file()}
+
+    count, before = itertools.count(), entries()
 
     def die():
-        if dist.get_rank() == victim and set(path.parent.rglob("*")) != before and next(count) == point:
+        if dist.get_rank() == victim and entries() - before and next(count) == point:
             os.kill(os.getpid(), signal.SIGKILL)
 
     fitter = trainer(strategy(kind, auto_wrap_policy="auto"), limit_val_batches=0)
@@ -111,17 +114,17 @@ def _killed_save(kind, path, victim, point):
 
 
 @pytest.mark.parametrize(
-    ("kind", "victim", "points"), [("full", 0, (8, 1)), ("sharded", 0, (1, 12, 24, 36)), ("sharded", 1, (1, 5))]
+    ("kind", "victim", "points"), [("full", 0, (0, 6)), ("sharded", 0, (1, 10, 20, 30)), ("sharded", 1, (1, 5))]
 )
 def test_killed_save_leaves_a_whole_checkpoint_and_the_next_cleans_up(kind, victim, points, tmp_path):
     path = tmp_path / "run/last.ckpt"
     _save_on_two(layout=(2, "direct"), kind=kind, path=path, number=1)
-    clean = len(list(path.parent.rglob("*")))
+    clean, counts = len(list(path.parent.rglob("*"))), []
     for point in points:
         assert run_ranks(_killed_save, 2, tmp_path, kind, path, victim, point)[victim] == -signal.SIGKILL
         assert _number_at(path) in (1, 2)
-    if victim == 0:  # otherwise rank zero has tidied up
-        assert len(list(path.parent.rglob("*"))) > clean
+        counts.append(len(list(path.parent.rglob("*"))))
+    assert victim or max(counts) > clean  # a rank zero that survives tidies up at once
     _save_on_two(layout=(2, "direct"), kind=kind, path=path, number=3)
     assert _number_at(path) == 3 and len(list(path.parent.rglob("*"))) == clean
 
@@ -181,6 +184,14 @@ def test_only_checkpoints_are_replaced(kind, tmp_path):
     _save_number(kind, tmp_path / "link", 3)
     assert (_number_at(tmp_path / "a"), _number_at(tmp_path / "link")) == (2, 3)
     assert sorted(os.listdir(tmp_path)) == ["a", "link", "work"]
+
+
+@FORMATS
+@distributed(2)
+def test_save_on_one_rank_is_explained(kind, tmp_path):
+    fitter = train(strategy(kind))
+    with pytest.raises(RuntimeError, match="on all ranks together"):
+        fitter.save_checkpoint(tmp_path / "a") if dist.get_rank() == 0 else dist.barrier()
 
 
 def _truncate(path):

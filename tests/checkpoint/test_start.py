@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_fsdp_ext import load_checkpoint
 from lightning_fsdp_ext.checkpoint import pretrained, reader
@@ -57,6 +58,7 @@ def test_seed_gives_the_same_weights_at_any_world_size(tmp_path):
 
 @distributed()
 def _initialise(policy, path):
+    warnings.filterwarnings("error", "Some writes")
     module = validated(lambda: Task(Varied), auto_wrap_policy=policy)
     assert module.net.out.weight is module.net.tokens.weight and module.net.steps.tolist() == [0, 1, 2, 3, 4]
     values = weights(module)
@@ -78,6 +80,18 @@ class Careless(Net):
 def test_tensors_that_nothing_initialises_are_listed():
     with pytest.raises(ValueError, match=r"meta device: net\.half_done, net\.mask, net\.table\. Load"):
         validated(lambda: Task(Careless))
+
+
+class Scaled(Varied):
+    def __init__(self):
+        super().__init__()
+        nn.init.zeros_(self.stem.weight)
+
+
+@distributed(1)
+def test_writes_that_no_initialiser_repeats_are_reported():
+    with pytest.warns(UserWarning, match=r"repeats them: net\.stem\.weight\. Move"):
+        validated(lambda: Task(Scaled))
 
 
 class Late(Run):
@@ -115,6 +129,23 @@ def test_each_rank_reads_only_its_share(meta, tmp_path):
     assert_same(weights(module), weights(first.model))
     steps = sum(len(optimizer.state) for optimizer in first.optimizers)
     assert sum(span.stop - span.start for span in spans) <= _share(module) + steps
+
+
+@distributed(2)
+def test_full_file_is_cut_without_a_whole_copy(tmp_path):
+    train(strategy("full"), Layers).save_checkpoint(tmp_path / "a")
+    sizes, copy_ = [], torch.ops.aten.copy_.default
+
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func in (copy_, torch.ops.aten._to_copy.default, torch.ops.aten.clone.default):
+                sizes.append(args[0].numel() if args[0].is_floating_point() else 0)
+            return func(*args, **(kwargs or {}))
+
+    module = Layers()
+    with Copies():
+        trainer(strategy("full"), limit_val_batches=0).validate(module, loader(1), tmp_path / "a", verbose=False)
+    assert sum(sizes) == _share(module)
 
 
 def _share(module):
