@@ -100,6 +100,7 @@ class CheckpointingStrategy(DDPStrategy):
         # Lightning downloads and caches web addresses.
         plugin = self.checkpoint_io if path.startswith(("http://", "https://")) else self._own_plugin("load_checkpoint")
 
+        @torch.inference_mode(False)  # or the weights could not be trained later
         def load() -> dict[str, Any]:
             if plugin and not (os.path.isdir(path) and files.is_sharded(Location(path))):
                 return plugin.load_checkpoint(path, weights_only=weights_only)

@@ -129,7 +129,7 @@ def read(tensor: Tensor) -> Tensor:
 def note_common(tensors: Iterable[Any]) -> None:
     """All ranks have these tensors from the same file."""
     for tensor in tensors:
-        if type(tensor) is Tensor and not tensor.is_inference():
+        if type(tensor) is Tensor:
             _from_file[tensor] = tensor._version
 
 
@@ -155,6 +155,7 @@ def _can_defer(target: Tensor, values: Any) -> bool:
     return ordinary and is_common(values)
 
 
+@torch.inference_mode(False)
 def _defer_copy(target: Tensor, values: Tensor) -> Tensor:
     if is_common(values):
         become(target, lazy(_reader(values.detach().expand(target.shape)), target.shape, target.dtype))

@@ -112,6 +112,17 @@ def test_meta_model_resumes(kind, tmp_path):
     assert resumed.model.net.blocks[2].up.weight is resumed.model.net.blocks[0].up.weight
 
 
+@FORMATS
+@pytest.mark.parametrize("meta", [False, True])
+@distributed(2)
+def test_load_under_inference_mode(kind, meta, tmp_path):
+    first = train(strategy(kind))
+    first.save_checkpoint(tmp_path / "a")
+    with torch.inference_mode():
+        module = validated(Run, tmp_path / "a", meta)
+    assert_same(weights(module), weights(first.model))
+
+
 class Layers(Task):
     def __init__(self):
         super().__init__(lambda: Net(depth=6))
