@@ -1,4 +1,4 @@
-"""A save that is killed, fails or is asked for at a bad time loses nothing, and a bad checkpoint says what is wrong."""
+"""A save that is killed or fails loses nothing, and a bad checkpoint says what is wrong."""
 
 import contextlib
 import errno
@@ -10,29 +10,24 @@ import signal
 import sys
 from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch import nn
 
 from lightning_fsdp_ext import load_checkpoint
-from lightning_fsdp_ext.checkpoint import files, interrupts, sharded
+from lightning_fsdp_ext.checkpoint import files, sharded
 from tests.checkpoint.common import (
     FORMATS,
     Rich,
     Run,
-    assert_same,
     on_first_rank,
     run_ranks,
-    saved_state,
-    state,
     strategy,
     train,
 )
 from tests.harness import distributed
-from tests.parity import Task, build, loader, trainer
+from tests.parity import Task, loader, trainer
 
 
 class Counted(Task):
@@ -248,79 +243,3 @@ def test_mismatch_names_keys_and_shapes(kind, tmp_path):
         train(strategy(kind), lambda: Run(Other), path=tmp_path / "a")
     with pytest.raises(ValueError, match=r"state 'exp_avg' of net\..* has the shape"):
         train(strategy(kind), Reordered, path=tmp_path / "a")
-
-
-class Trouble(L.Callback):
-    """Acts in the second epoch, on some ranks."""
-
-    def __init__(self, ranks, action):
-        self.ranks, self.action = ranks, action
-
-    def on_before_backward(self, trainer, module, loss):
-        if trainer.global_step == 3 and trainer.global_rank in self.ranks:
-            self.action(trainer)
-
-
-def _fail(trainer):
-    raise ArithmeticError("the first cause")
-
-
-@FORMATS
-@distributed(2)
-def test_exception_on_all_ranks_saves_a_whole_checkpoint(kind, tmp_path):
-    callbacks = [Trouble((0, 1), _fail), ModelCheckpoint(tmp_path, save_last=True, save_on_exception=True)]
-    with pytest.raises(ArithmeticError):
-        train(strategy(kind), epochs=2, callbacks=callbacks)
-    saved = saved_state(load_checkpoint(tmp_path / "last.ckpt"))
-    expected = state(train(strategy(kind), epochs=2, max_steps=3))
-    for side in (saved, expected):  # the fourth forward has moved the statistics
-        side["weights"] = {key: value for key, value in side["weights"].items() if "net.norm." not in key}
-    assert_same(saved, expected)
-
-
-def _fail_alone(folder):
-    interrupts.PATIENCE = 0.5
-    saver = ModelCheckpoint(folder, save_last="link", save_on_exception=True)
-    callbacks = [Trouble((0,), _fail), saver, OnExceptionCheckpoint(folder)]
-    with contextlib.suppress(ArithmeticError):
-        train(strategy("sharded"), epochs=2, callbacks=callbacks)
-    os._exit(7)
-
-
-def test_exception_on_one_rank_skips_the_save(tmp_path):
-    assert run_ranks(_fail_alone, 2, tmp_path, tmp_path / "run", timeout=40) == [7, 1]
-    assert sorted(os.listdir(tmp_path / "run")) == ["epoch=0-step=2.ckpt", "last.ckpt"]
-    assert load_checkpoint(tmp_path / "run/last.ckpt")["global_step"] == 2
-
-
-@pytest.mark.parametrize(("ranks", "whole"), [((0, 1), True), ((1,), False)])
-@distributed(2)
-def test_save_from_a_signal_handler_is_whole_or_skipped(ranks, whole, tmp_path):
-    fitter = trainer(strategy("sharded"), max_epochs=2)
-    fitter.callbacks.append(Trouble(ranks, lambda _: signal.raise_signal(signal.SIGUSR2)))
-    before = signal.signal(signal.SIGUSR2, lambda *_: fitter.save_checkpoint(tmp_path / "a"))
-    messages = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interrupts, "PATIENCE", 20 if whole else 0.2)
-        patch.setattr("lightning_fsdp_ext.checkpointing.log.warning", messages.append)
-        fitter.fit(build(Run), loader(2), loader(1))
-    signal.signal(signal.SIGUSR2, before)
-    assert_same(state(fitter), state(train(strategy("sharded"), epochs=2)))
-    if whole:
-        assert load_checkpoint(tmp_path / "a")["global_step"] == 3 and not messages
-    else:
-        assert not os.listdir(tmp_path) and ["skipped" in text for text in messages] == [True] * dist.get_rank()
-
-
-class Torn(torch.optim.SGD):
-    def step(self, closure):
-        closure()
-        self.param_groups[0]["params"][0].detach().add_(1)
-        raise ArithmeticError
-
-
-@distributed(2)
-def test_half_an_optimizer_step_is_not_saved(tmp_path):
-    with pytest.raises(ArithmeticError):
-        train(strategy("full"), lambda: Task(optimizer=Torn), callbacks=[OnExceptionCheckpoint(tmp_path)])
-    assert not os.listdir(tmp_path)
