@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from types import FrameType
 from typing import Any
 
+from lightning_fsdp_ext.checkpoint.restore import loading_weights
 from lightning_fsdp_ext.engine.schedule import Schedule
 from lightning_fsdp_ext.engine.summon import summon_full_params
 
@@ -27,7 +28,8 @@ class SpawnLauncher(MultiProcessingLauncher):
     def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:
         if worker_output.weights_path is not None:
             trainer.lightning_module.configure_model()  # or the weights of layers built there would be dropped
-        super()._recover_results_in_main_process(worker_output, trainer)
+        with loading_weights(trainer.lightning_module):  # also into meta tensors
+            super()._recover_results_in_main_process(worker_output, trainer)
 
 
 class DeferredSignals:
