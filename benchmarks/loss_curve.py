@@ -20,7 +20,7 @@ MODES = {
 SEEDS = (0, 1)
 WINDOW = 20
 # Small, since a CPU without bf16 instructions is slow. Accumulation is where a bf16 sum loses most.
-SIZE = ["--model.width=48", "--model.layers=2", "--model.context=32", "--data.batch_size=2"]
+SIZE = ["--model.width=64", "--model.layers=2", "--model.context=32", "--data.batch_size=2"]
 RUN = ["--trainer.accumulate_grad_batches=4", "--trainer.max_steps=200", "--trainer.limit_val_batches=0"]
 
 

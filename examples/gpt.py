@@ -39,6 +39,9 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocabulary, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         # At their default scale of 1, the embeddings drown what the blocks add and a short run learns little.
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.1)
