@@ -1,11 +1,14 @@
 """What a program written for Lightning's FSDPStrategy expects."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp.wrap import enable_wrap
+
+from lightning_fsdp_ext.engine.model import models_of
 
 _WRAPPED = "_fsdp_ext_unit"
 # For each argument: the value that asks for what fsdp_ext does anyway, and what to do about any other.
@@ -35,9 +38,25 @@ def wrapped(root: nn.Module) -> tuple[str, ...]:
     return tuple(name for name, module in root.named_modules() if vars(module).get(_WRAPPED))
 
 
+def lend_methods(module: nn.Module) -> None:
+    """Give `trainer.model` the methods of the wrapper that other strategies put there."""
+    for method in (clip_grad_norm_, no_sync):
+        if not hasattr(module, method.__name__):
+            vars(module)[method.__name__] = partial(method, module)
+
+
+def take_back_methods(module: nn.Module) -> None:
+    for method in (clip_grad_norm_, no_sync):
+        if getattr(vars(module).get(method.__name__), "func", None) is method:
+            del vars(module)[method.__name__]
+
+
 def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """The method of torch's FSDP wrapper."""
     return torch.nn.utils.clip_grad_norm_(module.parameters(), max_norm, norm_type)
+
+
+def no_sync(module: nn.Module) -> AbstractContextManager[None]:
+    return models_of(module)[0].no_sync()
 
 
 def _mark(module: nn.Module, **options: Any) -> nn.Module:

@@ -4,7 +4,6 @@ import signal
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -222,8 +221,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         self._buffers_due = False
         if fitting:
             companions.shard_averages(trainer, self.model)
-            if not hasattr(self.model, "clip_grad_norm_"):
-                vars(self.model)["clip_grad_norm_"] = partial(stock.clip_grad_norm_, self.model)
+            stock.lend_methods(self.model)
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
 
@@ -288,8 +286,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
             engine.world.schedule.meet("the end of a run")
             engine.rest()
         module = self.lightning_module
-        if module is not None and isinstance(vars(module).get("clip_grad_norm_"), partial):
-            del module.clip_grad_norm_
+        if module is not None:
+            stock.take_back_methods(module)
         trainer = module._trainer if module is not None else None
         if self._layer_sync and module is not None and trainer and trainer.state.fn == TrainerFn.FITTING:
             self.model = self._layer_sync.revert(module)

@@ -106,6 +106,28 @@ def test_an_unknown_optimizers_state_is_sharded_where_it_has_the_parameters_shap
     assert (type(state["mean"]), type(state["rows"])) == (ShardedTensor, torch.Tensor)
 
 
+class FusedAdam(torch.optim.Optimizer):
+    """Stands in for DeepSpeed's, whose kernel takes raw pointers and cannot take an empty tensor."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    def step(self, closure=None):
+        loss = closure and closure()
+        for param in self.param_groups[0]["params"]:
+            mean = self.state[param].setdefault("mean", torch.zeros_like(param))
+            assert param.data_ptr() and param.grad.data_ptr() and mean.data_ptr()
+            param.data.sub_(mean.lerp_(param.grad, 0.5), alpha=0.1)
+        return loss
+
+    step.__module__ = "deepspeed.ops.adam.fused_adam"
+
+
+@distributed()
+def test_an_optimizer_that_takes_raw_pointers():
+    assert_like_ddp(partial(Task, optimizer=FusedAdam))
+
+
 class Manual(Task):
     def __init__(self, raw):
         super().__init__(optimizer=ADAMW)
@@ -117,6 +139,8 @@ class Manual(Task):
         optimizer = self.optimizers(use_pl_optimizer=not self.raw)
         for _ in range(2):
             optimizer.zero_grad()
+            with self.trainer.model.no_sync():
+                self.manual_backward(self.loss(batch) * 0.5)
             self.manual_backward(self.loss(batch))
             self.seen.append(nn.utils.clip_grad_norm_(self.parameters(), 0.5))
             self.seen.append(self.net.stem.weight.grad.abs().max())

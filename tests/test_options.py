@@ -123,6 +123,7 @@ class Unusual(Net):
     def __init__(self):
         super().__init__()
         self.stem.weight = Marked(self.stem.weight.data)
+        self.blocks[1].up.weight = nn.Parameter(self.blocks[1].down.weight.t())
         self.head = torch.jit.script(self.head)
         self.phase = nn.Parameter(torch.randn(3, dtype=torch.complex64))
 
@@ -149,6 +150,7 @@ def test_unusual_parameters_stay_replicated_with_a_notice():
             "type Marked: net.stem.weight",
             "scripted module: net.head.weight",
             "complex parameters: net.phase",
+            "share memory without being one: net.blocks.1.up.weight, net.blocks.1.down.weight",
         ):
             assert notice in messages[0]
 

@@ -10,6 +10,7 @@ from lightning.pytorch.plugins import DoublePrecision, FSDPPrecision, HalfPrecis
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from lightning_fsdp_ext import MixedPrecisionPolicy
 from lightning_fsdp_ext.engine import optim
@@ -268,6 +269,14 @@ class Delicate(Block):
         return super().forward(x * gates)
 
 
+class Peeking(Block):
+    def forward(self, x):
+        def inner(x):
+            return Block.forward(self, x) * self.down.weight.norm(dim=1)
+
+        return checkpoint(inner, x, use_reentrant=False)
+
+
 class Encoded(Task):
     def __init__(self):
         super().__init__(partial(Net, Delicate))
@@ -283,6 +292,7 @@ class Encoded(Task):
 def test_8_mixed_dtypes_and_delicate_layers():
     assert_like_ddp(partial(Task, partial(Net, Mixed)))
     assert_like_ddp(partial(Task, partial(Net, Mixed)), **BF16)
+    assert_like_ddp(partial(Task, partial(Net, Peeking)), **BF16)
     assert_like_ddp(Encoded, val=loader, **BF16)
     assert_like_ddp(Encoded, partial(ours, activation_checkpointing_policy=nn.Linear), **BF16)
 

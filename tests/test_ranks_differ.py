@@ -176,6 +176,7 @@ def test_copying_and_unsharding_on_rank_zero_only():
     module, _, twin = twins()
     if dist.get_rank() == 0:
         assert_close(weights(copy.deepcopy(module)), weights(twin))
+        assert_close(module.cpu()(batch()), twin(batch()))
         assert_close(unshard(module)(batch()), twin(batch()))
     dist.barrier()
 

@@ -154,13 +154,11 @@ class Grouped(Task):
 @distributed()
 @pytest.mark.parametrize("kernel", [{}, {"foreach": True}, {"fused": True}], ids=str)
 def test_elementwise_optimizers_step_on_plain_pieces(kernel):
-    from lightning_fsdp_ext.engine import tensor
-
     for optimizer in (SGD, ADAMW):
         make = partial(Grouped, optimizer=partial(optimizer, **kernel))
         assert_like_ddp(make)
         with pytest.MonkeyPatch.context() as patch:
-            forbid = LambdaCallback(on_train_start=lambda *_: patch.setattr(tensor, "_dispatch", None))
+            forbid = LambdaCallback(on_train_start=lambda *_: patch.setattr(ShardedTensor, "dispatch", None))
             trainer(ours(), callbacks=forbid).fit(build(make), loader())
 
 

@@ -56,11 +56,8 @@ class AutocastParameters(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         device = self.device_type
-        if (
-            name in self.shadows
-            and torch.is_autocast_enabled(device)
-            and torch.get_autocast_dtype(device) == self.dtype
-        ):
+        cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == self.dtype
+        if cast and name in self.shadows and (torch.compiler.is_compiling() or not _is_recomputed_later()):
             return self.shadows[name]
         return dict.__getitem__(self, name)
 
@@ -81,7 +78,7 @@ class Entry:
         ]
         self._places = list(dict.fromkeys(place for _, _, place in self._names))
         self._rnns = [weakref.ref(module) for module in modules if isinstance(module, nn.RNNBase)]
-        self._compared = False
+        self._compared: set[tuple[bool, bool]] = set()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -126,12 +123,19 @@ class Entry:
                 shadows[name] = aliases[slot]
 
     def _refuse_writes(self, places: list[Place], aliases: dict[Slot, Tensor]) -> None:
-        # A write through .data bumps no version. Comparing waits for the device, so only the first call does it.
+        # A write through .data bumps no version. Comparing waits for the device, so only a mode's first call does it.
+        module = self._names[0][0]() if places else None
+        mode = module is not None and module.training, torch.is_grad_enabled()
+        compare = mode not in self._compared
         for _, flat, slot in places:
-            if aliases[slot]._version or (not self._compared and flat.differs_from_shard(slot)):
+            alias = aliases[slot]
+            rebound = not torch._C._is_alias_of(alias, flat.buffer)  # type: ignore[attr-defined]
+            thawed = alias.is_leaf and alias.requires_grad
+            if alias._version or rebound or thawed or (compare and flat.differs_from_shard(slot)):
                 flat.release()
                 raise write_refused(slot)
-        self._compared |= bool(places)
+        if places:
+            self._compared.add(mode)
 
 
 def write_refused(slot: Slot) -> RuntimeError:
@@ -225,6 +229,12 @@ class _Gathered(torch.autograd.Function):
         for flat, (slots, values) in taken.items():
             backward.add(flat, slots, values)
         return None, None, *passed
+
+
+def _is_recomputed_later() -> bool:
+    """Whether a checkpoint began inside this call. Its recompute sees master weights, and must find equal dtypes."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) != __name__
 
 
 def _alias(place: Place) -> Tensor:

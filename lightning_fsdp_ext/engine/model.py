@@ -19,7 +19,7 @@ from .hooks import AutocastParameters, Checkpointed, Enter, Entry, Inert, Leave,
 from .settings import Settings
 from .store import Home
 from .survey import local_names, survey
-from .tensor import ShardedTensor, as_plain, enable_list_operations, exchange, whole
+from .tensor import ShardedTensor, as_plain, exchange, register_with_torch, whole
 from .world import World
 
 _BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of about this size
@@ -44,7 +44,7 @@ class ShardedModel:
         self._names = found.names
         for earlier in models_of(root):
             earlier.detach()
-        enable_list_operations()
+        register_with_torch()
 
         chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
         plan = policy.plan(root, found.sharded, chosen)

@@ -48,6 +48,8 @@ def describe(func: OpOverload) -> Op:
     schema = func._schema
     name = schema.name.removeprefix("aten::")
     written = tuple(arg.name for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write)
+    if func.namespace == "c10d" and name.endswith("_"):  # their schemas do not say that they write
+        written = (schema.arguments[0].name,)
     on_lists = name.startswith("_foreach_") or name in _ON_LISTS
     if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         kind = Kind.COMPOSITE

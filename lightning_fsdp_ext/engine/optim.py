@@ -176,6 +176,7 @@ def _as_they_are(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> It
 def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iterator[None]:
     """Show the optimizer a plain piece in the place of each sharded tensor."""
     state = optimizer.state
+    pad = _author(optimizer)[0] != "torch"  # the others' kernels drop updates from a list with an empty tensor
     shown: dict[Tensor, Tensor] = {}
     local: defaultdict[Tensor, Any] = defaultdict(dict)
     for param in params:
@@ -185,9 +186,12 @@ def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iter
             store.before_write()
             piece = store.piece.data
             grad = piece_of(param.grad, store).to(piece.device, piece.dtype if upcast else None)
+            values = values and {key: _state_piece(values, key, param) for key in values}
+            if pad and not piece.numel():
+                piece, grad = piece.new_zeros(1), grad.new_zeros(1)
+                values = values and {key: v.new_zeros(1) if _is_piece(v) else v for key, v in values.items()}
             piece.grad_dtype = None  # type: ignore[attr-defined]
             piece.grad = grad
-            values = values and {key: _state_piece(values, key, param) for key in values}
         shown[param] = piece
         if values:
             local[piece] = values
@@ -221,10 +225,14 @@ def _state_piece(values: dict[str, Any], key: str, param: ShardedTensor) -> Any:
 def _keep_state(values: dict[str, Any], local: dict[str, Any], param: Any) -> None:
     for key, value in local.items():
         kept = values.get(key)
-        if not isinstance(value, Tensor) or not value.ndim:
+        if not _is_piece(value):
             values[key] = value
         elif kept is None or kept._store.piece is not value:
-            values[key] = wrap(param._store.beside(value), param.shape)
+            values[key] = wrap(param._store.beside(value[: param._store.piece.numel()]), param.shape)
+
+
+def _is_piece(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
 
 
 def _cut_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:

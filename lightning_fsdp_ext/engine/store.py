@@ -42,7 +42,7 @@ class Home:
 class Store:
     """A store without a home is a temporary, such as `p.grad.abs()` or an optimizer's state."""
 
-    __slots__ = ("__weakref__", "cut", "device", "home", "mesh", "piece")
+    __slots__ = ("__weakref__", "cut", "device", "home", "is_local", "mesh", "piece")
 
     def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, device: torch.device | None = None) -> None:
         self.piece = piece
@@ -50,10 +50,11 @@ class Store:
         self.cut = cut
         self.mesh = mesh
         self.home: Home | None = None
+        self.is_local = False  # the piece is the whole, and this rank's own
 
     @property
     def span(self) -> slice:
-        return self.cut.span(self.mesh.shards.rank)
+        return self.cut.span(0 if self.is_local else self.mesh.shards.rank)
 
     @property
     def is_weight(self) -> bool:
@@ -69,10 +70,17 @@ class Store:
 
     def beside(self, piece: Tensor) -> "Store":
         """A temporary that is cut like this store, and is offloaded like it if its piece lies in the same place."""
-        return Store(piece, self.cut, self.mesh, self.device if piece.device == self.piece.device else None)
+        store = Store(piece, self.cut, self.mesh, self.device if piece.device == self.piece.device else None)
+        store.is_local = self.is_local
+        return store
+
+    def make_local(self) -> None:
+        """Stop being sharded, so as to hold values that differ from rank to rank."""
+        if not self.is_local and self.mesh.shards.size > 1:
+            self.piece, self.cut, self.is_local = self.whole(), Cut(0, self.cut.numel, self.cut.numel), True
 
     def is_cut_like(self, other: "Store") -> bool:
-        return self.cut == other.cut and self.mesh.shards is other.mesh.shards
+        return self.cut == other.cut and self.mesh.shards is other.mesh.shards and self.is_local == other.is_local
 
     def settle_in(self, home: Home) -> None:
         self.home = home
@@ -96,7 +104,7 @@ class Store:
     def whole(self) -> Tensor:
         """A new flat tensor with all the values."""
         world = self.mesh.world
-        if self.mesh.shards.size == 1:
+        if self.is_local or self.mesh.shards.size == 1:
             return self.piece.to(self.device, copy=True)
         if not world.is_open:
             raise RuntimeError(

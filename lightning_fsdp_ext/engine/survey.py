@@ -1,6 +1,8 @@
 """Looks over a module before it is sharded: what is refused, what stays whole, and what gathers in low precision."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -32,8 +34,11 @@ def survey(root: nn.Module, settings: Settings) -> Survey:
     result = Survey()
     local = local_names(root)
     result.names = {param: name for name, param in root.named_parameters() if name not in local}
-    whole = {param for name in settings.ignored for param in root.get_submodule(name).parameters()}
+    whole: set[Tensor] = {param for name in settings.ignored for param in root.get_submodule(name).parameters()}
     reasons: dict[str, list[str]] = defaultdict(list)
+    if sharing := _sharing_memory(result.names):
+        whole.update(sharing)
+        reasons["parameters that share memory without being one"] = [result.names[param] for param in sharing]
     exact: set[Tensor] = set()
     for module in root.modules():
         for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -53,6 +58,14 @@ def survey(root: nn.Module, settings: Settings) -> Survey:
 def local_names(root: nn.Module) -> set[str]:
     """Parameters and buffers that the model asks DDP to leave alone."""
     return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def _sharing_memory(params: Iterable[Tensor]) -> list[Tensor]:
+    """Such as the two sides of `a.weight = nn.Parameter(b.weight.t())`. Sharding would untie them."""
+    real = [param for param in params if type(param) is nn.Parameter and not param.is_meta and param.numel()]
+    pairs = itertools.pairwise(sorted(real, key=Tensor.data_ptr))
+    overlapping = {param for a, b in pairs if b.data_ptr() < a.data_ptr() + a.nbytes for param in (a, b)}
+    return [param for param in real if param in overlapping]
 
 
 def _is_cast_layer(module: nn.Module) -> bool:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from . import intercept, transport
 from .monitor import Monitor
 from .pool import Pool
-from .schedule import Schedule
+from .schedule import Meeting, Schedule
 from .transport import Messenger, Transport
 
 
@@ -57,7 +57,7 @@ class World:
         self._watching = False
         self._unseen: RuntimeError | None = None
         self._computing = False
-        self._writing = False
+        self.writing = False
         self.failed = False
 
     @classmethod
@@ -115,7 +115,7 @@ class World:
     @property
     def computing(self) -> bool:
         """Whether a forward or backward is under way, so that plain tensors hold this rank's own data."""
-        if self._writing:
+        if self.writing:
             return False
         # Forward-mode gradients are off inside a custom autograd Function.
         return self._computing or in_backward() or not torch._C._is_fwd_grad_enabled()
@@ -126,35 +126,36 @@ class World:
         if self._unseen is not None:
             error, self._unseen = self._unseen, None
             raise error
-        outer = self._computing, self._writing
-        self._computing, self._writing = True, False
+        outer = self._computing, self.writing
+        self._computing, self.writing = True, False
         try:
             yield
         finally:
-            self._computing, self._writing = outer
+            self._computing, self.writing = outer
 
     @contextmanager
     def write(self, name: str) -> Iterator[None]:
         """Meet once for a run of writes that all ranks make alike. Nobody is served from a shard meanwhile."""
-        outer = self._writing
-        self.before_write(name)
-        self._writing = True
+        outer = self.writing
+        if not outer:
+            self.before_write(name)
+        self.writing = True
         try:
             yield
         finally:
-            self._writing = outer
+            self.writing = outer
 
     @contextmanager
     def pause_writing(self, name: str) -> Iterator[None]:
         """Let ranks differ in the midst of `write`, as they do in an optimizer's closure."""
-        self._writing = False
+        self.writing = False
         yield
         self.before_write(name)
-        self._writing = True
+        self.writing = True
 
-    def before_write(self, name: str) -> None:
-        if not self._writing:
-            self.schedule.meet(name, remedy="Every rank holds a part of it, so make the same write on all ranks.")
+    def before_write(self, name: str, value: int = 0) -> Meeting:
+        remedy = "Every rank holds a part of it, so make the same write on all ranks, or call unshard(model) first."
+        return self.schedule.meet(name, value, remedy=remedy)
 
     def _before_collective(self, group: dist.ProcessGroup, method: str) -> None:
         ours = threading.current_thread() is self._monitor.thread or in_backward()

@@ -3,10 +3,12 @@
 import copy
 import io
 import random
+import warnings
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 
@@ -195,6 +197,7 @@ def test_what_cannot_work_raises():
         (lambda: torch.Tensor.data_ptr(weight), "data pointer"),
         (lambda: setattr(weight, "data", torch.zeros(2)), "another shape"),
         (weight.data.t_, "unshard"),
+        (lambda: setattr(torch.zeros(13, 5), "data", weight.data), "copy_"),
     ):
         with pytest.raises(RuntimeError, match=message):
             use()
@@ -202,26 +205,72 @@ def test_what_cannot_work_raises():
         weight.detach().numpy()[0] = 0
 
 
+@distributed()
+def test_the_users_own_collectives():
+    module, _, twin = after_backward()
+    for model in (module, twin):
+        dist.all_reduce(model.stem.weight.grad)
+        dist.all_reduce(model.head.weight.data, async_op=True).wait()
+        dist.broadcast(model.stem.bias.data, 1)
+    assert_close((weights(module), gradients(module)), (weights(twin), gradients(twin)))
+
+
+@distributed()
+def test_a_temporary_can_sum_a_ranks_own_values():
+    module, _, twin = twins()
+    for model in (module, twin):
+        params = list(model.parameters())
+        sums = [torch.zeros_like(param) for param in params]
+        grads = torch.autograd.grad(model(batch()).sum(), params)
+        torch._foreach_add_(sums[:3], grads[:3])
+        sums[3] += grads[3] ** 2
+        sums[4][0] = grads[4][0]
+        model.results = to_plain([*sums, sums[0].norm(), sums[0] * params[0].data, sums[1].abs().max()])
+        dist.all_reduce(sums[3])
+        model.results.append(sums[3].cpu())
+        model.results[3] = None  # torch's .cpu() made no copy
+    assert_close(module.results, twin.results)
+
+
+@distributed()
+def test_writing_different_values_on_each_rank_warns():
+    weight = twins()[0].stem.weight
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        weight.data.add_(torch.randn(13, 5) * (1 + 1e-7 * dist.get_rank()))
+    for write in (weight.data.add_, lambda noise: setattr(weight, "data", noise)):
+        with pytest.warns(UserWarning, match=r"wrote different values.*stem\.weight"):
+            write(batch(size=13))
+
+
 class Writing(Block):
     def __init__(self, how):
         super().__init__()
         self.how = how
-        self.table = nn.Embedding(4, 13, max_norm=0.1 if how == "max_norm" else None)
+        self.table = nn.Embedding(4, 13, max_norm=0.1 if how == "max_norm" else None).requires_grad_(how != "thaw")
 
     def forward(self, x):
         if self.how == "data":
             self.table.weight.data.add_(1)
             self.up.weight.data.add_(1)
+        if self.how == "assign":
+            self.up.weight.data = self.up.weight.data.renorm(2, 0, 0.1)
+        if self.how == "training" and self.training:
+            self.table.weight.data.add_(1)
+            self.up.weight.data.add_(1)
+        if self.how == "thaw":
+            self.table.weight.requires_grad = True
         if self.how == "parameters":
             next(self.parameters()).data.add_(1)
         return super().forward(x + self.table(torch.arange(4)))
 
 
 @distributed(ranks=2)
-@pytest.mark.parametrize("how", ["max_norm", "data", "parameters"])
+@pytest.mark.parametrize("how", ["max_norm", "data", "assign", "training", "thaw", "parameters"])
 def test_a_write_to_a_gathered_weight_raises_and_names_the_remedy(how):
     module, _, _ = twins(lambda: Net(lambda: Writing(how), depth=1))
     with pytest.raises(RuntimeError, match=r"blocks\.0\..*weight was modified.*ignored_modules"):
-        module(batch())
+        module.eval()(batch())
+        module.train()(batch())
     module, _, twin = twins(lambda: Net(lambda: Writing(how), depth=1), ignored=("blocks",))
     assert_close((module(batch()), weights(module)), (twin(batch()), weights(twin)))

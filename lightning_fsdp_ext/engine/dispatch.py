@@ -1,0 +1,238 @@
+"""Runs an operator on sharded tensors, in the way that the table of operations prescribes."""
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp, Work
+
+from . import ops
+from .ops import Kind, Op
+from .store import ALONE, Store
+from .tensor import ShardedTensor, before_writes, piece_of, shaped, view_of, whole, wrap
+
+
+def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    op = ops.describe(func)
+    if op.kind is Kind.COMPOSITE:
+        return func.decompose(*args, **kwargs)
+    if op.kind is Kind.VIEW:
+        return _on_view(func, args[0], args[1:], kwargs)
+    if op.kind is Kind.FACTORY:
+        return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
+
+    named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
+    operands = _sharded(named.values())
+    written = _sharded(named.get(name) for name in op.written)
+    if op.kind is Kind.RESHAPE:
+        raise RuntimeError(f"{op.name}() cannot change a sharded tensor's layout. Call unshard(model) first.")
+    for operand in operands:
+        operand._store.before_read()
+    world = operands[0]._store.mesh.world
+    computing = world.computing
+    if written:
+        sources = [] if world.writing else list(_plain_sources(op, named, computing))
+        for target, _ in sources:
+            # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
+            if not target._store.home:
+                target._store.make_local()
+        before_writes([tensor._store for tensor in written], [source for target, source in sources if source.ndim])
+
+    def call(values: dict[str, Any]) -> Any:
+        return func(*(values[name] for name in op.arguments[: len(args)]), **{name: values[name] for name in kwargs})
+
+    # While a model computes, what comes of a weight is this rank's own business, as under DDP: it may be the place
+    # where a fused loss sums this rank's gradient.
+    if written or not (computing and any(operand._store.is_weight for operand in operands)):
+        result = NotImplemented
+        if op.kind is Kind.ELEMENTWISE:
+            result = _on_pieces(call, op, named, computing)
+        elif op.kind is Kind.REDUCTION:
+            result = _on_reduction(call, op, named, operands)
+        if result is not NotImplemented:
+            return result
+    return _on_whole(call, op, named, written, computing)
+
+
+def _plain_sources(op: Op, named: dict[str, Any], computing: bool) -> Iterable[tuple[ShardedTensor, Tensor]]:
+    """Each written tensor with each plain one that goes into it and may differ from rank to rank."""
+    columns = _columns(op, named)
+    for row in zip(*columns.values(), strict=False):
+        targets = [t for key, t in zip(columns, row, strict=True) if key in op.written and isinstance(t, ShardedTensor)]
+        plain = [t for t in _tensors(row) if not isinstance(t, ShardedTensor) and (t.ndim or computing)]
+        yield from ((target, source) for target in targets for source in plain)
+
+
+def _columns(op: Op, named: dict[str, Any]) -> dict[str, Any]:
+    """A list operator is a table, with one row for each position. Any other has a single row."""
+    if op.on_lists:
+        return {k: v for k, v in named.items() if isinstance(v, (list, tuple)) and v and isinstance(v[0], Tensor)}
+    return {key: [value] for key, value in named.items() if _tensors([value])}
+
+
+def _on_view(func: Any, base: ShardedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Views stay lazy, so that a write through one reaches the shard and autograd saves no whole weight."""
+    store = base._store
+    if func is torch.ops.aten.detach.default:
+        return view_of(store, base)
+    result = func(shaped(torch.empty(store.cut.numel, dtype=store.piece.dtype, device="meta"), base), *args, **kwargs)
+    if isinstance(result, (list, tuple)):
+        return [view_of(store, view) for view in result]
+    return func(whole(base), *args, **kwargs) if result.is_conj() or result.is_neg() else view_of(store, result)
+
+
+def _on_pieces(call: Callable[..., Any], op: Op, named: dict[str, Any], computing: bool) -> Any:
+    columns = _columns(op, named)
+    rest = {key: value for key, value in named.items() if key not in columns and key != "memory_format"}
+    targets = [index for index, key in enumerate(columns) if key in op.written]
+    rows = list(zip(*columns.values(), strict=True))
+    leads = [_lead(row, targets, computing) for row in rows]
+    if _sharded(rest.values()) or any(lead is NotImplemented for lead in leads):
+        return NotImplemented
+    local = [[_operand(tensor, lead) for tensor in row] for row, lead in zip(rows, leads, strict=True)]
+    if op.name.endswith("lerp_"):  # the one operator of optimizers that would refuse a low-precision gradient
+        local = [[tensor.to(row[0].dtype) for tensor in row] for row in local]
+    for key, column in zip(columns, zip(*local, strict=True), strict=True):
+        rest[key] = list(column) if op.on_lists else column[0]
+    store = _sharded(leads)[0]._store
+    if rest.get("device") == store.device:
+        rest["device"] = store.piece.device
+    if store.piece.device != store.device and op.on_lists:
+        result = _row_by_row(call, op, rest, list(columns))
+    else:
+        result = call({"memory_format": None, **rest})
+    if op.name == ops.UNSCALE:  # all ranks must skip the same steps
+        store.mesh.shards.combine(named["found_inf"], ReduceOp.MAX)
+    if op.written:
+        return _returned(op, named) if op.returned else None
+
+    def wrapped(piece: Tensor, lead: ShardedTensor | None) -> Tensor:
+        return piece if lead is None else wrap(lead._store.beside(piece), lead.shape)
+
+    if op.on_lists:
+        return [wrapped(piece, lead) for piece, lead in zip(result, leads, strict=True)]
+    return tuple(wrapped(piece, leads[0]) for piece in result) if isinstance(result, tuple) else wrapped(result, *leads)
+
+
+def _row_by_row(call: Callable[..., Any], op: Op, named: dict[str, Any], columns: list[str]) -> Any:
+    """A list operator on offloaded pieces, whose scalars and plain neighbours are on the device."""
+    results: list[Tensor] = []
+    for index, first in enumerate(named[columns[0]]):
+        row = {key: [value[index]] if isinstance(value, list) and value else value for key, value in named.items()}
+        moved = {key: value.to(first.device) for key, value in row.items() if isinstance(value, Tensor)}
+        results += call({**row, **moved}) or ()
+        for key in moved.keys() & op.written:
+            named[key].copy_(moved[key])
+    return results
+
+
+def _lead(row: Sequence[Tensor], targets: list[int], computing: bool) -> Any:
+    """The tensor whose cut a row follows: None if the row is plain, NotImplemented if it needs whole tensors."""
+    sharded = [tensor for tensor in row if isinstance(tensor, ShardedTensor)]
+    if not sharded:
+        return None
+    lead = row[targets[0]] if targets else sharded[0]
+    if not isinstance(lead, ShardedTensor) or not lead._dense:
+        return NotImplemented
+    for index, tensor in enumerate(row):
+        if tensor is lead or _alike(tensor, lead):
+            continue
+        # A plain operand may differ from rank to rank, unless it goes into a shard or is a scalar outside a step.
+        scalar = not tensor.ndim and not isinstance(tensor, ShardedTensor)
+        if not (scalar if index in targets else targets or (scalar and not computing)):
+            return NotImplemented
+    return lead
+
+
+def _alike(tensor: Tensor, lead: ShardedTensor) -> bool:
+    if not isinstance(tensor, ShardedTensor):
+        return False
+    return tensor._dense and tensor._store.is_cut_like(lead._store) and tensor.shape == lead.shape
+
+
+def _operand(tensor: Tensor, lead: ShardedTensor | None) -> Tensor:
+    if lead is None:
+        return tensor
+    if isinstance(tensor, ShardedTensor) and (tensor is lead or _alike(tensor, lead)):
+        local = tensor._store.piece
+    else:
+        local = piece_of(whole(tensor).expand(lead.shape), lead._store) if tensor.ndim else whole(tensor)
+    # What shows the lead's device follows its piece to the host.
+    return local.to(lead._store.piece.device) if tensor.device == lead.device else local
+
+
+def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], operands: list[ShardedTensor]) -> Any:
+    first, dims = operands[0], named.get("dim")
+    mesh = first._store.mesh
+    dims = [dims] if isinstance(dims, int) else dims
+    partial = bool(dims) and len(dims or ()) < first.ndim
+    # Partial results travel as float64, which holds neither of these dtypes.
+    if partial or not all(t._dense and t.dtype != torch.int64 and not t.is_complex() for t in operands):
+        return NotImplemented
+    if not mesh.world.is_open or any(t._store.mesh is not mesh or t._store.is_local for t in operands):
+        return NotImplemented
+    name = f"{op.name} of {first._store.label}" + (f" and {len(operands) - 1} more" if op.on_lists else "")
+    details = [t._store.label for t in operands], [value for key, value in named.items() if key != "self"]
+    name += f" #{zlib.crc32(repr(details).encode()):x}"
+    if not all(t._store.home for t in operands):
+        mesh.world.schedule.meet(name, remedy=ALONE)
+    elif not mesh.world.schedule.together(name):
+        return NotImplemented
+    values = iter(ops.reduce(op.name, named, [t._store.piece for t in operands], mesh.shards).unbind())
+    # torch itself reduces a list's plain tensors, and a stand-in gives each other result its dtype and shape.
+    results = call(
+        {**named, "self": _mapped(lambda t: torch.empty((1,) * t.ndim, dtype=t.dtype, device=t.device), named["self"])}
+    )
+    for tensor, result in zip(named["self"], results, strict=True) if op.on_lists else [(first, results)]:
+        if isinstance(tensor, ShardedTensor):
+            result.copy_(next(values))
+    return results
+
+
+def _on_whole(call: Callable[..., Any], op: Op, named: dict[str, Any], written: list[Any], computing: bool) -> Any:
+    changed = {tensor._store: None for tensor in written}
+    flats: dict[Store, Tensor] = {}
+
+    def gathered(tensor: ShardedTensor) -> Tensor:
+        store = tensor._store
+        if store not in flats:
+            resident = None
+            if computing and not changed and store.home and store.is_weight and (owner := store.owner):
+                # Autocast's cast of a weight that is gathered in that very dtype needs no master copy.
+                cast = named.get("dtype") if op.name == "_to_copy" and tensor.dtype == store.piece.dtype else None
+                resident = owner.resident(store.home, cast or store.piece.dtype)
+            flats[store] = store.whole() if resident is None else resident
+        return shaped(flats[store], tensor)
+
+    result = call({key: _mapped(gathered, value) for key, value in named.items()})
+    if op.name.startswith("c10d::"):  # the user's own collective must finish before its result is kept
+        Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    for store in changed:
+        store.piece.copy_(flats[store][store.span])
+    return _returned(op, named) if op.returned else result
+
+
+def _returned(op: Op, named: dict[str, Any]) -> Any:
+    """What an in-place or `out=` operator returns."""
+    tensors = tuple(named[name] for name in op.returned)
+    return tensors[0] if len(tensors) == 1 else tensors
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    nested = (value if isinstance(value, (list, tuple)) else (value,) for value in values)
+    return [item for items in nested for item in items if isinstance(item, Tensor)]
+
+
+def _sharded(values: Iterable[Any]) -> list[ShardedTensor]:
+    return [tensor for tensor in _tensors(values) if isinstance(tensor, ShardedTensor)]
+
+
+def _mapped(function: Callable[[ShardedTensor], Any], value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_mapped(function, item) for item in value]
+    return function(value) if isinstance(value, ShardedTensor) else value
+
+
+ShardedTensor.dispatch = _dispatch
