@@ -270,9 +270,14 @@ class Delicate(Block):
 
 
 class Peeking(Block):
+    """Checkpoints inside its forward, as Hugging Face's layers do. The recompute must see the same plain weights."""
+
     def forward(self, x):
+        self.cut = hasattr(next(self.parameters()), "_store")
+
         def inner(x):
-            return Block.forward(self, x) * self.down.weight.norm(dim=1)
+            assert (type(self.down.weight), self.down.weight.dtype) == (torch.Tensor, torch.bfloat16) or not self.cut
+            return Block.forward(self, x)
 
         return checkpoint(inner, x, use_reentrant=False)
 

@@ -1,30 +1,19 @@
-"""Ties units to forward and to autograd.
-
-While an entry module runs, plain aliases of the gathered weights shadow its parameters' attributes. Autograd saves
-such a weight as a position in its unit, so the unit can be released and backward gathers it again when it asks.
-"""
+"""Ties units to forward: while an entry runs, aliases of the gathered weights shadow its parameters' attributes."""
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .backward import Backward, will_accumulate
-from .flat import ShardedFlat, Slot, Unit
-from .tensor import INTERNAL, ShardedTensor, user_attributes
-from .world import World
-
-_MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
-
-
-class Place(NamedTuple):
-    unit: Unit
-    flat: ShardedFlat
-    slot: Slot
+from .aliases import Place, aliases_of, saving
+from .backward import Backward
+from .flat import Slot
+from .tensor import ShardedTensor
+from .world import World, in_backward
 
 
 class Runner:
@@ -36,30 +25,48 @@ class Runner:
         self.calls: list[tuple[Entry, AbstractContextManager[None]]] = []
         self.stale = False  # some parameter was converted and has left its flat buffer
 
+    def usable(self, places: list[Place]) -> list[Place]:
+        """Those to gather. Summoned parameters are whole already, and the other cases read the sharded tensor."""
+        if self.stale or torch._C._are_functorch_transforms_active():
+            return []
+        self.backward.refuse_updated(place.flat for place in places)
+        return [place for place in places if type(place.slot.param) is ShardedTensor]
+
     def unwind(self, depth: int) -> None:
         """Leave the calls that an interrupt skipped."""
         while len(self.calls) > depth:
             self.calls.pop()[1].__exit__(None, None, None)
 
 
-class AutocastParameters(dict[str, Any]):
-    """A module's `_parameters`, for weights that are gathered in autocast's dtype.
+class Parameters(dict[str, Any]):
+    """A module's `_parameters`, which decides at each attribute access what a sharded weight looks like.
 
-    They show only where autocast would have made that very cast. Anywhere else the module gives its master weight.
+    A weight that is gathered in autocast's dtype shows only where autocast would have made that very cast. And a
+    checkpoint that began inside an entry recomputes outside it, so there a weight is gathered when it is asked for.
     """
 
-    def __init__(self, parameters: dict[str, Any], device_type: str, dtype: torch.dtype) -> None:
+    def __init__(self, parameters: dict[str, Any], runner: Runner, places: dict[Tensor, Place]) -> None:
         super().__init__(parameters)
         self.shadows: dict[str, Tensor] = {}
-        self.device_type = device_type
-        self.dtype = dtype
+        self._runner = runner
+        self._places = places
 
     def __getitem__(self, name: str) -> Any:
-        device = self.device_type
-        cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == self.dtype
-        if cast and name in self.shadows and (torch.compiler.is_compiling() or not _is_recomputed_later()):
-            return self.shadows[name]
-        return dict.__getitem__(self, name)
+        if name in self.shadows:
+            shadow = self.shadows[name]
+            if _is_autocast_to(shadow.dtype, shadow.device.type):
+                return shadow
+        param = dict.__getitem__(self, name)
+        if torch.compiler.is_compiling() or not (in_backward() and torch.is_grad_enabled()):
+            return param
+        place = self._places.get(param)
+        if place is None or not self._runner.usable([place]):
+            return param
+        master, compute = place.flat.dtypes[:2]
+        if compute != master and not _is_autocast_to(compute, param.device.type):
+            return param
+        self._runner.backward.need(place.unit)
+        return aliases_of(self._runner.backward, [place])[place.slot]
 
     def __reduce__(self) -> Any:
         return dict, (), None, None, iter(self.items())
@@ -83,10 +90,7 @@ class Entry:
     @contextmanager
     def running(self) -> Iterator[None]:
         runner = self.runner
-        # Summoned parameters are whole already. The other two cases read through the sharded tensor.
-        usable = not runner.stale and not torch._C._are_functorch_transforms_active()
-        places = [place for place in self._places if type(place.slot.param) is ShardedTensor] if usable else []
-        runner.backward.refuse_updated(place.flat for place in places)
+        places = runner.usable(self._places)
         units = dict.fromkeys(place.unit for place in places)
         shadowed: list[tuple[dict[str, Any], str, Tensor | None]] = []
         for unit in units:
@@ -95,9 +99,9 @@ class Entry:
             with runner.world.compute():
                 for unit in units:
                     runner.backward.need(unit)
-                aliases = _aliases(runner.backward, places)
+                aliases = aliases_of(runner.backward, places)
                 self._shadow(aliases, shadowed)
-                with _saving(runner.backward, places):
+                with saving(runner.backward, places):
                     yield
             self._refuse_writes(places, aliases)
         finally:
@@ -202,96 +206,5 @@ class Checkpointed:
         return (getattr, (self._module(), "forward")) if self.replaced is None else (next, (iter([self.replaced]),))
 
 
-class _Gathered(torch.autograd.Function):
-    """Makes the aliases of one call descend from their parameters."""
-
-    @staticmethod
-    def forward(ctx: Any, backward: Backward, places: list[Place], *params: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.engine = backward, places
-        return tuple(map(_alias, places))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        backward, places = ctx.engine
-        passed: list[Tensor | None] = [None] * len(grads)
-        taken: dict[ShardedFlat, tuple[list[Slot], list[Tensor]]] = {}
-        for index, ((_, flat, slot), grad) in enumerate(zip(places, grads, strict=True)):
-            if grad is None:
-                continue
-            # Where nobody else is to see a gradient, it goes straight to the reduce buffer and is cast on the way.
-            if slot.param.requires_grad and not slot.param._backward_hooks and will_accumulate(slot):
-                slots, values = taken.setdefault(flat, ([], []))
-                slots.append(slot)
-                values.append(grad)
-            else:
-                passed[index] = grad.to(flat.dtypes.master)
-        for flat, (slots, values) in taken.items():
-            backward.add(flat, slots, values)
-        return None, None, *passed
-
-
-def _is_recomputed_later() -> bool:
-    """Whether a checkpoint began inside this call. Its recompute sees master weights, and must find equal dtypes."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", None) != __name__
-
-
-def _alias(place: Place) -> Tensor:
-    """A weight in the gathered buffer, with a version counter of its own."""
-    return place.flat.buffer.as_strided(*place.slot.geometry).data  # type: ignore[union-attr]
-
-
-def _aliases(backward: Backward, places: list[Place]) -> dict[Slot, Tensor]:
-    trainable = [place for place in places if place.slot.param.requires_grad]
-    # Also under no_grad, since the module may turn gradients on.
-    with torch.inference_mode(False), torch.enable_grad():
-        aliases = {place.slot: _alias(place) for place in places if not place.slot.param.requires_grad}
-        if trainable:
-            outputs = _Gathered.apply(backward, trainable, *[place.slot.param for place in trainable])
-            aliases.update(zip([place.slot for place in trainable], outputs, strict=True))
-    for slot, alias in aliases.items():
-        if len(vars(slot.param)) > len(INTERNAL):
-            vars(alias).update(user_attributes(slot.param))
-    return aliases
-
-
-def _saving(backward: Backward, places: list[Place]) -> AbstractContextManager[Any]:
-    """Saved-tensor hooks for one call. They hold addresses only, since they live as long as the graph."""
-    if not places or not torch.is_grad_enabled():
-        return nullcontext()
-    outer = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    spans = [
-        (flat.buffer.data_ptr(), flat.buffer.data_ptr() + flat.buffer.nbytes, unit, flat)
-        for unit, flat in {place[:2] for place in places}
-        if flat.buffer is not None
-    ]
-
-    def pack(tensor: Tensor) -> tuple[Any, ...]:
-        try:
-            address = tensor.data_ptr()
-        except RuntimeError:  # sparse and wrapper tensors have none
-            address = 0
-        for start, end, unit, flat in spans:
-            if start <= address < end and tensor.dtype == flat.dtypes.compute:
-                offset = int(tensor.storage_offset())
-                slot = flat.slot_at(offset)
-                return unit, flat, slot, slot.param._version, (tensor.shape, tensor.stride(), offset)
-        # Detached, or a saved output would keep its own graph alive.
-        return (outer[0](tensor),) if outer else (tensor.detach(), tensor._version)
-
-    def unpack(packed: tuple[Any, ...]) -> Tensor:
-        # Hooks switch off autograd's check for tensors that changed since they were saved, so it is made here.
-        if len(packed) == 2:
-            if packed[0]._version != packed[1]:
-                raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(packed[0].shape)}.")
-            return packed[0]
-        if outer and len(packed) == 1:
-            return outer[1](packed[0])
-        unit, flat, slot, version, geometry = packed
-        if slot.param._version != version:
-            raise RuntimeError(f"{_MODIFIED}: {slot.name}. Run backward before the optimizer step that changes it.")
-        backward.need(unit)
-        return flat.buffer.as_strided(*geometry).data
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+def _is_autocast_to(dtype: torch.dtype, device_type: str) -> bool:
+    return torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == dtype

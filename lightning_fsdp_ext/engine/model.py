@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from . import materialize, policy
+from .aliases import Place
 from .backward import Backward
 from .flat import Dtypes, Flat, ReplicatedFlat, ShardedFlat, Unit
-from .hooks import AutocastParameters, Checkpointed, Enter, Entry, Inert, Leave, Place, Runner, write_refused
+from .hooks import Checkpointed, Enter, Entry, Inert, Leave, Parameters, Runner, write_refused
 from .settings import Settings
 from .store import Home
 from .survey import local_names, survey
@@ -55,7 +56,7 @@ class ShardedModel:
             for home in self._homes:
                 home.owner = weakref.ref(self)
             materialize.read_unsharded(root)
-            self._prepare_modules(root, found.cast)
+            self._prepare_modules(root)
             replicated = self._replicate(root)
         self.flats: list[Flat] = [*(flat for unit in self.units for flat in unit.flats), *replicated]
         with torch.inference_mode(False):
@@ -189,14 +190,9 @@ class ShardedModel:
             plan.name, [ShardedFlat(plan.name, group, key[0], self.mesh, offload) for key, group in groups.items()]
         )
 
-    def _prepare_modules(self, root: nn.Module, cast: set[Tensor]) -> None:
+    def _prepare_modules(self, root: nn.Module) -> None:
         for module in root.modules():
-            own = list(module.parameters(recurse=False))
-            if self.settings.compute_dtype and any(param in cast for param in own):
-                parameters = AutocastParameters(module._parameters, self.mesh.device.type, self.settings.compute_dtype)
-                module._parameters = parameters
-                self._on_detach(module, _restore_parameters)
-            if isinstance(module, nn.RNNBase) and any(param in self._places for param in own):
+            if isinstance(module, nn.RNNBase) and any(param in self._places for param in module.parameters()):
                 vars(module)["flatten_parameters"] = Inert()  # cuDNN would move the weights out of their buffer
                 self._on_detach(module, lambda module: vars(module).pop("flatten_parameters"))
             # Normalization kernels need their statistics in the dtype of their weights.
@@ -223,6 +219,10 @@ class ShardedModel:
 
     def _attach(self, root: nn.Module, modules: list[nn.Module]) -> None:
         boundaries = set(modules)
+        for module in root.modules():
+            if any(param in self._places for param in module.parameters(recurse=False)):
+                module._parameters = Parameters(module._parameters, self._runner, self._places)
+                self._on_detach(module, _restore_parameters)
 
         def entry(module: nn.Module) -> Entry:
             covered = list(dict.fromkeys(policy.below(module, boundaries)))

@@ -1,0 +1,112 @@
+"""Gathered weights as autograd sees them: plain tensors that descend from their parameters.
+
+Autograd saves such a weight as a position in its unit, so the unit can be released, and backward gathers it again when
+it asks.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backward import Backward, will_accumulate
+from .flat import ShardedFlat, Slot, Unit
+from .tensor import INTERNAL, user_attributes
+
+_MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+class Place(NamedTuple):
+    unit: Unit
+    flat: ShardedFlat
+    slot: Slot
+
+
+class _Gathered(torch.autograd.Function):
+    """Makes the aliases of one call descend from their parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: Backward, places: list[Place], *params: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.engine = backward, places
+        return tuple(map(_alias, places))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        backward, places = ctx.engine
+        passed: list[Tensor | None] = [None] * len(grads)
+        taken: dict[ShardedFlat, tuple[list[Slot], list[Tensor]]] = {}
+        for index, ((_, flat, slot), grad) in enumerate(zip(places, grads, strict=True)):
+            if grad is None:
+                continue
+            # Where nobody else is to see a gradient, it goes straight to the reduce buffer and is cast on the way.
+            if slot.param.requires_grad and not slot.param._backward_hooks and will_accumulate(slot):
+                slots, values = taken.setdefault(flat, ([], []))
+                slots.append(slot)
+                values.append(grad)
+            else:
+                passed[index] = grad.to(flat.dtypes.master)
+        for flat, (slots, values) in taken.items():
+            backward.add(flat, slots, values)
+        return None, None, *passed
+
+
+def _alias(place: Place) -> Tensor:
+    """A weight in the gathered buffer, with a version counter of its own."""
+    return place.flat.buffer.as_strided(*place.slot.geometry).data  # type: ignore[union-attr]
+
+
+def aliases_of(backward: Backward, places: list[Place]) -> dict[Slot, Tensor]:
+    trainable = [place for place in places if place.slot.param.requires_grad]
+    # Also under no_grad, since the module may turn gradients on.
+    with torch.inference_mode(False), torch.enable_grad():
+        aliases = {place.slot: _alias(place) for place in places if not place.slot.param.requires_grad}
+        if trainable:
+            outputs = _Gathered.apply(backward, trainable, *[place.slot.param for place in trainable])
+            aliases.update(zip([place.slot for place in trainable], outputs, strict=True))
+    for slot, alias in aliases.items():
+        if len(vars(slot.param)) > len(INTERNAL):
+            vars(alias).update(user_attributes(slot.param))
+    return aliases
+
+
+def saving(backward: Backward, places: list[Place]) -> AbstractContextManager[Any]:
+    """Saved-tensor hooks for one call. They hold addresses only, since they live as long as the graph."""
+    if not places or not torch.is_grad_enabled():
+        return nullcontext()
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    spans = [
+        (flat.buffer.data_ptr(), flat.buffer.data_ptr() + flat.buffer.nbytes, unit, flat)
+        for unit, flat in {place[:2] for place in places}
+        if flat.buffer is not None
+    ]
+
+    def pack(tensor: Tensor) -> tuple[Any, ...]:
+        try:
+            address = tensor.data_ptr()
+        except RuntimeError:  # sparse and wrapper tensors have none
+            address = 0
+        for start, end, unit, flat in spans:
+            if start <= address < end and tensor.dtype == flat.dtypes.compute:
+                offset = int(tensor.storage_offset())
+                slot = flat.slot_at(offset)
+                return unit, flat, slot, slot.param._version, (tensor.shape, tensor.stride(), offset)
+        # Detached, or a saved output would keep its own graph alive.
+        return (outer[0](tensor),) if outer else (tensor.detach(), tensor._version)
+
+    def unpack(packed: tuple[Any, ...]) -> Tensor:
+        # Hooks switch off autograd's check for tensors that changed since they were saved, so it is made here.
+        if len(packed) == 2:
+            if packed[0]._version != packed[1]:
+                raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(packed[0].shape)}.")
+            return packed[0]
+        if outer and len(packed) == 1:
+            return outer[1](packed[0])
+        unit, flat, slot, version, geometry = packed
+        if slot.param._version != version:
+            raise RuntimeError(f"{_MODIFIED}: {slot.name}. Run backward before the optimizer step that changes it.")
+        backward.need(unit)
+        return flat.buffer.as_strided(*geometry).data
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
