@@ -1,7 +1,5 @@
 """The LightningModule. Nothing in it depends on the strategy."""
 
-import math
-
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -11,6 +9,7 @@ from torchmetrics.text import Perplexity
 
 from examples.data import VOCABULARY
 from examples.gpt import GPT
+from examples.optimizer import scheduled_adamw
 
 
 class LanguageModel(LightningModule):
@@ -55,19 +54,7 @@ class LanguageModel(LightningModule):
         self.log("perplexity", self.perplexity, prog_bar=True)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        groups = [
-            {"params": [p for p in self.parameters() if p.ndim >= 2], "weight_decay": self.weight_decay},
-            {"params": [p for p in self.parameters() if p.ndim < 2], "weight_decay": 0.0},
-        ]
-        optimizer = torch.optim.AdamW(groups, lr=self.learning_rate, betas=(0.9, 0.95))
-        steps = max(1, self.trainer.estimated_stepping_batches)
-
-        def factor(step: int) -> float:
-            warm_up = min(1.0, (step + 1) / (0.05 * steps))
-            return warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
-
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return scheduled_adamw(self, self.learning_rate, self.weight_decay)
 
     @torch.no_grad()
     def sample(self, prompt: str, length: int = 400, temperature: float = 0.7) -> str:
@@ -76,6 +63,5 @@ class LanguageModel(LightningModule):
         for _ in range(length):
             logits = self(torch.tensor([tokens[-self.network.context :]], device=self.device))[0, -1]
             tokens.append(int(torch.multinomial(torch.softmax(logits / temperature, dim=0), 1)))
-        # A young model emits broken characters, and control codes that would upset a terminal.
-        text = bytes(tokens).decode(errors="replace")
-        return "".join(c if c.isprintable() or c in "\n\t" else " " for c in text)
+        # A young model emits broken characters.
+        return bytes(tokens).decode(errors="replace")

@@ -60,9 +60,9 @@ def flag(key: str, value: Any) -> bool:
 
 
 def dtype(key: str, value: Any) -> torch.dtype | None:
-    if value is None:
-        return None
     name = str(value).strip().lower().removeprefix("torch.")
+    if name == "none":  # YAML reads Python's None as text
+        return None
     if name not in _DTYPES:
         raise ValueError(f"{key}={value!r} is not allowed. Choose from {', '.join(_DTYPES)}, or None.")
     return _DTYPES[name]
@@ -70,7 +70,7 @@ def dtype(key: str, value: Any) -> torch.dtype | None:
 
 def size(key: str, value: Any) -> int:
     """A number of bytes, which may have a unit."""
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
     if not match:
         raise ValueError(f"{key}={value!r} is not allowed. Give a number of bytes, or a size such as '4GiB' or '4 GB'.")
     number, prefix, binary = match.groups()

@@ -20,14 +20,13 @@ class Selection:
 
     def __init__(self, key: str, policy: Any) -> None:
         self.key = key
-        self.policy = policy
-        self.is_auto = isinstance(policy, str) and policy.strip().lower() == "auto"
-        if policy is None or self.is_auto:
-            self._items = []
-        elif isinstance(policy, Iterable) and not isinstance(policy, (str, nn.Module)):
-            self._items = list(policy)
-        else:
-            self._items = [policy]
+        several = isinstance(policy, Iterable) and not isinstance(policy, (str, nn.Module))
+        items = list(policy) if several else [policy]
+        # A list of one means the same as its item. YAML reads Python's None as text.
+        word = items[0].strip().lower() if len(items) == 1 and isinstance(items[0], str) else None
+        self.policy = None if word == "none" else policy
+        self.is_auto = word == "auto"
+        self._items = [] if self.policy is None or self.is_auto else items
         for item in self._items:
             wrong_class = isinstance(item, type) and not issubclass(item, nn.Module)
             if wrong_class or not (isinstance(item, (str, TorchPolicy)) or callable(item)):

@@ -1,81 +1,140 @@
 """The example and its configs, as a user runs them."""
 
+import contextlib
 import csv
+import io
 import math
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
-import yaml
+import torch.distributed as dist
 
 from examples import train
 from examples.data import TextData, load_text
+from tests.harness import distributed
 
 ROOT = Path(__file__).parents[1]
-DEMO = ["fit", "--config", str(ROOT / "configs" / "demo.yaml")]
-CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
+FINE_TUNING = ("finetune", "lora")  # tests/test_finetune.py runs these
+CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml") if path.stem not in FINE_TUNING)
 SMALL = ["--model.width=32", "--model.layers=2", "--model.context=32", "--model.learning_rate=0.01"]
 SHORT = ["--data.batch_size=4", "--trainer.max_steps=12", "--trainer.val_check_interval=12"]
 LINE = "Grüße, мир! 你好。\n"
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
+
+def configs(*names):
+    return [f"--config={ROOT / 'configs' / name}.yaml" for name in names]
 
 
-def exit_in_process(monkeypatch, *args):
+DEMO = ["fit", *configs("demo")]
+
+
+def run_command(module, *args, cwd, **variables):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1", "GLOO_SOCKET_IFNAME": loopback}
+    env.update(variables)
+    command = [sys.executable, "-m", module, *args]
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=180)
+
+
+def run_here(main, *args):
+    """Runs a command line in this process, and returns what it prints."""
+    # LightningCLI leaves its seed in the environment, where it would reseed later tests.
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(sys, "argv", ["example", *map(str, args)]),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        main()
+    return printed.getvalue()
+
+
+def exit_of(main, *args):
     """Runs a command line that must end before training, and returns what it exits with."""
-    monkeypatch.setattr(sys, "argv", ["train.py", *args])
-    monkeypatch.setattr(train.LanguageModelCLI, "instantiate_classes", lambda self: pytest.fail("it went on to train"))
-    with pytest.raises(SystemExit) as stop:
-        train.main()
+    trains = mock.patch("lightning.pytorch.cli.LightningCLI._run_subcommand", side_effect=AssertionError("it trains"))
+    with trains, pytest.raises(SystemExit) as stop:
+        run_here(main, *args)
     return stop.value.code
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
-def test_config_trains_on_two_ranks_and_prints_a_sample(config, tmp_path):
-    (tmp_path / "my text.txt").write_text(LINE * 200, encoding="utf-8-sig", newline="\r\n")
-    earlier = tmp_path / "runs" / "demo" / "version_0"
-    earlier.mkdir(parents=True)
-    (earlier / "config.yaml").touch()
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    args = [*DEMO, "--config", str(config), *SMALL, *SHORT, "--data.path", "my text.txt"]
-    result = subprocess.run(
-        [sys.executable, "-m", "examples.train", *args],
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1", "GLOO_SOCKET_IFNAME": loopback},
-        capture_output=True,
-        encoding="utf-8",
-        timeout=180,
-    )
-    assert result.returncode == 0, result.stderr
-    assert "Starting with 2 processes" in result.stderr
+def assert_printed_config_loads_again(main, args, folder):
+    def printed(*args):
+        def until_exit():
+            with pytest.raises(SystemExit, match="^0$"):
+                main()
 
-    rows = list(csv.DictReader((earlier.with_name("version_1") / "metrics.csv").read_text().splitlines()))
-    losses = [float(row["loss"]) for row in rows if row["loss"]]
-    (perplexity,) = [float(row["perplexity"]) for row in rows if row["perplexity"]]
-    assert len(losses) == 12
-    assert losses[-1] < losses[0] - 1
+        return run_here(until_exit, "fit", *args, "--print_config")
+
+    first = printed(*args)
+    assert "fsdp_ext" in first
+    (folder / "printed.yaml").write_text(first)
+    assert printed("--config", folder / "printed.yaml") == first
+
+
+def metrics(run):
+    """Each logged value's history."""
+    rows = list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
+    return {key: [float(row[key]) for row in rows if row[key]] for key in rows[0]}
+
+
+def assert_learnt(run, printed):
+    logged = metrics(run)
+    (perplexity,) = logged["perplexity"]
+    assert len(logged["loss"]) == 12
+    assert logged["loss"][-1] < logged["loss"][0] - 1
     assert 1 < perplexity < 100
 
-    last = [row for row in rows if row["grad_norm/total"]][-1]
-    parts = [float(value) for key, value in last.items() if key.startswith("grad_norm/network.")]
-    assert 0 < float(last["grad_norm/total"]) == pytest.approx(math.hypot(*parts))
-    assert (earlier.with_name("version_1") / "gradient_flow.png").exists() == (config.stem == "gradients")
+    parts = [values[-1] for key, values in logged.items() if key.startswith("grad_norm/network.")]
+    assert 0 < logged["grad_norm/total"][-1] == pytest.approx(math.hypot(*parts))
 
-    _, sample = result.stdout.split("loaded into a plain module:\n\n")
+    _, sample = printed.split("loaded into a plain module:\n\n")
     assert sample.startswith("Grüße, мир!")
     assert len(sample) > 100
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
-def test_printed_config_loads_again(config, tmp_path, monkeypatch, capsys):
-    assert exit_in_process(monkeypatch, *DEMO, "--config", str(config), "--print_config") == 0
-    printed = capsys.readouterr().out
-    (tmp_path / "printed.yaml").write_text(printed)
-    assert exit_in_process(monkeypatch, "fit", "--config", str(tmp_path / "printed.yaml"), "--print_config") == 0
-    assert capsys.readouterr().out == printed
-    assert "fsdp_ext" in str(yaml.safe_load(printed)["trainer"]["strategy"])
+def test_the_demo_trains_on_two_ranks_and_prints_a_sample(tmp_path):
+    (tmp_path / "mój text.txt").write_text(LINE * 200, encoding="utf-8-sig", newline="\r\n")
+    earlier = tmp_path / "мои runs" / "demo" / "version_0"
+    earlier.mkdir(parents=True)
+    (earlier / "config.yaml").touch()
+    paths = ["--data.path=~/mój text.txt", "--trainer.logger.save_dir=мои runs"]
+    result = run_command("examples.train", *DEMO, *SMALL, *SHORT, *paths, cwd=tmp_path, HOME=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert "Starting with 2 processes" in result.stderr
+    assert_learnt(earlier.with_name("version_1"), result.stdout)
+
+
+def train_with(names, folder):
+    """Returns the run's folder and what this rank printed."""
+    text = folder / f"text {dist.get_rank()}.txt"
+    text.write_text(LINE * 200, encoding="utf-8")
+    paths = [f"--data.path={text}", f"--trainer.logger.save_dir={folder}", f"--trainer.logger.version={names[-1]}"]
+    return folder / "demo" / names[-1], run_here(train.main, *DEMO, *configs(*names), *SMALL, *SHORT, *paths)
+
+
+@distributed(ranks=2, transports=["direct"])
+@pytest.mark.parametrize("names", [*([name] for name in CONFIGS if name != "demo"), CONFIGS], ids="+".join)
+def test_config_trains_and_prints_a_sample(names, tmp_path):
+    run, printed = train_with(names, tmp_path)
+    if dist.get_rank() == 0:
+        assert_learnt(run, printed)
+        assert (run / "gradient_flow.png").exists() == ("gradients" in names)
+        assert (run / "final.ckpt").is_dir() == ("least_memory" in names)
+
+
+@distributed(ranks=2, transports=["direct"])
+def test_least_memory_changes_no_number(tmp_path):
+    runs = [train_with([name], tmp_path)[0] for name in ("demo", "least_memory")]
+    if dist.get_rank() == 0:
+        assert metrics(runs[1])["loss"] == pytest.approx(metrics(runs[0])["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_printed_config_loads_again(name, tmp_path):
+    assert_printed_config_loads_again(train.main, configs("demo", name), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -87,14 +146,16 @@ def test_printed_config_loads_again(config, tmp_path, monkeypatch, capsys):
         (lambda path: path.write_text("\n" * 1000, encoding="utf-8-sig"), "is empty"),
         (lambda path: path.write_text("x" * 640), "too short: it has 640 bytes, and a context of 64 needs 641"),
         (lambda path: path.write_text(LINE * 200, encoding="utf-16"), "not UTF-8"),
+        (lambda path: path.write_text("plain " * 200, encoding="utf-16-le"), "not UTF-8"),
+        (lambda path: path.write_text("Grüße " * 200, encoding="cp1252"), "not UTF-8"),
     ],
-    ids=["missing", "directory", "empty", "blank", "short", "utf-16"],
+    ids=["missing", "directory", "empty", "blank", "short", "utf-16", "utf-16 without a BOM", "cp1252"],
 )
-def test_bad_text_is_a_one_line_error(create, reason, tmp_path, monkeypatch):
+def test_bad_text_is_a_one_line_error(create, reason, tmp_path):
     path = tmp_path / "my text.txt"
     create(path)
     # Python prints a string given to sys.exit, with no traceback, and exits with status 1.
-    (line,) = exit_in_process(monkeypatch, *DEMO, "--data.path", str(path)).splitlines()
+    (line,) = exit_of(train.main, *DEMO, "--data.path", str(path)).splitlines()
     assert str(path) in line
     assert reason in line
 

@@ -1,0 +1,39 @@
+"""What the examples' command lines share."""
+
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+
+import lightning_fsdp_ext  # noqa: F401  (registers the strategy's name)
+
+
+class ExampleCLI(LightningCLI):
+    """Reports bad input in a line, while there is still one process."""
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name in ("fit", "validate")}
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        try:
+            super().parse_arguments(parser, args)
+        except UnicodeDecodeError as error:
+            sys.exit(f"error: a --config file is not {error.encoding.upper()} text. Save it in that encoding.")
+
+    def instantiate_classes(self) -> None:
+        # The text is one tensor in memory, so loader workers would only take cores from the ranks.
+        warnings.filterwarnings("ignore", ".*does not have many workers")
+        try:
+            super().instantiate_classes()
+        except (ValueError, ImportError) as error:
+            # jsonargparse puts a constructor's refusal inside a list of all the types that it tried.
+            refusal = re.search(r"\w+=.* is not allowed\..*", str(error))
+            sys.exit(f"error: {refusal[0] if refusal else error}")
+
+    def run_folder(self) -> Path:
+        """Call it on all ranks, since rank zero tells the others."""
+        return Path(os.path.expanduser(self.trainer.log_dir or "."))

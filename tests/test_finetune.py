@@ -1,0 +1,193 @@
+"""The fine-tuning example: distilgpt2 from the Hub, and a tiny Llama with its tokenizer where a run is repeated."""
+
+import re
+import runpy
+import shutil
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
+
+from examples.data import Windows
+from lightning_fsdp_ext.__main__ import main as command
+from tests.harness import distributed
+from tests.parity import assert_close
+from tests.test_examples import LINE, assert_printed_config_loads_again, configs, exit_of, metrics, run_here
+
+NAME = "distilbert/distilgpt2"
+PROMPT = "Grüße"
+SHORT = ["--data.context=8", "--trainer.limit_val_batches=1", f"--model.prompt={PROMPT}", "--model.sample_tokens=3"]
+# Two epochs of two steps, with a validation after each.
+EPOCHS = ["--trainer.max_steps=4", "--trainer.limit_train_batches=4", "--trainer.val_check_interval=4"]
+MODES = pytest.mark.parametrize("mode", ["finetune", "lora"])
+
+
+def main():
+    from examples.finetune import cli  # late, since transformers takes seconds to import
+
+    cli.main()
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "mój text.txt"
+    lines = (f"{number} and {number} make {2 * number}. {LINE}" for number in range(40))
+    path.write_text("".join(lines), encoding="utf-8-sig", newline="\r\n")
+    return path
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Stored in bf16 with a tied head, like the default model."""
+    import transformers as hf
+
+    folder = tmp_path_factory.mktemp("tiny") / "мой model"
+    tokenizer = hf.AutoTokenizer.from_pretrained(NAME).train_new_from_iterator([LINE], vocab_size=280)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = hf.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, initializer_range=0.3, **sizes)
+    torch.manual_seed(0)
+    hf.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def fit(mode, name, text, run, *args):
+    """Returns the samples that this rank printed."""
+    where = [f"--trainer.logger.{key}" for key in (f"save_dir={run.parent}", "name=null", f"version={run.name}")]
+    inputs = [f"--model.name={name}", f"--data.path={text}", f"--trainer.devices={dist.get_world_size()}"]
+    printed = run_here(main, "fit", *configs("finetune", mode), *SHORT, *inputs, *where, *args)
+    dist.barrier()
+    return re.findall(r"Sample at step \d+: (.*)", printed)
+
+
+def exported(run):
+    (path,) = (run / "model").glob("*.safetensors")
+    return load_file(path)
+
+
+@torch.no_grad()
+def validation_loss(name, text):
+    """By Hugging Face alone, on the batch of two that each of two ranks validates."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(name)(text.read_text("utf-8-sig"), return_tensors="pt")["input_ids"][0]
+    windows = Windows(tokens, context=8, batch_size=2).val_windows[:4]
+    return AutoModelForCausalLM.from_pretrained(name)(windows, labels=windows).loss.item()
+
+
+def assert_from_pretrained_gives_the_last_validation(folder, run, text):
+    assert validation_loss(folder, text) == pytest.approx(metrics(run)["val_loss"][-1], rel=1e-5)
+
+
+@MODES
+@distributed(ranks=2, transports=["direct"])
+def test_it_trains_and_samples_as_under_ddp(mode, tiny, text, tmp_path):
+    ours, ddp = tmp_path / "ours", tmp_path / "ddp"
+    samples = fit(mode, tiny, text, ours, *EPOCHS, "--trainer.callbacks.every_n_steps=1")
+    expected = fit(mode, tiny, text, ddp, *EPOCHS, "--trainer.callbacks.every_n_steps=1", "--trainer.strategy=ddp")
+    assert samples == expected
+    assert_close(metrics(ours), metrics(ddp))
+    assert_close(exported(ours), exported(ddp))
+    assert len(metrics(ours)["loss"]) == 4 and max(metrics(ours)["grad_norm/total"]) > 1, "clipping never acted"
+    assert all(("lora_" in key) == (mode == "lora") for key in exported(ours))
+    if dist.get_rank() == 0:
+        assert len(samples) == 3 and all(sample.startswith(PROMPT) for sample in samples)
+        assert_from_pretrained_gives_the_last_validation(ours / "model", ours, text)
+
+
+@MODES
+def test_a_sharded_checkpoint_resumes_on_another_number_of_ranks(mode, tiny, text, tmp_path):
+    each_epoch = [f"dirpath={tmp_path}", "filename={epoch}", "save_top_k=-1", "save_on_train_epoch_end=true"]
+    saving = ["--trainer.callbacks+=ModelCheckpoint", *(f"--trainer.callbacks.{option}" for option in each_epoch)]
+    _fit(layout=(2, "direct"), args=(mode, tiny, text, tmp_path / "two", *EPOCHS, *saving))
+    assert (tmp_path / "epoch=0.ckpt" / ".metadata").is_file()
+    # One rank with twice the batch sees the same windows in each step.
+    resuming = [f"--ckpt_path={tmp_path / 'epoch=0.ckpt'}", "--data.batch_size=4"]
+    _fit(layout=(1, "direct"), args=(mode, tiny, text, tmp_path / "one", *EPOCHS, *resuming))
+    assert_close(metrics(tmp_path / "one")["loss"], metrics(tmp_path / "two")["loss"][2:])
+    assert_close(exported(tmp_path / "one"), exported(tmp_path / "two"))
+
+
+@distributed()
+def _fit(args):
+    fit(*args)
+
+
+def test_the_export_command_gives_the_same_model(tiny, text, tmp_path):
+    run = tmp_path / "run"
+    _fit(layout=(2, "direct"), args=("finetune", tiny, text, run, *EPOCHS, *configs("least_memory", "nodes")))
+    folder = shutil.copytree(run / "model", run / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
+    command(["export", str(run / "checkpoints/last.ckpt"), str(folder / "model.safetensors"), "--strip-prefix=model"])
+    assert_from_pretrained_gives_the_last_validation(folder, run, text)
+
+
+@distributed(ranks=2, transports=["direct"])
+def test_a_model_from_the_hub_learns_with_lora(text, tmp_path):
+    run = tmp_path / "run"
+    steps = ["--trainer.max_steps=2", "--trainer.val_check_interval=4", "--trainer.num_sanity_val_steps=0"]
+    samples = fit("lora", NAME, text, run, *steps, "--model.learning_rate=0.003")
+    if dist.get_rank() == 0:
+        assert samples[0].startswith(PROMPT)
+        assert_from_pretrained_gives_the_last_validation(run / "model", run, text)
+    else:
+        assert metrics(run)["val_loss"][-1] < validation_loss(NAME, text) - 0.1
+
+
+@pytest.mark.parametrize("headless", [False, True])
+def test_the_meta_model_reads_nothing_until_asked_and_then_has_the_files_weights(headless, tiny, tmp_path):
+    from examples.finetune.pretrained import on_meta_device
+    from lightning_fsdp_ext.engine.lazy import LazyTensor
+
+    saved = load_file(tiny / "model.safetensors")
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    if headless:
+        save_file({key.removeprefix("model."): value for key, value in saved.items()}, folder / "model.safetensors")
+    weights = dict(on_meta_device(folder).named_parameters())
+    assert all(isinstance(weight, LazyTensor) for weight in weights.values())
+    assert_close(
+        {key: value.detach().cpu() for key, value in weights.items()}, {k: v.float() for k, v in saved.items()}
+    )
+
+
+def test_a_missing_weight_is_not_initialised_afresh(tiny, tmp_path):
+    from examples.finetune.pretrained import on_meta_device
+
+    saved = load_file(tiny / "model.safetensors")
+    del saved["model.norm.weight"]
+    save_file(saved, shutil.copytree(tiny, tmp_path / "model") / "model.safetensors")
+    with pytest.raises(ValueError, match=r"lack 1 of .* model\.norm\.weight.*meta_device=false"):
+        on_meta_device(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("argument", "reason"),
+    [
+        ("--model.name=./no/such folder", "model.name='./no/such folder' is no folder"),
+        ("--model.name=~", "needs a config.json and a model.safetensors"),
+        ("--model.lora_rank=-1", "model.lora_rank must be 0 or more"),
+        ("--data.context=5000", "data.context=5000 is more than the 2048 positions"),
+        ("--data.context=2000", "tokens, and a context of 2000 needs 20001"),
+        ("--data.path=~/none.txt", "'~/none.txt' cannot be read: No such file"),
+    ],
+)
+def test_bad_input_is_a_one_line_error(argument, reason, tiny, text, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    good = [*configs("finetune"), f"--model.name={tiny}", f"--data.path={text}"]
+    (line,) = exit_of(main, "fit", *good, argument).splitlines()
+    assert reason in line
+
+
+def test_a_missing_package_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(SystemExit, match=re.escape('needs peft. Run: pip install ".[finetune]"')):
+        runpy.run_module("examples.finetune", run_name="__main__")
+
+
+@MODES
+def test_printed_config_loads_again(mode, tmp_path):
+    def as_module():
+        runpy.run_module("examples.finetune", run_name="__main__")
+
+    assert_printed_config_loads_again(as_module, configs("finetune", mode), tmp_path)
