@@ -32,13 +32,14 @@ from examples.gpt import Block
 from lightning_fsdp_ext import FSDPExtStrategy
 
 NAME = "checkpoints"
+ROUNDS = 3
 CONTENDERS = [(engine, kind) for kind in ("full", "sharded") for engine in ("FSDP2", "fsdp_ext")]
 COLUMNS = ("save", "async pause", "resume")
 _TITLES = {"wide": "checkpoints: time", "big": "checkpoints: start from the meta device"}
 Timing = tuple[tuple[str, str], str, float]
 
 
-def section(machine: Machine, changes: dict[str, Any], rounds: int, prompt_free: dict[str, str]) -> str:
+def section(machine: Machine, changes: dict[str, Any], rounds: int) -> str:
     timed, big = (replace(WORKLOADS[name], **{**changes, "name": title}) for name, title in _TITLES.items())
     # The system's temporary folder is the storage that is measured. TMPDIR chooses another.
     with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +51,7 @@ def section(machine: Machine, changes: dict[str, Any], rounds: int, prompt_free:
         _time_table(timings),
     ]
     if machine.accelerator == "cuda" or PROCESS_STATUS.exists():
-        peaks: list[Any] = machine.run(partial(weigh_start, workload=big), **prompt_free)
+        peaks: list[Any] = machine.run(partial(weigh_start, workload=big), prompt_free=True)
         parts += [report.heading(big), _memory_table(max(peaks), big, machine)]
     return "\n\n".join(parts)
 
@@ -158,7 +159,7 @@ def _time_table(timings: list[Timing]) -> str:
         return f"{1e3 * median(timing[2] for timing in timings if timing[:2] == key):.0f}"
 
     rows = [[", ".join(contender), *(cell(contender, column) for column in COLUMNS)] for contender in CONTENDERS]
-    return report._table(["contender", *(f"{column} (ms)" for column in COLUMNS)], rows)
+    return report.table(["contender", *(f"{column} (ms)" for column in COLUMNS)], rows)
 
 
 def _memory_table(peak: int, workload: Workload, machine: Machine) -> str:
@@ -167,4 +168,4 @@ def _memory_table(peak: int, workload: Workload, machine: Machine) -> str:
     whole = 4 * workload.parameter_count()
     sizes = {"the whole model": whole, "limit: shard + 3 units": whole / machine.ranks + 3 * unit, "fsdp_ext": peak}
     rows = [[label, f"{size / report.MIB:.0f}"] for label, size in sizes.items()]
-    return report._table(["weights", "peak before the first step (MiB per rank)"], rows)
+    return report.table(["weights", "peak before the first step (MiB per rank)"], rows)

@@ -1,6 +1,8 @@
 """Starts fresh ranks on this machine and collects what they measured."""
 
+import ctypes
 import logging
+import multiprocessing
 import os
 import pickle
 import sys
@@ -17,6 +19,7 @@ import torch.distributed as dist
 from benchmarks.measure import Run
 
 Job = Callable[[torch.device], list[Run]]
+M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -24,16 +27,24 @@ class Machine:
     accelerator: str
     ranks: int
 
-    def run(self, job: Job, **variables: str) -> list[Run]:
-        """Runs the job on every rank, with these environment variables. If one rank fails, all are stopped."""
+    def run(self, job: Job, prompt_free: bool = False) -> list[Run]:
+        """Runs the job on every rank. If one rank fails, all are stopped.
+
+        With `prompt_free`, glibc returns each freed tensor to the system, so that resident memory follows what is used.
+        """
         loopback = "lo0" if sys.platform == "darwin" else "lo"
-        variables |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        # Ranks are forked from a server that has done the imports, which take longer than many a job.
+        multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
         with tempfile.TemporaryDirectory() as name, mock.patch.dict(os.environ, variables):
             folder = Path(name)
-            torch.multiprocessing.spawn(self._run_rank, (job, folder), nprocs=self.ranks)
+            arguments = job, folder, prompt_free
+            torch.multiprocessing.start_processes(self._run_rank, arguments, self.ranks, start_method="forkserver")
             return [run for rank in range(self.ranks) for run in pickle.loads((folder / f"{rank}.pkl").read_bytes())]
 
-    def _run_rank(self, rank: int, job: Job, folder: Path) -> None:
+    def _run_rank(self, rank: int, job: Job, folder: Path, prompt_free: bool) -> None:
+        if prompt_free:
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 65536)
         # This tells Lightning not to launch ranks of its own.
         os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0", GROUP_RANK="0")
         torch.set_num_threads(1)
@@ -41,6 +52,7 @@ class Machine:
         for package in ("lightning.pytorch", "lightning.fabric", "lightning_fsdp_ext"):
             logging.getLogger(package).setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", module=r"lightning\.")
+        warnings.filterwarnings("ignore", ".* has both parameters with requires_grad")  # FSDP1, for each LoRA block
         # Meeting in a file leaves no port to listen on, or to race for.
         store = dist.FileStore(str(folder / "store"), self.ranks)
         if self.accelerator == "cuda":

@@ -4,6 +4,7 @@ import math
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.measure import Run
+from benchmarks.workloads import Precision
 
 # Room for sums taken in another order, and no more.
 TOLERANCES = {"32-true": 1e-4, "bf16-mixed": 1e-2}
@@ -13,18 +14,19 @@ class LossMismatch(Exception):
     pass
 
 
-def check_losses(runs: list[Run]) -> list[list[str]]:
+def check_losses(runs: list[Run], default: Precision = "32-true") -> list[list[str]]:
     """Compares every step on every rank, among contenders of one precision and lossiness. Returns those groups."""
     groups: dict[tuple[str, str | None], list[Run]] = {}
     for run in runs:
         if not all(map(math.isfinite, run.losses)):
             raise LossMismatch(f"{run.contender} has a loss that is not finite on rank {run.rank}: {run.losses}")
         contender = CONTENDERS[run.contender]
-        group = groups.setdefault((contender.precision, contender.lossy), [])
+        precision = contender.precision or default
+        group = groups.setdefault((precision, contender.lossy), [])
         group.append(run)
         reference = next(other for other in group if other.rank == run.rank)
         for step, (loss, expected) in enumerate(zip(run.losses, reference.losses, strict=True)):
-            if not math.isclose(loss, expected, rel_tol=TOLERANCES[contender.precision]):
+            if not math.isclose(loss, expected, rel_tol=TOLERANCES[precision]):
                 raise LossMismatch(
                     f"losses differ at step {step} on rank {run.rank}: "
                     f"{run.contender} has {loss:.6f} and {reference.contender} has {expected:.6f}"

@@ -1,4 +1,4 @@
-"""What runs on each rank: fits through the Trainer, timed or weighed."""
+"""What runs on each rank: runs through the Trainer, timed or weighed."""
 
 import gc
 import sys
@@ -26,7 +26,7 @@ class Run:
 
     contender: str
     rank: int
-    losses: list[float]
+    losses: list[float]  # or what was generated
     step_seconds: list[float]
     peak_bytes: int = 0
 
@@ -34,31 +34,53 @@ class Run:
 class Recorder(Callback):
     """Times each step from its start to the next one's, so that no work can hide between two steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, warmup_batches: int) -> None:
         self.times: list[float] = []
-        self.losses: list[torch.Tensor] = []
+        self.outputs: list[torch.Tensor] = []
+        self._warmup_batches = warmup_batches
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *args: Any) -> None:
         self._note_time(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *args: Any) -> None:
-        self.losses.append(outputs["loss"])
+        self.outputs.append(outputs["loss"])
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._note_time(trainer)
 
+    def on_predict_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self._note_time(trainer)
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self.outputs.append(outputs)
+
+    def on_predict_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._note_time(trainer)
+
     def _note_time(self, trainer: Trainer) -> None:
+        if len(self.times) == self._warmup_batches > 0:
+            torch.compiler.set_stance("fail_on_recompile")  # no timed step may compile
         if trainer.strategy.root_device.type == "cuda":
             torch.cuda.synchronize()
         self.times.append(time.perf_counter())
 
 
 def fit(device: torch.device, workload: Workload, name: str, steps: int, warmup: int) -> Run:
-    """Trains a new model with a new Trainer. The warm-up steps count for the losses and not for the times."""
-    contender, recorder, rank = CONTENDERS[name], Recorder(), dist.get_rank()
+    """Runs a new model with a new Trainer. The warm-up steps count for the losses and not for the times."""
+    contender, rank, window = CONTENDERS[name], dist.get_rank(), workload.micro_batches
+    recorder, task = Recorder(warmup * window), contender.task(workload)
+    if contender.compiled:
+        for block in task.network.blocks:
+            block.compile(backend=workload.compile_backend, dynamic=False)
+    size = sum(parameter.nbytes for parameter in task.parameters())
+    budget = {} if contender.budget is None else {"gather_budget": int(contender.budget * size)}
     trainer = Trainer(
-        strategy=contender.strategy(),
-        precision=contender.precision,
+        strategy=contender.strategy(**budget),
+        precision=contender.precision or workload.precision,
+        accumulate_grad_batches=window,
+        inference_mode=False,  # which leaves no_grad
         accelerator=device.type,
         devices=dist.get_world_size(),
         # The ranks exist already, whatever a cluster's variables may say.
@@ -71,25 +93,29 @@ def fit(device: torch.device, workload: Workload, name: str, steps: int, warmup:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    batches: Any = workload.batches(warmup + steps, rank)
-    task = contender.task(workload)
+    batches: Any = workload.batches((warmup + steps) * window, rank)
+    loader = DataLoader(batches, batch_size=None)
     # Nothing else lines up the floor's ranks, which must compete for the machine as the others do.
     dist.barrier()
-    trainer.fit(task, DataLoader(batches, batch_size=None))
-    seconds = [end - start for start, end in pairwise(recorder.times)]
-    return Run(name, rank, [float(loss) for loss in recorder.losses], seconds[warmup:])
+    # The contenders share dynamo's cache. Past its limit, the later ones would run eagerly without a word.
+    limits = torch._dynamo.config.patch(recompile_limit=256, fail_on_recompile_limit_hit=True)
+    with limits, torch.compiler.set_stance("default"):
+        if workload.new_tokens:
+            trainer.predict(task, loader)
+        else:
+            trainer.fit(task, loader)
+    seconds = [end - start for start, end in pairwise(recorder.times[::window])]
+    return Run(name, rank, torch.stack(recorder.outputs).flatten().tolist(), seconds[warmup:])
 
 
-def take_turns(
-    device: torch.device, workload: Workload, names: list[str], rounds: int, steps: int, warmup: int
-) -> list[Run]:
+def take_turns(device: torch.device, workload: Workload, names: list[str]) -> list[Run]:
     """Fits each contender once a round, in a rotating order, so that a drift in the machine's speed falls on all."""
     runs = []
-    for index in range(rounds):
-        _announce(f"{workload.name}: round {index + 1} of {rounds}")
+    for index in range(workload.rounds):
+        _announce(f"{workload.name}: round {index + 1} of {workload.rounds}")
         first = index % len(names)
         for name in names[first:] + names[:first]:
-            runs.append(fit(device, workload, name, steps, warmup))
+            runs.append(fit(device, workload, name, workload.steps, workload.warmup))
             # Trainers hold cycles. Collect this one now, not in the next contender's time.
             gc.collect()
     return runs

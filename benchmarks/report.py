@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
@@ -21,56 +22,90 @@ MIB = 2**20
 
 def hardware(machine: Machine) -> str:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    if machine.accelerator == "cuda":
-        ranks = f"{machine.ranks} x {torch.cuda.get_device_name()} over NCCL"
-    else:
-        ranks = f"{machine.ranks} x CPU over gloo"
     return (
-        f"Hardware: {_processor()}, {cores} cores. Ranks: {ranks}, one thread each.\n"
+        f"Hardware: {_processor()}, {cores} cores. Ranks: {ranks(machine)}, one thread each.\n"
         f"Software: {platform.system()}, Python {platform.python_version()}, torch {torch.__version__}, "
         f"Lightning {lightning.__version__}."
     )
 
 
+def ranks(machine: Machine) -> str:
+    kind = f"{torch.cuda.get_device_name()} over NCCL" if machine.accelerator == "cuda" else "CPU over gloo"
+    return f"{machine.ranks} x {kind}"
+
+
 def heading(workload: Workload) -> str:
-    return (
-        f"### {workload.name}\n\n"
-        f"Width {workload.width}, {workload.layers} layers, vocabulary {workload.vocabulary}, "
-        f"{workload.batch_size} x {workload.context} tokens per rank, "
-        f"{workload.parameter_count() / 1e6:.1f} M parameters, {workload.adamw} AdamW."
-    )
+    facts = [
+        f"Width {workload.width}, {workload.layers} layers, vocabulary {workload.vocabulary}",
+        f"{workload.batch_size} x {workload.context} tokens per rank",
+        f"{workload.parameter_count() / 1e6:.1f} M parameters",
+    ]
+    if workload.lora_rank:
+        facts.append(f"frozen but for adapters of rank {workload.lora_rank}")
+    if workload.micro_batches > 1:
+        facts.append(f"{workload.micro_batches} such micro-batches in a step")
+    if workload.precision != "32-true":
+        facts.append(f"{workload.precision} (FSDP1 reduces in bf16, and the others in fp32 unless they say so)")
+    decoding = f"{workload.new_tokens} tokens decoded greedily in a step, with no cache of keys and values"
+    facts.append(decoding if workload.new_tokens else f"{workload.adamw} AdamW")
+    return f"### {workload.name}\n\n{', '.join(facts)}."
+
+
+def step_times(runs: list[Run]) -> dict[str, tuple[float, list[float]]]:
+    """The median of all timed steps on the slowest rank, and the median of each of that rank's rounds."""
+    times = {}
+    for name, own in _by_contender(runs).items():
+        by_rank = [[run.step_seconds for run in own if run.rank == rank] for rank in {run.rank for run in own}]
+        times[name] = max((median(chain(*rounds)), list(map(median, rounds))) for rounds in by_rank)
+    return times
+
+
+def peaks(runs: list[Run]) -> dict[str, int]:
+    """The highest peak of any rank."""
+    return {name: max(run.peak_bytes for run in own) for name, own in _by_contender(runs).items()}
+
+
+def memory_limit(workload: Workload, machine: Machine) -> float:
+    return BYTES_PER_PARAMETER * workload.parameter_count() / machine.ranks
+
+
+def limit_label(machine: Machine) -> str:
+    return f"limit: {BYTES_PER_PARAMETER} bytes a parameter / {machine.ranks}"
+
+
+def peak_label(machine: Machine) -> str:
+    return f"{'peak allocated' if machine.accelerator == 'cuda' else 'peak growth of resident memory'} (MiB per rank)"
 
 
 def time_table(runs: list[Run]) -> str:
-    """The median of all timed steps on the slowest rank, and how far that rank's rounds spread."""
-    medians, spreads = {}, {}
-    for name, own in _by_contender(runs).items():
-        ranks = [[run.step_seconds for run in own if run.rank == rank] for rank in {run.rank for run in own}]
-        medians[name], rounds = max((median(s for steps in rounds for s in steps), rounds) for rounds in ranks)
-        spreads[name] = f"{1e3 * min(map(median, rounds)):.1f} to {1e3 * max(map(median, rounds)):.1f}"
+    times = step_times(runs)
+    base = FLOOR if FLOOR in times else next(iter(times))
     rows = [
-        [CONTENDERS[name].label, f"{1e3 * seconds:.1f}", _ratio(seconds, medians.get(FLOOR)), spreads[name]]
-        for name, seconds in medians.items()
+        [
+            CONTENDERS[name].label,
+            f"{1e3 * seconds:.1f}",
+            _ratio(seconds, times[base][0]),
+            f"{1e3 * min(rounds):.1f} to {1e3 * max(rounds):.1f}",
+        ]
+        for name, (seconds, rounds) in times.items()
     ]
-    return _table(["contender", "median step (ms)", "x floor", "medians of rounds (ms)"], rows)
+    ratio = "x floor" if base == FLOOR else "x first row"
+    return table(["contender", "median step (ms)", ratio, "medians of rounds (ms)"], rows)
 
 
 def memory_table(runs: list[Run], workload: Workload, machine: Machine) -> str:
-    """The highest peak of any rank."""
-    limit = BYTES_PER_PARAMETER * workload.parameter_count() / machine.ranks
-    peaks: dict[str, float] = {f"limit: {BYTES_PER_PARAMETER} bytes a parameter / {machine.ranks}": limit}
-    for name, own in _by_contender(runs).items():
-        peaks[CONTENDERS[name].label] = max(run.peak_bytes for run in own)
-    ddp = peaks.get(CONTENDERS["ddp"].label)
-    rows = [[label, f"{peak / MIB:.0f}", _ratio(peak, limit), _ratio(peak, ddp)] for label, peak in peaks.items()]
-    measure = "peak allocated" if machine.accelerator == "cuda" else "peak growth of resident memory"
-    return _table(["contender", f"{measure} (MiB per rank)", "x limit", "x DDP"], rows)
+    limit, highest = memory_limit(workload, machine), peaks(runs)
+    sizes = {limit_label(machine): limit, **{CONTENDERS[name].label: peak for name, peak in highest.items()}}
+    ddp = highest.get("ddp")
+    rows = [[label, f"{size / MIB:.0f}", _ratio(size, limit), _ratio(size, ddp)] for label, size in sizes.items()]
+    return table(["contender", peak_label(machine), "x limit", "x DDP"], rows)
 
 
-def loss_summary(groups: list[list[str]]) -> str:
-    lines = [f"Losses equal at every step: {', '.join(group)}." for group in groups if len(group) > 1]
+def loss_summary(groups: list[list[str]], workload: Workload) -> str:
+    what = "Tokens and their logits" if workload.new_tokens else "Losses"
+    lines = [f"{what} equal at every step: {', '.join(group)}." for group in groups if len(group) > 1]
     if alone := [group[0] for group in groups if len(group) == 1]:
-        lines.append(f"Losses compared with no other contender's: {', '.join(alone)}.")
+        lines.append(f"{what} compared with no other contender's: {', '.join(alone)}.")
     return "\n".join(lines)
 
 
@@ -82,7 +117,7 @@ def _ratio(value: float, base: float | None) -> str:
     return f"{value / base:.2f}" if base else "-"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     rule = ["---"] + ["---:"] * (len(header) - 1)
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 

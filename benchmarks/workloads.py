@@ -1,6 +1,6 @@
 """What is trained: the sizes, the data and the LightningModule that all contenders share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -8,9 +8,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.lora import add_adapters
 from examples.gpt import GPT
 
-Measure = Literal["time", "memory"]
+Precision = Literal["32-true", "bf16-mixed"]
 
 # Every contender gets the same one. Fused is the default, since it spares the peers their cost per tensor.
 ADAMW_KERNELS: dict[str, dict] = {"fused": {"fused": True}, "foreach": {"foreach": True}, "loop": {"foreach": False}}
@@ -24,11 +25,25 @@ class Workload:
     vocabulary: int
     batch_size: int
     context: int
-    measure: Measure
+    contenders: tuple[str, ...]  # those that take part, unless others are asked for
+    measure: Literal["time", "memory", "both"] = "time"
+    rounds: int = 3
+    steps: int = 4
+    warmup: int = 3
+    precision: Precision = "32-true"
+    micro_batches: int = 1
+    lora_rank: int = 0
+    new_tokens: int = 0  # a step decodes this many, and nothing is trained
+    needs_gpu: bool = False
+    unable: dict[str, str] = field(default_factory=dict)  # contenders that cannot run it, and why
     adamw: str = "fused"
+    compile_backend: str = "inductor"
 
     def network(self) -> GPT:
-        return GPT(self.vocabulary, self.context, self.width, self.layers)
+        network = GPT(self.vocabulary, self.context, self.width, self.layers)
+        if self.lora_rank:
+            add_adapters(network, self.lora_rank)
+        return network
 
     def parameter_count(self) -> int:
         with torch.device("meta"):
@@ -41,12 +56,33 @@ class Workload:
         return [torch.multinomial(weights, self.context + 1, True, generator=generator) for _ in range(count)]
 
 
+_PEERS = ("ddp", "ddp-views", "fsdp1", "fsdp1-flat", "fsdp2")
+_OURS = ("ours", "ours-blocks", "ours-early", "ours-budget")
+_TIMED = ("floor", *_PEERS, *_OURS, "ours-monitor")
+_WEIGHED = (*_PEERS, *_OURS, "ours-bf16", "ours-bf16-grads")
+_SHARDED = ("fsdp1", "fsdp2", "ours")
+_KEPT = ("floor", "ddp", *_SHARDED, "fsdp1-kept", "fsdp2-kept", "ours-budget")
+_BF16 = (*_SHARDED, "fsdp2-bf16-reduce", "ours-bf16-reduce")
+_COMPILED = ("fsdp1-compiled", "fsdp2-compiled", "ours-compiled")
+_BUDGETS = ("ours-budget-0", "ours-budget-25", "ours-budget-50", "ours-budget-75", "ours-budget")
+_MIXED_UNIT = {"fsdp1-flat": "a block's unit would hold both frozen and trainable parameters"}
+
+# Name, width, layers, vocabulary, batch size, context, contenders.
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("deep", width=128, layers=48, vocabulary=512, batch_size=1, context=64, measure="time"),
-        Workload("wide", width=512, layers=8, vocabulary=4096, batch_size=2, context=128, measure="time"),
-        Workload("big", width=768, layers=24, vocabulary=4096, batch_size=1, context=64, measure="memory"),
+        Workload("deep", 128, 48, 512, 1, 64, _TIMED, rounds=5, steps=8),
+        Workload("wide", 512, 8, 4096, 2, 128, _TIMED, rounds=5, steps=8),
+        Workload("big", 768, 24, 4096, 1, 64, _WEIGHED, measure="memory"),
+        Workload("lora", 256, 12, 512, 1, 64, (*_KEPT, "fsdp1-adapters"), lora_rank=8, unable=_MIXED_UNIT),
+        Workload("accumulation", 256, 6, 512, 1, 32, (*_KEPT, "ours-local"), micro_batches=4, steps=3, warmup=2),
+        Workload("bf16", 128, 8, 512, 1, 16, ("floor", "ddp", *_BF16), precision="bf16-mixed"),
+        Workload("generate", 256, 8, 512, 1, 16, _KEPT, new_tokens=8, steps=3, warmup=1),
+        Workload("compile", 128, 12, 512, 1, 64, ("floor", "ddp", *_SHARDED, "ddp-compiled", *_COMPILED)),
+        Workload("budget", 256, 12, 512, 1, 16, _BUDGETS, measure="both", micro_batches=4, steps=3, warmup=2),
+        Workload(
+            "billion", 2048, 18, 32000, 2, 1024, (*_BF16, *_COMPILED), precision="bf16-mixed", steps=8, needs_gpu=True
+        ),
     )
 }
 
@@ -58,13 +94,23 @@ class Task(LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.network = workload.network()
-        self.adamw = workload.adamw
+        self.workload = workload
 
     def training_step(self, batch: Tensor) -> Tensor:
-        return F.cross_entropy(self.network(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        # On the CPU, FSDP1 computes in bf16 without autocast, which would have made this cast.
+        return F.cross_entropy(self.network(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten())
+
+    def predict_step(self, batch: Tensor) -> Tensor:
+        """Greedy decoding over a sliding window. The logits come too, since a wrong one seldom changes the token."""
+        chosen = []
+        for _ in range(self.workload.new_tokens):
+            logit, token = self.network(batch[:, -self.workload.context :])[:, -1].max(-1, keepdim=True)
+            batch = torch.cat([batch, token], 1)
+            chosen += [token.float(), logit.float()]
+        return torch.cat(chosen)
 
     def updated_parameters(self) -> list[nn.Parameter]:
-        return list(self.parameters())
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.updated_parameters(), lr=3e-4, **ADAMW_KERNELS[self.adamw])
+        return torch.optim.AdamW(self.updated_parameters(), lr=3e-4, **ADAMW_KERNELS[self.workload.adamw])

@@ -1,31 +1,51 @@
 """The benchmark runs and its checks bite. Nothing here asserts how fast anything is."""
 
+import os
+import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from matplotlib.image import imread
+from torch._dynamo.testing import CompileCounter
 
-from benchmarks import report
+from benchmarks import plot, report, scale
 from benchmarks.__main__ import main
 from benchmarks.contenders import CONTENDERS
 from benchmarks.launch import Machine
 from benchmarks.losses import LossMismatch, check_losses
-from benchmarks.measure import Run
+from benchmarks.measure import Run, fit
+from benchmarks.workloads import WORKLOADS, Task
+from tests.harness import distributed
 
-TIMED = [name for name, contender in CONTENDERS.items() if contender.only != "memory"]
+CPU = torch.device("cpu")
 
 
 def benchmark(*args):
-    result = subprocess.run(
-        [sys.executable, "-m", "benchmarks", "--accelerator=cpu", *args],
-        cwd=Path(__file__).parents[1],
-        capture_output=True,
-        text=True,
-        timeout=180,
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    command = [sys.executable, "-m", "benchmarks", "--accelerator=cpu", *args]
+    root = Path(__file__).parents[1]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            output, _ = process.communicate(timeout=180)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)  # its ranks too
+            raise
+    assert process.returncode == 0
+    return output
+
+
+def coloured(path):
+    """The blue pixels, which only fsdp_ext's data have."""
+    picture = imread(path)
+    return (picture[..., 2] - picture[..., 0] > 0.3).sum()
+
+
+def tiny(name, **changes):
+    sizes = {"width": 32, "layers": 2, "vocabulary": 32, "context": 8, "compile_backend": "eager"}
+    return replace(WORKLOADS[name], **{**sizes, **changes})
 
 
 def table_rows(markdown):
@@ -37,21 +57,74 @@ def run(contender, losses, rank=0):
     return Run(contender, rank, losses, step_seconds=[1.0])
 
 
-def test_timed_contenders_all_run_to_the_same_losses():
-    output = benchmark("--workloads=deep", "--width=32", "--layers=2", "--rounds=2", "--steps=2", "--warmup=1")
-    rows = table_rows(output)
-    assert list(rows) == [CONTENDERS[name].label for name in TIMED]
-    assert rows["floor"][1] == "1.00"
-    assert f"Losses equal at every step: {', '.join(name for name in TIMED if name != 'floor')}." in output
-    assert "2 x CPU" in output
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
-def test_memory_run_sees_the_model_state():
-    output = benchmark("--workloads=big", "--contenders=ours", "--width=256", "--layers=4", "--memory-steps=2")
-    limit, ours = (float(cells[0]) for cells in table_rows(output).values())
+def test_the_command_times_weighs_and_draws(tmp_path):
+    names = ["ours-budget-0", "ours-budget"]
+    output = benchmark(
+        *("--workloads", "budget", "scale", "--contenders", *names, f"--plot={tmp_path / 'new'}", "--memory-steps=2"),
+        *("--width=256", "--layers=4", "--context=4", "--rounds=2", "--steps=1", "--warmup=1"),
+    )
+    hardware, budget, scaled = output.split("### ")
+    assert "2 x CPU" in hardware
+    timed, weighed = budget.split("Fresh processes")
+    assert list(table_rows(timed)) == [CONTENDERS[name].label for name in names]
+    limit, none, _ = (float(cells[0]) for cells in table_rows(weighed).values())
     # The upper bound is loose, but the interpreter and torch alone would break it.
-    assert limit <= ours < limit + 150
+    assert limit <= none < limit + 150
+    assert budget.count(f"Losses equal at every step: {', '.join(names)}.") == 2
+    assert all(f"| 4 | {ranks} |" in scaled for ranks in scale.RANKS)
+    assert coloured(tmp_path / "new" / "budget.png")
+
+
+@pytest.mark.parametrize("name", ["deep", "big"])
+def test_a_bar_follows_its_figure(name, tmp_path):
+    areas = []
+    for value in (1, 2):
+        runs = [Run("ddp", 0, [], [4.0], 4 * 2**20), Run("ours", 0, [], [value], value * 2**20)]
+        plot.draw(tmp_path, tiny(name), Machine("cpu", 2), *((runs, []) if name == "deep" else ([], runs)))
+        areas.append(coloured(tmp_path / f"{name}.png"))
+    assert areas[1] == pytest.approx(2 * areas[0], rel=0.1) and areas[0]
+
+
+@distributed(2, ["direct"])
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name != "wide"])  # wide is deep in another size
+def test_a_workloads_contenders_all_reach_the_same_numbers(name):
+    workload = tiny(name)
+    runs = [fit(CPU, workload, contender, steps=2, warmup=1) for contender in workload.contenders]
+    assert all(len(run.step_seconds) == 2 for run in runs)
+    compared = max(check_losses(runs, workload.precision), key=len)
+    assert set(workload.contenders) - set(compared) <= {"floor", "ours-bf16", "ours-bf16-grads"}
+
+
+@distributed(2, ["direct"])
+def test_every_compiled_contender_compiles_the_same_one_graph():
+    operations = set()
+    for name in (name for name, contender in CONTENDERS.items() if contender.compiled):
+        torch._dynamo.reset()
+        counter = CompileCounter()
+        fit(CPU, tiny("compile", compile_backend=counter), name, steps=1, warmup=1)
+        assert counter.frame_count == 1, name
+        operations.add(counter.op_count)
+    assert len(operations) == 1
+
+
+def test_lora_trains_only_the_adapters():
+    task = Task(tiny("lora"))
+    task.training_step(task.workload.batches(1, 0)[0]).backward()
+    trained = [name for name, parameter in task.named_parameters() if parameter.grad is not None]
+    assert len(trained) == len(task.updated_parameters()) == 8
+    assert all(".adapter." in name for name in trained)
+
+
+def test_what_cannot_run_is_said_and_not_launched(monkeypatch, capsys):
+    monkeypatch.delattr(Machine, "run")
+    arguments = ["--workloads", "billion", "lora", "--contenders=fsdp1-flat", "--accelerator=cpu"]
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *arguments])
+    main()
+    output = capsys.readouterr().out
+    assert output.count("billion") == 1 and "billion: skipped, since it needs a GPU." in output
+    assert "FSDP1, use_orig_params=False cannot run this" in output
+    assert 1e9 < WORKLOADS["billion"].parameter_count() < 1.1e9
 
 
 def test_differing_losses_stop_the_benchmark_before_its_table(monkeypatch, capsys):

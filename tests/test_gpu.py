@@ -1,38 +1,121 @@
 """What needs CUDA and NCCL. Run with `make test-gpu`, which uses up to two cards."""
 
+import gc
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
+from lightning_fsdp_ext.callbacks import GradientMonitor
 from tests.harness import distributed
-from tests.parity import ADAMW, SGD, Block, Net, Task, assert_like_ddp, build, loader, ours, trainer
+from tests.parity import (
+    ADAMW,
+    SGD,
+    Block,
+    Net,
+    Task,
+    assert_close,
+    assert_like_ddp,
+    build,
+    fit,
+    loader,
+    ours,
+    trainer,
+    weights,
+)
 from tests.test_ranks_differ import Wandering
 from tests.test_training import Normalized, Odd
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-on_cards = distributed(ranks=max(1, min(2, torch.cuda.device_count())), transports=["nccl"])
+CARDS = max(1, min(2, torch.cuda.device_count()))
+on_cards = distributed(ranks=CARDS, transports=["nccl"])
 CUDA = {"accelerator": "cuda"}
+HYBRID = {"sharding_strategy": "HYBRID_SHARD", "device_mesh": (CARDS, 1)}
+FUSED = partial(ADAMW, fused=True)
+
+
+def scaler():
+    """The default scale overflows at first, and gradients with NaN compare as unequal."""
+    return [MixedPrecision("16-mixed", "cuda", torch.amp.GradScaler("cuda", 256.0))]
+
+
+# A last bit in a sum, from another order or another kernel, can round to the next number of the low dtype.
+PRECISIONS = {
+    "32-true": {},
+    "bf16-mixed": {"precision": "bf16-mixed", "tolerance": 4 * torch.finfo(torch.bfloat16).eps},
+    "16-mixed": {"plugins": scaler, "tolerance": 4 * torch.finfo(torch.float16).eps},
+}
 
 
 @on_cards
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"sharding_strategy": "SHARD_GRAD_OP"}, {"sharding_strategy": "NO_SHARD"}, {"cpu_offload": True}],
+    [
+        {},
+        {"sharding_strategy": "SHARD_GRAD_OP"},
+        {"sharding_strategy": "NO_SHARD"},
+        HYBRID,
+        {"cpu_offload": True},
+        {"gather_budget": "1GiB", "accumulation": "local"},
+    ],
     ids=str,
 )
 def test_parity(precision, options):
     for optimizer in (SGD, ADAMW):
-        arguments = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "val": loader, "precision": precision}
+        arguments = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "val": loader, **PRECISIONS[precision]}
         assert_like_ddp(partial(Task, Odd, optimizer), partial(ours, **options), **arguments, **CUDA)
 
 
 @on_cards
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_fused_optimizer_takes_the_loss_scale(offload):
+    class Unrecorded(Task):
+        def on_before_optimizer_step(self, optimizer):
+            self.trainer.callbacks[0].gradients[-1] = {}  # they are still scaled, and so is their rounding
+
+    make = partial(Unrecorded, Net, FUSED)
+    assert_like_ddp(make, partial(ours, cpu_offload=offload), **PRECISIONS["16-mixed"], **CUDA)
+
+
+@on_cards
+@pytest.mark.parametrize("options", [{}, HYBRID], ids=str)
+def test_stepping_on_the_thread_of_backward(options):
+    modules = [build(partial(Task, Odd)) for _ in range(2)]
+    for module, early in zip(modules, (False, True), strict=True):
+        trainer(ours(step_in_backward=early, **options), **CUDA).fit(module, loader())
+    assert_close(*map(weights, modules))
+
+
+@on_cards
+def test_gradient_monitor():
+    assert assert_like_ddp(callbacks=lambda: [GradientMonitor(1)], **CUDA)["metrics"]["grad_norm/total"] > 0
+
+
+@on_cards
+@pytest.mark.parametrize("kind", ["full", "sharded"])
+@pytest.mark.parametrize("offload", [False, True])
+def test_resume(kind, offload):
+    make, strategy = partial(Task, Net, FUSED), partial(ours, state_dict_type=kind, cpu_offload=offload)
+    first = trainer(strategy(), **CUDA)
+    first.fit(build(make), loader())
+    first.save_checkpoint(path := f"{kind}-{offload}.ckpt")
+    resumed = fit(make, strategy(), ckpt_path=path, max_epochs=2, **CUDA)
+    assert_close(resumed["weights"], fit(make, strategy(), max_epochs=2, **CUDA)["weights"])
+
+
+@on_cards
 def test_ranks_that_differ_and_fused_optimizers():
-    make = partial(Task, Wandering, partial(ADAMW, fused=True))
+    make = partial(Task, Wandering, FUSED)
     assert_like_ddp(make, unused=True, data=partial(loader, 8), **CUDA)
 
 
@@ -45,6 +128,8 @@ def test_sync_batchnorm():
 def test_a_steady_step_never_waits_for_the_device():
     def watch(trainer, module, batch, index):
         torch.cuda.set_sync_debug_mode("error" if index >= 3 else "default")
+        with pytest.raises(RuntimeError, match="synchroniz") if index >= 3 else nullcontext():
+            batch[0].sum().item()  # so the mode does see a wait
 
     class Watched(Task):
         def optimizer_step(self, *args):
@@ -52,7 +137,7 @@ def test_a_steady_step_never_waits_for_the_device():
             torch.cuda.set_sync_debug_mode("default")
 
     fitter = trainer(ours(), callbacks=LambdaCallback(on_train_batch_start=watch), gradient_clip_val=1.0, **CUDA)
-    fitter.fit(build(partial(Watched, optimizer=partial(ADAMW, fused=True))), loader(6))
+    fitter.fit(build(partial(Watched, optimizer=FUSED)), loader(6))
     assert fitter.global_step == 6
 
 
@@ -61,12 +146,30 @@ def test_peak_memory_is_the_share_and_a_few_units():
     def net():
         return nn.Sequential(nn.Linear(5, 1024), *(Block(1024) for _ in range(24)), nn.Linear(1024, 3))
 
-    module = build(partial(Task, net, partial(ADAMW, fused=True)))
+    module = build(partial(Task, net, FUSED))
     count = sum(param.numel() for param in module.parameters())
     trainer(ours(), **CUDA).fit(build(partial(Task, Net)), loader(1))  # cuBLAS takes its workspaces
+    gc.collect()  # what earlier tests left must not make room later
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     trainer(ours(), **CUDA).fit(module, loader())
+    share = 16 * count / CARDS
     # Two gathered units, two being reduced, and the gradients that autograd is making for a third.
-    limit = 16 * count / torch.distributed.get_world_size() + 5.5 * 4 * count / 24
-    assert torch.cuda.max_memory_allocated() - before < limit
+    assert share < torch.cuda.max_memory_allocated() - before < share + 5.5 * 4 * count / 24
+
+
+def test_under_lightnings_launcher():
+    """Unlike the workers, Lightning binds the default group to a card, so the engine's groups are split from it."""
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-m", __name__]
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], env=env, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    assert "equal to DDP" in run.stdout
+
+
+if __name__ == "__main__":
+    quiet = {"logger": False, "enable_checkpointing": False, "max_steps": 1}
+    L.Trainer(strategy="ddp", devices=CARDS, **quiet, **CUDA).fit(Task(), loader(samples=8))  # starts the other ranks
+    for options in ({}, HYBRID):
+        assert_like_ddp(partial(Task, Odd), partial(ours, **options), gradient_clip_val=1.0, **CUDA)
+    print("equal to DDP")
