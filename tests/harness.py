@@ -109,6 +109,9 @@ def _serve(rank, size, backend, folder, pipe):
         try:
             with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
                 warnings.simplefilter("ignore")
+                for kind in (DeprecationWarning, PendingDeprecationWarning, FutureWarning):  # as in pyproject.toml
+                    warnings.filterwarnings("error", category=kind, module="lightning_fsdp_ext")
+                warnings.filterwarnings("error", ".*deprecat", UserWarning, "lightning_fsdp_ext")
                 _use(transport, meshes[transport], patch)
                 getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
             dist.barrier()

@@ -1,0 +1,224 @@
+"""The manual against the product: its samples run, its links resolve, and its reference is complete."""
+
+import ast
+import inspect
+import re
+import shlex
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.strategies import Strategy, StrategyRegistry
+from torch import nn
+
+import lightning_fsdp_ext
+from lightning_fsdp_ext import FSDPExtStrategy, callbacks
+from lightning_fsdp_ext.__main__ import main
+from tests.harness import distributed
+from tests.parity import SGD, Task, loader, ours, trainer, weights
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+REFERENCE = ROOT / "docs" / "reference.md"
+PUBLIC = {name: getattr(module, name) for module in (lightning_fsdp_ext, callbacks) for name in module.__all__}
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def prose(page):
+    return FENCE.sub("", read(page))
+
+
+def samples(*languages):
+    """A diff counts as the code that it ends with."""
+    for page in PAGES:
+        for number, (language, code) in enumerate(FENCE.findall(read(page)), 1):
+            if language in languages:
+                code = re.sub(r"(?m)^-.*\n|^[+ ]", "", code) if language == "diff" else code
+                yield pytest.param(inspect.cleandoc("\n" + code), id=f"{page.stem}-{number}")
+
+
+class MyModule(Task):
+    """The reader's own module."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.head(self.net(x))
+
+
+class MyLanguageModel(L.LightningModule):
+    """The reader's module for a sample that builds a Hugging Face model."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = None
+
+    def training_step(self, batch):
+        tokens = batch[0].argsort()
+        return self.model(tokens, labels=tokens).loss
+
+    def configure_optimizers(self):
+        return SGD(self.parameters())
+
+
+def small_trainer(strategy, **options):
+    return trainer(strategy, **{"max_steps": 10, "max_epochs": -1, **options})
+
+
+def surroundings(code):
+    """The names and files that a sample takes for granted."""
+    names = {**PUBLIC, "torch": torch, "Callback": L.Callback, "MyModule": MyModule, "loader": loader()}
+    names |= {"Trainer": small_trainer, "trainer": small_trainer(ours())}
+    if "last.ckpt" in code:
+        earlier = trainer(ours(state_dict_type="sharded"))
+        earlier.fit(MyModule(), loader(1))
+        earlier.save_checkpoint("last.ckpt")
+    if "AutoModelForCausalLM" in code:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        config = AutoConfig.for_model("gpt2", vocab_size=5, n_positions=5, n_embd=8, n_layer=1, n_head=1)
+        if dist.get_rank() == 0:
+            AutoModelForCausalLM.from_config(config).save_pretrained("pretrained")
+        dist.barrier()
+        names |= {"AutoConfig": AutoConfig, "AutoModelForCausalLM": AutoModelForCausalLM, "folder": "pretrained"}
+    return names
+
+
+@contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        first = [folder]
+        dist.broadcast_object_list(first)
+        patch.chdir(first[0])
+        yield
+        dist.barrier()
+
+
+def use(thing):
+    """Train with what a sample made, since a hook that nobody calls would pass with any mistake in it."""
+    module = MyModule()
+    if isinstance(thing, L.Trainer):
+        fitter = thing
+    elif isinstance(thing, Strategy):
+        fitter = small_trainer(thing, precision="bf16-mixed")
+    elif inspect.isclass(thing) and issubclass(thing, L.Callback):
+        fitter = small_trainer(ours(), callbacks=thing())
+    elif inspect.isfunction(thing) and hasattr(L.LightningModule, thing.__name__):
+        fitter, module = small_trainer("fsdp_ext"), type("Sample", (MyLanguageModel,), {thing.__name__: thing})()
+    else:
+        return
+    fitter.fit(module, loader())
+    assert isinstance(fitter.strategy, FSDPExtStrategy)
+    assert fitter.global_step == 10
+    assert all(value.isfinite().all() for value in weights(module).values())
+
+
+@distributed(ranks=2, transports=["direct"])
+@pytest.mark.parametrize("code", list(samples("python", "diff")))
+def test_python_runs(code):
+    with shared_folder():
+        names = surroundings(code)
+        for statement in ast.parse(code).body:
+            if isinstance(statement, ast.Expr):
+                use(eval(ast.unparse(statement), names))
+                continue
+            before = dict(names)
+            exec(ast.unparse(statement), names)
+            if not isinstance(statement, (ast.Import, ast.ImportFrom)):
+                for made in [value for name, value in names.items() if before.get(name) is not value]:
+                    use(made)
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*(instantiate_classes|only one Jsonargparse)")  # its new name needs 4.49
+@pytest.mark.parametrize("code", list(samples("yaml")))
+def test_yaml_builds_its_trainer(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = yaml.safe_load(code)
+    assert set(config) <= {"seed_everything", "trainer", "model", "data", "optimizer", "lr_scheduler", "ckpt_path"}
+    parser = LightningArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(L.Trainer, "trainer")
+    options = {**config.get("trainer", {}), "accelerator": "cpu", "devices": 1}
+    built = parser.instantiate_classes(parser.parse_object({"trainer": options})).trainer
+    classes = {type(part).__name__ for part in (built.strategy, *built.callbacks)}
+    assert set(re.findall(r"class_path: lightning_fsdp_ext\S*\.(FSDPExtStrategy|GradientMonitor)", code)) <= classes
+
+
+@distributed(ranks=2, transports=["direct"])
+def test_the_export_commands_run():
+    commands = re.findall(r"(?m)^python -m lightning_fsdp_ext (.*)", read(ROOT / "docs" / "checkpoints.md"))
+    assert commands
+    with shared_folder():
+        module, fitter = MyLanguageModel(), trainer(FSDPExtStrategy(state_dict_type="sharded"))
+        module.model = nn.Linear(5, 3)
+        module.training_step = lambda batch: module.model(batch[0]).sum()
+        fitter.fit(module, loader(1))
+        fitter.save_checkpoint("last.ckpt")
+        for arguments in map(shlex.split, commands if dist.get_rank() == 0 else ()):
+            main(arguments)
+            assert lightning_fsdp_ext.load_checkpoint(arguments[2])["state_dict"]
+
+
+@pytest.mark.parametrize("code", list(samples("sh")))
+def test_commands_name_files_and_targets_that_exist(code):
+    paths = re.findall(r"(?<![\w/])(?:configs|docs|examples|tests)/[\w./-]+", code)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    targets = set(re.findall(r"(?m)^([\w-]+):", read(ROOT / "Makefile")))
+    assert set(re.findall(r"(?m)^(?:\w+=\S+ )*make ([\w-]+)", code)) <= targets
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_resolve(page):
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    assert [link for link in re.findall(r"\]\((?!\w+:)([^)]+)\)", prose(page)) if not resolves(link)] == []
+
+
+def anchors(page):
+    return {
+        re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose(page))
+    }
+
+
+def page_about(name):
+    """The page to which the reference's first table sends the reader."""
+    (cell,) = re.findall(rf"(?m)^\| [^|]*`{name}`[^|]* \| ([^|]*) \|$", read(REFERENCE).partition("\n## ")[0])
+    return read(REFERENCE.parent / link[1] if (link := re.search(r"\((.*\.md)", cell)) else REFERENCE)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_reference_has_each_argument_and_its_default(name):
+    page = page_about(name)
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", FENCE.sub("", page)))))
+    defaults = dict(re.findall(r"(?m)^\| `(\w+)` \| `([^`]+)` \|", page))
+    for argument in inspect.signature(PUBLIC[name]).parameters.values():
+        assert argument.name in words
+        if argument.name in defaults:
+            assert ast.literal_eval(defaults[argument.name]) == argument.default, argument.name
+
+
+def test_the_reference_has_each_registered_name():
+    rows = re.findall(r"(?m)^\| `(fsdp_ext\w*)` \| `FSDPExtStrategy\((.*)\)` \|", read(REFERENCE))
+    known = {name: entry["init_params"] for name, entry in StrategyRegistry.items() if name.startswith("fsdp_ext")}
+    assert {name: eval(f"dict({arguments})") for name, arguments in rows} == known
+
+
+def test_the_reference_has_each_option_of_the_command(capsys):
+    with pytest.raises(SystemExit):
+        main(["export", "--help"])
+    options = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert options - set(re.findall(r"`(--[\w-]+)", page_about("python -m lightning_fsdp_ext export"))) == {"--help"}

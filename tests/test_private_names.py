@@ -1,0 +1,202 @@
+"""What torch and Lightning may take away in any release: private names, and deprecated ones."""
+
+import ast
+import importlib
+import inspect
+import re
+import warnings
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import lightning_fsdp_ext
+from tests.harness import distributed
+
+PACKAGE = Path(lightning_fsdp_ext.__file__).parent
+PRIVATE = re.compile(r"(?<!\w)_[A-Za-z]\w*")
+load = importlib.import_module
+
+
+class Subclass(Tensor):
+    pass
+
+
+class WithExtraState(nn.Module):
+    def get_extra_state(self):
+        return {}
+
+
+def ignored_by_ddp():
+    module = nn.Module()
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, [])
+    return module
+
+
+def trainer(lightning):
+    return lightning.Trainer(accelerator="cpu", logger=False)
+
+
+# The names that the package uses, and what must have them. Of names joined by "|", one is enough.
+TORCH = {
+    "_C _disable_dynamo _foreach_norm": lambda: torch,
+    "_are_functorch_transforms_active _autograd _current_graph_task_id _dispatch_keys": lambda: torch._C,
+    "_disabled_torch_function_impl _is_alias_of _is_fwd_grad_enabled _storage_Use_Count": lambda: torch._C,
+    "_set_throw_on_mutable_data_ptr _swap_tensor_impl _will_engine_execute_node": lambda: torch._C,
+    "_top_saved_tensors_default_hooks": lambda: torch._C._autograd,
+    "_profiler_enabled": lambda: torch.autograd,
+    "_execution_engine": lambda: torch.autograd.Variable,
+    "_backward_hooks _make_wrapper_subclass _post_accumulate_grad_hooks _version": lambda: Tensor,
+    "_is_param": lambda: nn.Parameter(torch.zeros(1).as_subclass(Subclass)),
+    "_cdata": lambda: torch.UntypedStorage(1),
+    "_ops": lambda: torch,
+    "_op_dk _overloadname _schema": lambda: torch.ops.aten.add.Tensor,
+    "_amp_foreach_non_finite_check_and_unscale_ _foreach_max _to_copy": lambda: torch.ops.aten,
+    "_fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_": lambda: torch.ops.aten,
+    "_has_compatible_shallow_copy_type": lambda: torch.ops.aten,
+    "_foreach_utils _pytree": lambda: torch.utils,
+    "_foreach_supported_types": lambda: torch.utils._foreach_utils,
+    "_buffers _parameters": nn.Module,
+    "_metadata": lambda: nn.Module().state_dict(),
+    "_extra_state": lambda: type("Keys", (), WithExtraState().state_dict()),
+    "_NormBase": lambda: nn.modules.batchnorm,
+    "_update_flat_weights": lambda: nn.RNNBase,
+    "_reset_parameters": lambda: nn.MultiheadAttention,
+    "_orig_mod": lambda: torch.compile(nn.Identity(), backend="eager"),
+    "_checkpoint_wrapped_module": lambda: checkpoint_wrapper(nn.Identity()),
+    "_ddp_params_and_buffers_to_ignore": ignored_by_ddp,
+    "_optimizer_step_post_hooks _optimizer_step_pre_hooks": lambda: torch.optim.SGD([torch.zeros(1)]),
+    "_global_optimizer_post_hooks _global_optimizer_pre_hooks": lambda: load("torch.optim.optimizer"),
+    "_per_optimizer_states": lambda: torch.amp.GradScaler("cpu"),
+    "_broadcast_coalesced": lambda: dist,
+    "_get_default_store _get_process_group_store _set_pg_timeout": lambda: dist.distributed_c10d,
+    "_allgather_base|all_gather_single _reduce_scatter_base|reduce_scatter_single": lambda: dist.ProcessGroup,
+    "_HYBRID_SHARD_ZERO2": lambda: load("torch.distributed.fsdp").ShardingStrategy,
+    "_Policy": lambda: load("torch.distributed.fsdp.wrap"),
+    "_run_policy": lambda: load("torch.distributed.fsdp.wrap").ModuleWrapPolicy,
+    "_traverse": lambda: load("torch.distributed.checkpoint"),
+    "_StorageInfo": lambda: load("torch.distributed.checkpoint.filesystem"),
+}
+HUGGING_FACE = {"_init_weights _no_split_modules": lambda: load("transformers").PreTrainedModel}
+# Each of these is given a copy of Lightning.
+LIGHTNING = {
+    "_configure_launcher _launcher _layer_sync _start_method _timeout": lambda pl: pl.strategies.DDPStrategy(),
+    "_MultiProcessingLauncher": lambda pl: pl.strategies.launchers,
+    "_collect_rank_zero_results _recover_results_in_main_process _strategy": lambda pl: (
+        pl.strategies.launchers._MultiProcessingLauncher(pl.strategies.DDPStrategy())
+    ),
+    "_trainer": lambda pl: pl.LightningModule(),
+    "_average_model": lambda pl: pl.callbacks.WeightAveraging(),
+    "_batches_that_stepped": lambda pl: trainer(pl).fit_loop.epoch_loop,
+    "_slurm_sigusr_handler_fn": lambda pl: trainer(pl)._signal_connector,
+}
+ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TORCH | HUGGING_FACE).items()] + [
+    pytest.param(names, partial(lambda owner, copy: owner(load(copy)), owner, copy), id=f"{copy}-{names.split()[0]}")
+    for names, owner in LIGHTNING.items()
+    for copy in ("lightning.pytorch", "pytorch_lightning")
+]
+PINNED = set(PRIVATE.findall(" ".join(TORCH | HUGGING_FACE | LIGHTNING)))
+NO_PIN = {
+    *("_current_frames", "_getframe", "_make"),  # Python's, and documented
+    *("_fsdp_ext_unit", "_sharded"),  # our own marks on other people's objects
+    *("_foreach_", "_foreach_mm", "_foreach_powsum"),  # a prefix, and operators to avoid where torch has them
+}
+
+
+@pytest.mark.parametrize(("names", "owner"), ROWS)
+def test_the_name_is_still_there(names, owner):
+    found = owner()
+    assert [name for name in names.split() if not any(hasattr(found, each) for each in name.split("|"))] == []
+
+
+def test_the_table_has_each_private_name_in_the_source():
+    assert borrowed("\n".join(sources())) - PINNED - NO_PIN == set(), "Add these to the table."
+
+
+def test_the_table_has_no_name_that_the_source_has_dropped():
+    assert PINNED - set(PRIVATE.findall("\n".join(sources()))) == set(), "Take these out of the table."
+
+
+@pytest.mark.parametrize(
+    ("source", "names"),
+    [
+        ("torch._C._new()", {"_C", "_new"}),
+        ("from torch._new import a, _b", {"_new", "_b"}),
+        ("import torch._new", {"_new"}),
+        ("getattr(module, '_new')", {"_new"}),
+        ("module._new = 1", {"_new"}),
+        ("class FSDPExtStrategy:\n def _setup_model(self): self._ddp_kwargs = {}", {"_setup_model", "_ddp_kwargs"}),
+        ("from ._own import _a\nclass A:\n _b: int\n def _c(self): self._d = other._b, other._c, other._d", set()),
+    ],
+)
+def test_the_search_tells_their_names_from_ours(source, names):
+    assert borrowed(source) == names
+
+
+@pytest.mark.parametrize("kind", [DeprecationWarning, PendingDeprecationWarning, FutureWarning, UserWarning])
+def test_a_deprecation_in_the_package_is_an_error(kind):
+    assert_is_error(kind)
+
+
+@distributed(ranks=2)
+@pytest.mark.parametrize("kind", [DeprecationWarning, PendingDeprecationWarning, FutureWarning, UserWarning])
+def test_also_on_the_workers(kind):
+    assert_is_error(kind)
+
+
+def assert_is_error(kind):
+    with pytest.raises(kind):
+        warnings.warn_explicit("f is deprecated", kind, "flat.py", 1, module="lightning_fsdp_ext.engine.flat")
+
+
+@cache
+def sources():
+    return [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")]
+
+
+def borrowed(source):
+    """The private attributes, imports and words in strings, but for those that the source's own classes introduce."""
+    used, own, overridden = set(), set(), set()
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Attribute():
+                used.add(node.attr)
+            case ast.ClassDef():
+                own |= members(node)
+                overridden |= members(node) & inherited().get(node.name, set())
+            case ast.Import() | ast.ImportFrom(level=0) if "lightning_fsdp_ext" not in ast.unparse(node):
+                used.update([getattr(node, "module", ""), *(alias.name for alias in node.names)])
+            case ast.Constant(value=str(text)) if " " not in text and f'TypeVar("{text}"' not in source:
+                used.add(text)
+    return (private(used) - own) | private(overridden)
+
+
+def private(words):
+    return set(PRIVATE.findall(" ".join(words)))
+
+
+def members(kind):
+    stored = [node for node in ast.walk(kind) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    return {
+        *(node.attr for node in stored if ast.unparse(node.value) == "self"),
+        *(node.name for node in kind.body if isinstance(node, ast.FunctionDef)),
+        *(node.target.id for node in kind.body if isinstance(node, ast.AnnAssign)),
+    }
+
+
+@cache
+def inherited():
+    """For each of the package's classes: its foreign bases' members, and what those set in `__init__`."""
+    names = {}
+    for path in PACKAGE.rglob("[!_]*.py"):
+        module = load(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
+        for name, kind in inspect.getmembers(module, inspect.isclass):
+            for base in kind.__mro__ if kind.__module__ == module.__name__ else ():
+                if base.__module__.partition(".")[0] in ("torch", "lightning"):
+                    assigned = base.__init__.__code__.co_names if inspect.isfunction(base.__init__) else ()
+                    names.setdefault(name, set()).update(vars(base), assigned)
+    return names
