@@ -66,7 +66,7 @@ def aliases_of(backward: Backward, places: list[Place]) -> dict[Slot, Tensor]:
             outputs = _Gathered.apply(backward, trainable, *[place.slot.param for place in trainable])
             aliases.update(zip([place.slot for place in trainable], outputs, strict=True))
     for slot, alias in aliases.items():
-        if len(vars(slot.param)) > len(INTERNAL):
+        if not INTERNAL.issuperset(vars(slot.param)):
             vars(alias).update(user_attributes(slot.param))
     return aliases
 

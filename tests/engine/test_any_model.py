@@ -180,8 +180,8 @@ class HookNormed(Block):
 class Listed(Block):
     def __init__(self):
         super().__init__()
-        self.shifts = nn.ParameterList(torch.randn(WIDTH) for _ in range(3))
-        self.scales = nn.ParameterDict({"all": torch.randn(WIDTH)})
+        self.shifts = nn.ParameterList(torch.randn(WIDTH) / 3 for _ in range(3))
+        self.scales = nn.ParameterDict({"all": torch.rand(WIDTH)})
 
     def forward(self, x):
         return super().forward(x * self.scales["all"] + sum(self.shifts))
