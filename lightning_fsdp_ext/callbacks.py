@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from lightning_fsdp_ext import _heat_map, options
+from lightning_fsdp_ext import options
 from lightning_fsdp_ext.engine import policy, statistics
 from lightning_fsdp_ext.engine.statistics import Statistics
+from lightning_fsdp_ext.heat_map import HeatMap, require_matplotlib
 
 from ._lightning import Callback, LightningModule, TensorBoardLogger, Trainer, get_filesystem, rank_zero_warn
 
@@ -51,7 +52,7 @@ class GradientMonitor(Callback):
         self._histograms = options.flag("histograms", histograms)
         self._draws = options.flag("heat_map", heat_map)
         if heat_map:
-            _heat_map.require_matplotlib()
+            require_matplotlib()
         self._reset(0)
 
     def _reset(self, step: int) -> None:
@@ -59,7 +60,7 @@ class GradientMonitor(Callback):
         self._measured: dict[str, Statistics] = {}  # in this batch, by all optimizers
         self._unclipped: dict[str, Statistics] = {}
         self._reported: set[str] = set()  # a lasting fault warns once
-        self._picture = _heat_map.HeatMap()
+        self._picture = HeatMap()
         self._picture_path: str | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -2,8 +2,9 @@
 
 import itertools
 
-from lightning_fsdp_ext.engine.flat import Flat, ShardedFlat, Unit
+from lightning_fsdp_ext.engine.flat import Flat
 from lightning_fsdp_ext.engine.model import ShardedModel
+from lightning_fsdp_ext.engine.unit import ShardedFlat, Unit
 
 _ROWS = 8
 _LARGE_BYTES = 64 * 2**20

@@ -3,6 +3,7 @@
 import atexit
 import faulthandler
 import functools
+import gc
 import importlib
 import inspect
 import logging
@@ -20,6 +21,9 @@ import pytest
 
 TRANSPORTS = ("direct", "collective", "hostile")
 TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 90))
+# Processes are forked from a server that has done the imports, which take longer than most tests.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["lightning_fsdp_ext", "torch._dynamo", "pytest"])
 _groups = {}
 
 
@@ -46,8 +50,7 @@ def distributed(ranks=(2, 3), transports=("hostile",)):
 
 class _Group:
     def __init__(self, size, backend):
-        context = multiprocessing.get_context("spawn" if backend == "nccl" else "forkserver")
-        context.set_forkserver_preload(["lightning_fsdp_ext", "torch._dynamo", "pytest"])
+        context = multiprocessing.get_context("spawn") if backend == "nccl" else FORKS
         self.key = size, backend
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
@@ -95,6 +98,9 @@ def _serve(rank, size, backend, folder, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.chdir(folder)
     torch.set_num_threads(1)
+    if sys.platform == "linux":  # with more threads than cores, gloo's otherwise spin on locks that the sleeping hold
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.freeze()  # or each collection walks through all that was imported
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     store = dist.FileStore(os.path.join(folder, "store"), size)

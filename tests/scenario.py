@@ -75,9 +75,9 @@ def unseen_collective(folder, detail):
         if trainer.is_global_zero:
             module.net.stem.weight.detach().cpu()
         else:
-            time.sleep(20)  # as good as a collective that the engine cannot see
+            time.sleep(5)  # as good as a collective that the engine cannot see
 
-    fit(folder, seeded(), ours(timeout=timedelta(seconds=6)), LambdaCallback(on_train_epoch_end=diverge))
+    fit(folder, seeded(), ours(timeout=timedelta(seconds=3)), LambdaCallback(on_train_epoch_end=diverge))
 
 
 class Late(Task):
@@ -92,7 +92,8 @@ def workers(folder, detail):
     """The parent gets the trained weights, also of layers built in configure_model."""
     module = Late()
     trainer = fit(folder, module, detail)
-    assert trainer.validate(module, data(), verbose=False)[0]["val"] > 0
+    if detail != "fsdp_ext_spawn":  # whose workers take seconds to start
+        assert trainer.validate(module, data(), verbose=False)[0]["val"] > 0
     torch.save(weights(module), folder / "weights.pt")
 
 

@@ -63,7 +63,7 @@ def exit_of(main, *args):
 def assert_printed_config_loads_again(main, args, folder):
     def printed(*args):
         def until_exit():
-            with pytest.raises(SystemExit, match="^0$"):
+            with pytest.raises(SystemExit, match=r"^0$"):
                 main()
 
         return run_here(until_exit, "fit", *args, "--print_config")

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 from torch import nn
 
-from lightning_fsdp_ext._heat_map import MAX_COLUMNS, HeatMap
 from lightning_fsdp_ext.callbacks import GradientMonitor
+from lightning_fsdp_ext.heat_map import MAX_COLUMNS, HeatMap
 from tests.monitoring import Poison, one_device
 from tests.parity import Task
 

@@ -18,7 +18,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from tests import scenario
-from tests.harness import distributed
+from tests.harness import FORKS, TIMEOUT, distributed
 from tests.parity import assert_close, build, ddp, loader, ours, trainer, weights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and uses the interface 'lo'")
@@ -39,14 +39,47 @@ def job(folder, *arguments, launcher=(), log="log"):
         process.wait()
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def run(folder, *arguments):
+    """As a script, whose first process starts the other."""
     with job(folder, *arguments) as process:
         status = process.wait(150)
         deadline = time.monotonic() + 15
         while any(is_running(file.read_text()) for file in folder.glob("pid*")):
             assert time.monotonic() < deadline, "a process was left"
             time.sleep(0.1)
-    return status, (folder / "log").read_text()
+    return [status], (folder / "log").read_text()
+
+
+def run_forked(folder, *arguments, ranks=(0, 1)):
+    """As under a cluster's launcher that ends nobody, and with no time spent on imports. Returns each rank's status."""
+    shared = {**ENVIRONMENT, "MASTER_PORT": str(free_port())}
+    variables = [shared | {"LOCAL_RANK": str(rank)} for rank in ranks] or [shared]
+    processes = [FORKS.Process(target=forked, args=(own, folder, *arguments)) for own in variables]
+    try:
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(TIMEOUT)
+            assert process.exitcode is not None, "a process was left"
+        return [process.exitcode for process in processes], (folder / "log").read_text()
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def forked(variables, folder, name, detail=""):
+    os.environ.update(variables)
+    torch.set_num_threads(1)
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for descriptor in (1, 2):
+        os.dup2(log, descriptor)
+    getattr(scenario, name)(folder, detail)
 
 
 def is_running(pid):
@@ -70,12 +103,16 @@ def assert_trained_like_ddp(folder, resume=False):
     check((2, "direct"), folder=folder, resume=resume)
 
 
+FAULTS = [f"{kind}:{phase}" for kind in ("exception", "SIGKILL") for phase in ("forward:1", "backward:0", "step:1")]
+
+
 @pytest.mark.parametrize(
-    "fault", ["exception:forward:1", "exception:backward:0", "SIGKILL:step:1", "SIGKILL:backward:0", "SIGINT:forward:0"]
+    ("launch", "fault"),
+    [(run, "exception:backward:1"), *((run_forked, each) for each in [*FAULTS, "SIGINT:forward:0"])],
 )
-def test_a_fault_on_one_rank_ends_the_job_and_the_last_checkpoint_resumes(fault, tmp_path):
-    status, log = run(tmp_path, "fault", fault)
-    assert status != 0 and not (tmp_path / "finished").exists()
+def test_a_fault_on_one_rank_ends_the_job_and_the_last_checkpoint_resumes(launch, fault, tmp_path):
+    statuses, log = launch(tmp_path, "fault", fault)
+    assert all(statuses) and not (tmp_path / "finished").exists()
     assert time.time() - (tmp_path / "struck").stat().st_mtime < 25
     cause = {"exception": "the first cause", "SIGKILL": "lost another rank", "SIGINT": "KeyboardInterrupt"}
     assert cause[fault.partition(":")[0]] in log
@@ -83,8 +120,8 @@ def test_a_fault_on_one_rank_ends_the_job_and_the_last_checkpoint_resumes(fault,
 
 
 def test_sigterm_in_the_middle_of_a_step_stops_all_ranks_cleanly(tmp_path):
-    status, log = run(tmp_path, "fault", "SIGTERM:backward:1")
-    assert (status, log.count("Traceback")) == (0, 0), log
+    statuses, log = run_forked(tmp_path, "fault", "SIGTERM:backward:1")
+    assert not any(statuses) and "Traceback" not in log, log
     assert not (tmp_path / "finished").exists()
 
 
@@ -109,33 +146,30 @@ def test_a_requeue_signal_in_the_middle_of_a_step_saves_a_whole_checkpoint(tmp_p
     assert_close(saved["state_dict"], seen[1], 0)
 
 
-@pytest.mark.parametrize("ending", ["exit", "destroy"])
-def test_rank_zero_saves_while_the_others_run_to_their_exit(ending, tmp_path):
-    status, log = run(tmp_path, "save_on_rank_zero", ending)
-    assert (status, log.count("Traceback")) == (0, 0), log
+@pytest.mark.parametrize(("launch", "ending"), [(run, "exit"), (run_forked, "destroy")])
+def test_rank_zero_saves_while_the_others_run_to_their_exit(launch, ending, tmp_path):
+    statuses, log = launch(tmp_path, "save_on_rank_zero", ending)
+    assert not any(statuses) and "Traceback" not in log, log
     assert_trained_like_ddp(tmp_path)
 
 
 def test_a_time_out_names_the_request_and_the_rank_that_is_elsewhere(tmp_path):
-    status, log = run(tmp_path, "unseen_collective")
-    assert status != 0
+    statuses, log = run_forked(tmp_path, "unseen_collective")
+    assert all(statuses)
     assert "fsdp_ext timed out. Rank 0 waits for a read of net.stem.weight" in log, log
     assert "Rank 1 is in diverge (scenario.py" in log
 
 
 @pytest.mark.parametrize("name", ["fsdp_ext_spawn", "fsdp_ext_notebook"])
 def test_the_parent_gets_the_trained_weights_back(name, tmp_path):
-    status, log = run(tmp_path, "workers", name)
-    assert status == 0, log
+    statuses, log = run_forked(tmp_path, "workers", name, ranks=())
+    assert statuses == [0], log
     assert_trained_like_ddp(tmp_path)
 
 
 def test_two_torchrun_nodes_restart_after_a_killed_worker(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test"]
+    launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=test"]
     with pytest.MonkeyPatch.context() as patch:
         # Without this, restarted workers can read their dead predecessors' addresses from the agents' store.
         patch.setitem(ENVIRONMENT, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")

@@ -43,7 +43,9 @@ def trainer(lightning):
 
 # The names that the package uses, and what must have them. Of names joined by "|", one is enough.
 TORCH = {
-    "_C _disable_dynamo _foreach_norm": lambda: torch,
+    "_C _disable_dynamo _foreach_add_ _foreach_copy_ _foreach_norm": lambda: torch,
+    "_dynamo": lambda: torch._C,
+    "_reinterpret_tensor": lambda: torch._C._dynamo.guards,
     "_are_functorch_transforms_active _autograd _current_graph_task_id _dispatch_keys": lambda: torch._C,
     "_disabled_torch_function_impl _is_alias_of _is_fwd_grad_enabled _storage_Use_Count": lambda: torch._C,
     "_set_throw_on_mutable_data_ptr _swap_tensor_impl _will_engine_execute_node": lambda: torch._C,

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from .backward import Backward, will_accumulate
-from .flat import ShardedFlat, Slot, Unit
+from .flat import Slot
+from .pool import alias
 from .tensor import INTERNAL, user_attributes
+from .unit import ShardedFlat, Unit
 
 _MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -30,7 +32,7 @@ class _Gathered(torch.autograd.Function):
     def forward(ctx: Any, backward: Backward, places: list[Place], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.engine = backward, places
-        return tuple(map(_alias, places))
+        return tuple([alias(flat.buffer, *slot.geometry) for _, flat, slot in places])  # type: ignore[arg-type]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -52,22 +54,22 @@ class _Gathered(torch.autograd.Function):
         return None, None, *passed
 
 
-def _alias(place: Place) -> Tensor:
-    """A weight in the gathered buffer, with a version counter of its own."""
-    return place.flat.buffer.as_strided(*place.slot.geometry).data  # type: ignore[union-attr]
-
-
 def aliases_of(backward: Backward, places: list[Place]) -> dict[Slot, Tensor]:
-    trainable = [place for place in places if place.slot.param.requires_grad]
-    # Also under no_grad, since the module may turn gradients on.
-    with torch.inference_mode(False), torch.enable_grad():
-        aliases = {place.slot: _alias(place) for place in places if not place.slot.param.requires_grad}
-        if trainable:
-            outputs = _Gathered.apply(backward, trainable, *[place.slot.param for place in trainable])
-            aliases.update(zip([place.slot for place in trainable], outputs, strict=True))
-    for slot, alias in aliases.items():
+    if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():  # the module may turn gradients on
+        with torch.inference_mode(False), torch.enable_grad():
+            return aliases_of(backward, places)
+    aliases, trainable = {}, []
+    for place in places:
+        if place.slot.param.requires_grad:
+            trainable.append(place)
+        else:
+            aliases[place.slot] = alias(place.flat.buffer, *place.slot.geometry)  # type: ignore[arg-type]
+    if trainable:
+        slots = [place.slot for place in trainable]
+        aliases.update(zip(slots, _Gathered.apply(backward, trainable, *[slot.param for slot in slots]), strict=True))
+    for slot, weight in aliases.items():
         if not INTERNAL.issuperset(vars(slot.param)):
-            vars(alias).update(user_attributes(slot.param))
+            vars(weight).update(user_attributes(slot.param))
     return aliases
 
 
@@ -107,6 +109,6 @@ def saving(backward: Backward, places: list[Place]) -> AbstractContextManager[An
         if slot.param._version != version:
             raise RuntimeError(f"{_MODIFIED}: {slot.name}. Run backward before the optimizer step that changes it.")
         backward.need(unit)
-        return flat.buffer.as_strided(*geometry).data
+        return alias(flat.buffer, *geometry)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

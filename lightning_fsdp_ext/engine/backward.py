@@ -17,11 +17,13 @@ from torch.autograd import Variable
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from .flat import Flat, ShardedFlat, Slot, Unit
+from .flat import Flat, Slot
 from .residency import Residency
 from .settings import Settings
+from .unit import ShardedFlat, Unit
 from .world import World, in_backward
 
+_LARGE_BYTES = 8 * 2**20
 _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
 
 
@@ -150,6 +152,13 @@ class Backward:
             elsewhere = other is not flat and self._unit_of.get(other, other) is not self._unit_of.get(flat)
             if elsewhere and isinstance(other, ShardedFlat) and not any(map(will_accumulate, awaited)):
                 self._complete(other)
+        # A large reduce has had this unit's backward to overlap with, and its buffer can take the next gradients.
+        for earlier in self._reducing:
+            if (
+                self._unit_of[earlier] is not self._unit_of.get(flat)
+                and earlier.shard.nbytes * earlier.mesh.shards.size > _LARGE_BYTES
+            ):
+                earlier.wait_for_reduce()
         if flat not in self._awaited:
             self._awaited[flat] = {slot for slot in flat.slots if slot.param.requires_grad}
         self._last = flat

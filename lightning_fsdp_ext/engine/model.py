@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from . import materialize, policy
 from .aliases import Place
 from .backward import Backward
-from .flat import Dtypes, Flat, ReplicatedFlat, ShardedFlat, Unit
+from .flat import Dtypes, Flat, ReplicatedFlat
 from .hooks import Checkpointed, Enter, Entry, Inert, Leave, Parameters, Runner, write_refused
 from .settings import Settings
 from .store import Home
 from .survey import local_names, survey
 from .tensor import ShardedTensor, as_plain, exchange, register_with_torch, whole
+from .unit import ShardedFlat, Unit
 from .world import World
 
 _BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of about this size

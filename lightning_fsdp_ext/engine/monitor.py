@@ -59,12 +59,11 @@ class Monitor:
     def _watch(self) -> None:
         activity, since, published, reported = -1, 0.0, "", False
         while not self._stop.wait(min(PATIENCE, self.timeout, 6) / 6):
-            waiting, place = self._look()
             if self._schedule.activity != activity:
                 activity, since, reported = self._schedule.activity, time.monotonic(), False
             idle = time.monotonic() - since
             # Every rank goes quiet in a stall, so each says where it is before any of them needs to know.
-            place = place if idle >= min(PATIENCE, self.timeout) / 3 else ""
+            waiting, place = self._look() if idle >= min(PATIENCE, self.timeout) / 3 else (False, "")
             if place != published:
                 with suppress(RuntimeError):
                     self._store.set(str(self._rank), published := place)
@@ -75,6 +74,7 @@ class Monitor:
     def _look(self) -> tuple[bool, str]:
         """Whether this rank is blocked in one of the engine's collectives, and where it is in the user's code."""
         frames = sys._current_frames()
+        del frames[threading.get_ident()]  # a cycle through this frame would keep the others, and their tensors
         # On CUDA the wait may be on autograd's thread.
         waiting = any(frame.f_code.co_filename == os.path.join(_ENGINE, "transport.py") for frame in frames.values())
         own = _own_frames(frames.get(self.thread.ident or 0))

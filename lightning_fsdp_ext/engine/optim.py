@@ -60,6 +60,9 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
     models = [model for model in World.live_models() if model.owns_any(_params(optimizer))]
 
     def update(params: list[Tensor]) -> None:
+        # A loss scaler's `found_inf` decides on the device whether a step counts.
+        if on_pieces and package == "torch" and not hasattr(optimizer, "found_inf"):
+            params = _without_idle(optimizer, params)
         for batch in _batches(params) if upcast else [params]:
             with (_as_pieces if on_pieces else _as_they_are)(optimizer, batch, upcast):
                 inner(**kwargs)
@@ -131,6 +134,23 @@ def _upcast_gradients(params: Iterable[Tensor]) -> None:
     for param in params:
         if param.grad is not None and param.grad.dtype != param.dtype:
             param.grad = param.grad.to(param.dtype)
+
+
+def _without_idle(optimizer: Optimizer, params: list[Tensor]) -> list[Tensor]:
+    """Most pieces lie on other ranks. Where a count of steps is all that this rank keeps of one, just count."""
+    busy, idle, counts = [], [], []
+    for param in params:
+        values = isinstance(param, ShardedTensor) and not param._store.piece.numel() and optimizer.state.get(param)
+        if values and all(type(value) is (Tensor if key == "step" else ShardedTensor) for key, value in values.items()):
+            param._store.before_write()  # type: ignore[attr-defined]
+            idle.append(param)
+            counts += [values["step"]] if "step" in values else []
+        else:
+            busy.append(param)
+    if counts:
+        torch._foreach_add_(counts, 1)
+    torch.autograd.graph.increment_version(idle)
+    return busy
 
 
 def _batches(params: list[Tensor]) -> list[list[Tensor]]:

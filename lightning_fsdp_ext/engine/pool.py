@@ -1,9 +1,15 @@
 """Buffers for whole units, reused from step to step."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor, UntypedStorage
+from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
 
-_SLACK = 2  # a small request must not occupy the buffer that a large one is about to need
+# `buffer.as_strided(shape, strides, offset).data` in a third of the time: no view, and a version counter of its own.
+alias: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = _reinterpret_tensor
+
+_SLACK = 3  # a small request must not occupy the buffer that a large one is about to need
 
 
 class Pool:
@@ -22,6 +28,10 @@ class Pool:
         fitting = [storage for storage in self._free if nbytes <= storage.nbytes() <= _SLACK * nbytes]
         with torch.inference_mode(False):
             if not fitting:
+                # The new buffer will serve for those that it could stand in for.
+                self._free = [
+                    storage for storage in self._free if not nbytes <= _SLACK * storage.nbytes() < _SLACK * nbytes
+                ]
                 self.allocations += 1
                 return torch.empty(numel, dtype=dtype, device=self.device)
             storage = min(fitting, key=UntypedStorage.nbytes)

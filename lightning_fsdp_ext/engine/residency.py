@@ -6,9 +6,9 @@ there for backward.
 
 from collections.abc import Hashable
 
-from .flat import Unit
 from .schedule import Schedule
 from .settings import Settings
+from .unit import Unit
 
 
 class Residency:
@@ -72,8 +72,10 @@ class Residency:
             unwanted = list(self._gathered)
         else:
             unwanted = [previous] if backward and previous else []
+        # At the end of forward there is nothing to prefetch, and backward's second unit is at hand.
+        kept = upcoming or (None if backward else previous)
         for other in unwanted:
-            if other is not unit and other is not upcoming:
+            if other is not unit and other is not kept:
                 self._release(other)
         return upcoming
 

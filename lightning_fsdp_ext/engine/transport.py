@@ -1,8 +1,10 @@
 """The only place that moves bytes between ranks."""
 
+import os
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -167,6 +169,20 @@ def choose(group: dist.ProcessGroup, pool: Pool) -> Transport:
     """The fastest transport for the group. gloo cannot send CUDA tensors directly."""
     direct = pool.device.type == "cpu" and "gloo" in dist.get_backend(group)
     return (DirectTransport if direct else Transport)(group, pool)
+
+
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Where ranks compute on CPUs, threads that start here will not take a core from a running thread on waking.
+
+    gloo's thread otherwise interrupts a sender that holds its lock, and spins on that lock for a whole time slice.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):  # only Linux has this policy
+            if dist.get_backend() == "gloo" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 class Messenger(Link):

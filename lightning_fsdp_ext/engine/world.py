@@ -187,7 +187,8 @@ class World:
         atexit.unregister(self._leave)
 
     def _new_group(self, partition: list[list[int]], backend: str | None = None) -> dist.ProcessGroup:
-        group, _ = dist.new_subgroups_by_enumeration(partition, self.timeout, backend)
+        with transport.patient_threads():
+            group, _ = dist.new_subgroups_by_enumeration(partition, self.timeout, backend)
         self._own.add(group)
         return group
 

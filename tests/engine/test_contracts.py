@@ -116,6 +116,23 @@ def test_1_graphs_and_shards_are_freed_without_the_cycle_collector():
         gc.enable()
 
 
+@distributed(ranks=2)
+def test_1_looking_for_a_stall_keeps_no_tensor_alive():
+    def compute():
+        activation = torch.zeros(1)
+        watcher = threading.Thread(target=engine.world._monitor._look)
+        watcher.start()
+        watcher.join()
+        return weakref.ref(activation)
+
+    _, engine, _ = twins()
+    gc.disable()
+    try:
+        assert compute()() is None
+    finally:
+        gc.enable()
+
+
 class Routed(Net):
     route = (0, 1, 2)
 
@@ -173,8 +190,8 @@ def test_3_prefetched_units_under_activation_checkpointing(where, reentrant):
         assert_like_replicas(run, partial(Recomputed, where, reentrant), **mode)
     if where != "across":
         trace = steady_trace(twins(partial(Recomputed, where, reentrant))[0])
-        for index in range(4):
-            assert [str(event) for event in trace].count(f"gather blocks.{index}") == 2
+        for index, gathers in enumerate([2, 2, 2, 1]):  # the last block is still there for backward
+            assert [str(event) for event in trace].count(f"gather blocks.{index}") == gathers
             assert [str(event) for event in trace].count(f"reduce blocks.{index}") == 1
 
 
@@ -245,11 +262,15 @@ def test_traffic_of_each_sharding_strategy():
         trace = steady_trace(module)
         total = sum(4 * flat.layout.size for flat in engine.flats)
         assert not trace.of("read")
-        return [trace.nbytes(kind) / total for kind in ("gather", "reduce", "average")]
+        return total, [trace.nbytes(kind) for kind in ("gather", "reduce", "average")]
 
-    assert sizes() == [2, 1, 0]
-    assert sizes(release_after_forward=False) == [1, 1, 0]
-    assert sizes(replicate=True) == [0, 0, 1]
+    total, moved = sizes()
+    last_block = 4 * twins()[1].units[-1].flats[0].layout.size  # which is still there for backward
+    assert moved == [2 * total - last_block, total, 0]
+    total, moved = sizes(release_after_forward=False)
+    assert moved == [total, total, 0]
+    total, moved = sizes(replicate=True)
+    assert moved == [0, 0, total]
 
 
 @distributed(ranks=2)
