@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--memory-steps", type=positive, default=3, help="steps in a memory run (default: %(default)s)")
     add("--accelerator", choices=["cpu", "cuda"], default="cuda" if cards else "cpu", help="default: %(default)s")
     add("--ranks", type=positive, help="default: 2 on CPU, else one for each GPU")
-    add("--adamw", choices=ADAMW_KERNELS, default="fused", help="kernel for all contenders (default: %(default)s)")
+    add("--adamw", choices=ADAMW_KERNELS, help="kernel for all contenders (default: torch's own choice)")
     add("--width", type=positive, help="replaces each workload's width")
     add("--layers", type=positive, help="replaces each workload's number of layers")
     add("--context", type=positive, help="replaces each workload's tokens in a sequence")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+DEMO = ["examples.train", "fit", "--config=configs/demo.yaml"]
 MODES = {
     "32-true": [],
     "bf16-mixed": ["--trainer.precision=bf16-mixed"],
@@ -24,10 +25,11 @@ SIZE = ["--model.width=64", "--model.layers=2", "--model.context=32", "--data.ba
 RUN = ["--trainer.accumulate_grad_batches=4", "--trainer.max_steps=200", "--trainer.limit_val_batches=0"]
 
 
-def losses(arguments: list[str]) -> list[float]:
+def losses(example: list[str]) -> list[float]:
+    """Runs an example, given as its module and arguments, and returns each step's loss."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "examples.train", "fit", "--config=configs/demo.yaml", *SIZE, *RUN]
-        subprocess.run([*command, *arguments, f"--trainer.logger.save_dir={folder}"], check=True, capture_output=True)
+        command = [sys.executable, "-m", *example, f"--trainer.logger.save_dir={folder}"]
+        subprocess.run(command, check=True, stdout=sys.stderr)
         with next(Path(folder).rglob("metrics.csv")).open() as file:
             return [float(row["loss"]) for row in csv.DictReader(file) if row["loss"]]
 
@@ -37,7 +39,7 @@ def main(picture: str) -> None:
     axes = figure.subplots()
     print(f"| mode | mean loss of the last {WINDOW} steps, for each seed |\n| --- | --- |")
     for (mode, arguments), style in zip(MODES.items(), ("-", "--", ":"), strict=True):
-        runs = [losses([*arguments, f"--seed_everything={seed}"]) for seed in SEEDS]
+        runs = [losses([*DEMO, *SIZE, *RUN, *arguments, f"--seed_everything={seed}"]) for seed in SEEDS]
         print(f"| {mode} | {', '.join(f'{statistics.mean(run[-WINDOW:]):.4f}' for run in runs)} |", flush=True)
         ends = range(WINDOW, len(runs[0]) + 1)
         axes.plot(ends, [statistics.mean(runs[0][end - WINDOW : end]) for end in ends], style, label=mode)

@@ -13,8 +13,8 @@ from examples.gpt import GPT
 
 Precision = Literal["32-true", "bf16-mixed"]
 
-# Every contender gets the same one. Fused is the default, since it spares the peers their cost per tensor.
-ADAMW_KERNELS: dict[str, dict] = {"fused": {"fused": True}, "foreach": {"foreach": True}, "loop": {"foreach": False}}
+# Every contender gets the same one. Left to itself, torch loops over the tensors on a CPU and uses foreach on a GPU.
+ADAMW_KERNELS: dict[str, dict] = {"default": {}, "fused": {"fused": True}, "foreach": {"foreach": True}}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Workload:
     new_tokens: int = 0  # a step decodes this many, and nothing is trained
     needs_gpu: bool = False
     unable: dict[str, str] = field(default_factory=dict)  # contenders that cannot run it, and why
-    adamw: str = "fused"
+    adamw: str = "default"
     compile_backend: str = "inductor"
 
     def network(self) -> GPT:

@@ -4,11 +4,13 @@ import re
 import runpy
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch.utils.data import DistributedSampler
 
 from examples.data import Windows
 from lightning_fsdp_ext.__main__ import main as command
@@ -74,7 +76,7 @@ def validation_loss(name, text):
 
     tokens = AutoTokenizer.from_pretrained(name)(text.read_text("utf-8-sig"), return_tensors="pt")["input_ids"][0]
     windows = Windows(tokens, context=8, batch_size=2).val_windows[:4]
-    return AutoModelForCausalLM.from_pretrained(name)(windows, labels=windows).loss.item()
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(windows, labels=windows).loss.item()
 
 
 def assert_from_pretrained_gives_the_last_validation(folder, run, text):
@@ -112,7 +114,9 @@ def test_a_sharded_checkpoint_resumes_on_another_number_of_ranks(mode, tiny, tex
 
 @distributed()
 def _fit(args):
-    fit(*args)
+    # Lightning shuffles a resumed epoch as if it were the first, under any strategy.
+    with mock.patch.object(DistributedSampler, "set_epoch", lambda *args: None):
+        fit(*args)
 
 
 def test_the_export_command_gives_the_same_model(tiny, text, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_fsdp_ext.engine.optim import adapt
 from lightning_fsdp_ext.engine.tensor import ShardedTensor
 from tests.harness import distributed
 from tests.hostile import tracing
@@ -19,12 +20,14 @@ from tests.parity import (
     Task,
     assert_close,
     assert_like_ddp,
+    batch,
     build,
     ddp,
     fit,
     loader,
     ours,
     trainer,
+    twins,
 )
 
 DENSE = [
@@ -50,6 +53,22 @@ def test_every_dense_optimizer_of_torch(name):
     assert_like_ddp(
         partial(Task, optimizer=partial(make_optimizer, name)), data=partial(loader, 3), precision=precision
     )
+
+
+@distributed()
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_rank_with_no_piece_of_a_parameter_counts_its_steps_too(fused):
+    module, engine, _ = twins()
+    optimizer = ADAMW(module.parameters(), fused=fused)
+    adapt(optimizer, engine.world)
+    for step in range(4):
+        module.blocks[1].requires_grad_(step != 2)
+        module(batch(step)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert any(not param._store.piece.numel() for param in module.parameters())
+    for name, param in module.named_parameters():
+        assert optimizer.state[param]["step"] == (3 if name.startswith("blocks.1.") else 4), name
 
 
 class Unheard(torch.optim.Optimizer):
