@@ -82,6 +82,12 @@ class Backward:
             flat.open()
             if any(slot.param.requires_grad for slot in flat.slots):
                 flat.unreduced = flat.unaveraged = True
+        # Memory peaks now: all activations are alive, and autograd holds a unit's whole gradients beside them. The
+        # first flats get their gradients last, so they can give up that much.
+        room = max((flat.layout.size * flat.dtypes.compute.itemsize for flat in sharded), default=0)
+        for flat in sharded:
+            if room > 0:
+                room -= flat.make_room()
 
     @contextmanager
     def updating(self, update: Callable[[list[Tensor]], None]) -> Iterator[None]:

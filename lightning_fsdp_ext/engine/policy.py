@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-MERGE_BYTES = 5 * 2**20  # below this, a collective's fixed cost outweighs its bytes
+MERGE_BYTES = 10 * 2**20  # below this, a collective's fixed cost outweighs its bytes
 _SEQUENCES = (nn.ModuleList, nn.Sequential)
 
 

@@ -60,10 +60,17 @@ class ShardedFlat(Flat):
         for slot, gradient in self._gradients.items():
             slot.param.grad = None
             gradient.disown_if_kept()
-            gradient.tensor._store.piece = gradient.tensor._store.piece.new_empty(0)
-        self._gradient_shard, self._blank = None, True
+        self._free_gradient_memory()
         self._touched.clear()
         self.unreduced = self.unaveraged = False
+
+    def make_room(self) -> int:
+        """Free the gradient shard until the next reduce, if it is blank. Returns the device's bytes that this saves."""
+        if self._gradient_shard is None or not self._blank or self._offload:
+            return 0
+        nbytes = self._gradient_shard.nbytes
+        self._free_gradient_memory()
+        return nbytes
 
     def release(self) -> None:
         if self.buffer is not None:
@@ -201,6 +208,12 @@ class ShardedFlat(Flat):
                 for slot, gradient in self._gradients.items():
                     gradient.tensor._store.piece = self._gradient_shard.data[slot.cut.place(self.mesh.shards.rank)]
         return self._gradient_shard
+
+    def _free_gradient_memory(self) -> None:
+        nothing = self.shard.new_empty(0, dtype=self.dtypes.gradient)
+        for gradient in self._gradients.values():
+            gradient.tensor._store.piece = nothing
+        self._gradient_shard, self._blank = None, True
 
     def _fill_blank(self) -> None:
         if self._blank:

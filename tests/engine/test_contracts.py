@@ -240,7 +240,7 @@ def test_4_several_forwards_before_one_backward():
 
 
 @distributed(ranks=2, transports=["direct"])
-def test_a_steady_step_allocates_nothing_and_holds_two_units():
+def test_a_steady_step_reuses_its_buffers_and_holds_two_units():
     module, engine, _ = twins(partial(Net, depth=6))
     most = []
     for block in module.blocks:
@@ -253,6 +253,22 @@ def test_a_steady_step_allocates_nothing_and_holds_two_units():
         module.zero_grad()
     assert max(most) == 2
     assert engine.mesh.pool.allocations == allocations
+
+
+@distributed()
+@pytest.mark.parametrize("cleared", [True, False])
+def test_cleared_gradients_make_room_for_one_unit_in_backward(cleared):
+    module, engine, _ = twins(partial(Net, depth=6))
+    run(module, 0)
+    if cleared:
+        module.zero_grad()
+    freed = []
+    module.blocks[4].register_full_backward_hook(
+        lambda *_: freed.extend(flat.shard.nbytes for flat in engine.flats if flat._gradient_shard is None)
+    )
+    run(module, 1)
+    largest = max(4 * flat.layout.size for flat in engine.flats)
+    assert largest <= sum(freed) < 2 * largest if cleared else not freed
 
 
 @distributed(ranks=2)
