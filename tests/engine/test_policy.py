@@ -34,10 +34,10 @@ def test_large_blocks_and_leftovers_are_units_and_slivers_join_them():
 
 
 def test_small_neighbours_are_merged_up_to_the_limit():
-    result = plan(lambda: Language(200, 48, 50))
+    result = plan(lambda: Language(200, 96, 50))
     assert 6 <= len(result.units) <= 7
     assert all(unit.nbytes <= policy.MERGE_BYTES for unit in result.units)
-    assert sum(isinstance(module, Block) for module in result.entries) == 48
+    assert sum(isinstance(module, Block) for module in result.entries) == 96
 
 
 def test_an_explicit_policy_is_followed_as_given():
