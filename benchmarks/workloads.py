@@ -79,7 +79,7 @@ WORKLOADS = {
         Workload("bf16", 128, 8, 512, 1, 16, ("floor", "ddp", *_BF16), precision="bf16-mixed"),
         Workload("generate", 256, 8, 512, 1, 16, _KEPT, new_tokens=8, steps=3, warmup=1),
         Workload("compile", 128, 12, 512, 1, 64, ("floor", "ddp", *_SHARDED, "ddp-compiled", *_COMPILED)),
-        Workload("budget", 256, 12, 512, 1, 16, _BUDGETS, measure="both", micro_batches=4, steps=3, warmup=2),
+        Workload("budget", 512, 8, 512, 1, 16, _BUDGETS, measure="both", micro_batches=4, steps=3, warmup=2),
         Workload(
             "billion", 2048, 18, 32000, 2, 1024, (*_BF16, *_COMPILED), precision="bf16-mixed", steps=8, needs_gpu=True
         ),
