@@ -155,6 +155,7 @@ def _step_seconds(training: Training, steps: int) -> float:
 
 
 def _seconds(action: Callable[[], object]) -> float:
+    gc.collect()  # earlier models
     start = time.perf_counter()
     action()
     return time.perf_counter() - start

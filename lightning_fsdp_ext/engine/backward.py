@@ -83,9 +83,10 @@ class Backward:
             if any(slot.param.requires_grad for slot in flat.slots):
                 flat.unreduced = flat.unaveraged = True
         # Memory peaks now: all activations are alive, and autograd holds a unit's whole gradients beside them. The
-        # first flats get their gradients last, so they can give up that much.
+        # first flats get their gradients last, so they can give up that much. Only a few do, or the work would grow
+        # with the ranks.
         room = max((flat.layout.size * flat.dtypes.compute.itemsize for flat in sharded), default=0)
-        for flat in sharded:
+        for flat in sharded[:4]:
             if room > 0:
                 room -= flat.make_room()
 

@@ -1,6 +1,7 @@
 """Work and memory grow no faster than the units, and hardly with the ranks. It counts, and times nothing."""
 
 import functools
+import gc
 import sys
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ def lines_run(action):
         count += event == "line"
         return trace
 
+    gc.collect()  # or the finalizers of an earlier model would be counted
     sys.settrace(trace)
     try:
         action()
