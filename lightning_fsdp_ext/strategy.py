@@ -218,6 +218,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
             rank_zero_info(report.table(engine, self._sharding))
             if warning := report.imbalance(engine):
                 rank_zero_warn(warning)
+        for warning in engine.warnings:
+            rank_zero_warn(warning)
         self._buffers_due = False
         if fitting:
             companions.shard_averages(trainer, self.model)
@@ -252,6 +254,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
             self._shard()
         with self._step():
             output = super().training_step(*args, **kwargs)
+        self._refuse_unsharded()
         # DDP broadcasts buffers before the step that follows one whose gradients it synchronised.
         self._buffers_due = self._engine.backward.sync and self.lightning_module.automatic_optimization
         return output
@@ -271,6 +274,9 @@ class FSDPExtStrategy(CheckpointingStrategy):
     def pre_backward(self, closure_loss: Tensor) -> None:
         if self._engine:
             self._engine.expect_backward(closure_loss)
+
+    def post_backward(self, closure_loss: Tensor) -> None:
+        self._refuse_unsharded()
 
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return self._engine.no_sync() if self._engine else nullcontext()
@@ -311,6 +317,13 @@ class FSDPExtStrategy(CheckpointingStrategy):
         )
         self._engine = ShardedModel(module, World.get(self._timeout), self.root_device, settings)
         return self._engine
+
+    def _refuse_unsharded(self) -> None:
+        if self._engine and self._engine.detached:
+            raise RuntimeError(
+                "unshard() was called inside a training step, whose gradients then cannot be averaged. Use "
+                "summon_full_params(), or call unshard() between batches: the next one shards the model again."
+            )
 
     def _step(self) -> AbstractContextManager[None]:
         assert self._engine is not None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_fsdp_ext.engine.pool import Pool, is_referenced
+from lightning_fsdp_ext.engine.pool import Pool, users
 from lightning_fsdp_ext.engine.schedule import Schedule
 from lightning_fsdp_ext.engine.transport import DirectTransport, Transport
 
@@ -24,7 +24,7 @@ class HostilePool(Pool):
     def give(self, buffer):
         storage = buffer.untyped_storage()
         super().give(buffer)
-        if not is_referenced(storage):
+        if not users(storage):
             storage.fill_(255)
 
 

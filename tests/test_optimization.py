@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from lightning_fsdp_ext.engine.optim import adapt
@@ -123,6 +124,37 @@ def test_an_unknown_optimizers_state_is_sharded_where_it_has_the_parameters_shap
     fitter.fit(module, loader(2))
     state = fitter.optimizers[0].state[module.net.stem.weight]
     assert (type(state["mean"]), type(state["rows"])) == (ShardedTensor, torch.Tensor)
+
+
+class Owners(torch.optim.Optimizer):
+    """Each parameter has one rank that updates it, or its state, and then tells the others."""
+
+    def __init__(self, shared, params):
+        super().__init__(params, {})
+        self.shared = shared
+
+    @torch.no_grad()
+    def step(self, closure):
+        closure()
+        for index, param in enumerate(self.param_groups[0]["params"]):
+            owner, update = index % dist.get_world_size(), torch.zeros_like(param)
+            if owner == dist.get_rank():
+                (param if self.shared == "weight" else update).sub_(param.grad)
+            dist.broadcast(param.data if self.shared == "weight" else update, owner)
+            param.add_(update)
+
+
+def zero_redundancy(params):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(params, torch.optim.SGD, lr=0.1)
+
+
+@distributed()
+@pytest.mark.parametrize("optimizer", [partial(Owners, "weight"), partial(Owners, "update"), zero_redundancy])
+def test_an_optimizer_that_divides_the_parameters_among_ranks_is_refused(optimizer):
+    with pytest.raises((RuntimeError, ValueError), match=r"updates different tensors on each rank.*single-device"):
+        fit(partial(Task, optimizer=optimizer), ours())
 
 
 class FusedAdam(torch.optim.Optimizer):

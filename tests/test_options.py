@@ -17,7 +17,7 @@ from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy, options, r
 from lightning_fsdp_ext.engine.model import models_of
 from lightning_fsdp_ext.engine.tensor import ShardedTensor
 from tests.harness import distributed
-from tests.parity import Block, Net, Task, assert_close, assert_like_ddp, build, ddp, fit, loader, ours, trainer
+from tests.parity import Block, Net, Task, assert_close, assert_like_ddp, build, ddp, fit, loader, ours, shard, trainer
 
 LOW_GRADS = MixedPrecisionPolicy(keep_low_precision_grads=True)
 
@@ -150,9 +150,42 @@ def test_unusual_parameters_stay_replicated_with_a_notice():
             "type Marked: net.stem.weight",
             "scripted module: net.head.weight",
             "complex parameters: net.phase",
-            "share memory without being one: net.blocks.1.up.weight, net.blocks.1.down.weight",
+            "share memory with another, or with a buffer: net.blocks.1.up.weight, net.blocks.1.down.weight",
         ):
             assert notice in messages[0]
+
+
+class Mirrored(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mirror", self.stem.weight.detach())
+
+    def forward(self, x):
+        return super().forward(x) * (x @ self.mirror.clone().t()).mean()
+
+
+@distributed(ranks=2)
+def test_a_buffer_that_aliases_a_weight_follows_it():
+    assert_like_ddp(partial(Task, Mirrored))
+
+
+@distributed(ranks=2)
+def test_any_other_alias_of_a_weight_gets_a_warning():
+    module = build()
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(module.parameters()).detach(), module.parameters())
+    assert not shard(module).warnings
+
+    module = build()
+    nn.utils.spectral_norm(module.net.head)
+    alias = module.net.stem.weight.data
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer(ours()).fit(module, loader(1))
+    about = [str(warning.message) for warning in caught if "share the memory" in str(warning.message)]
+    assert [message.partition(", as")[0][-18:] for message in about] == ["of net.stem.weight"] * (
+        module.global_rank == 0
+    )
+    assert not torch.equal(alias, module.net.stem.weight.cpu())
 
 
 @distributed(ranks=2)

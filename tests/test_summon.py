@@ -6,6 +6,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_fsdp_ext import MixedPrecisionPolicy, summon_full_params, unshard
@@ -195,6 +196,43 @@ def test_unshard_gives_back_an_ordinary_module():
             model(batch()).sum().backward()
         assert_close(gradients(module.net), gradients(twin))
     assert not trace
+
+
+@distributed()
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_batch_end", "on_before_optimizer_step"])
+def test_training_goes_on_after_unshard_between_steps(hook):
+    def callbacks():
+        return [LambdaCallback(**{hook: lambda trainer, module, *args: unshard(module)})]
+
+    assert_like_ddp(callbacks=callbacks, accumulate_grad_batches=2)
+
+
+@distributed(ranks=2)
+def test_unshard_inside_a_training_step_raises():
+    class Manual(Task):
+        def training_step(self, batch, batch_idx):
+            unshard(self).loss(batch).backward()
+
+    manual = build(Manual)
+    manual.automatic_optimization = False
+    late = LambdaCallback(on_before_backward=lambda trainer, module, loss: unshard(module))
+    for module, callbacks in ((manual, []), (build(), [late])):
+        with pytest.raises(RuntimeError, match=r"unshard\(\) was called inside a training step"):
+            trainer(ours(), callbacks=callbacks).fit(module, loader())
+
+
+@distributed(ranks=2)
+def test_a_parameter_that_is_resized_between_two_fits():
+    def run(strategy):
+        module = build()
+        trainer(strategy()).fit(module, loader(2))
+        block = unshard(module).net.blocks[0]
+        block.up.weight.data, block.up.bias.data = block.up.weight.data[:7].clone(), block.up.bias.data[:7].clone()
+        block.down.weight.data = block.down.weight.data[:, :7].clone()
+        trainer(strategy()).fit(module, loader(2))
+        return weights(module)
+
+    assert_close(run(ours), run(ddp))
 
 
 @distributed(ranks=2)

@@ -33,12 +33,12 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     world = operands[0]._store.mesh.world
     computing = world.computing
     if written:
-        sources = [] if world.writing else list(_plain_sources(op, named, computing))
-        for target, _ in sources:
+        sources = [] if world.writing else list(_plain_sources(op, named))
+        for target, source in sources:
             # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
-            if not target._store.home:
+            if not target._store.home and (source.ndim or computing):
                 target._store.make_local()
-        before_writes([tensor._store for tensor in written], [source for target, source in sources if source.ndim])
+        before_writes([tensor._store for tensor in written], _inputs(func, named, written[0], sources))
 
     def call(values: dict[str, Any]) -> Any:
         return func(*(values[name] for name in op.arguments[: len(args)]), **{name: values[name] for name in kwargs})
@@ -56,13 +56,23 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _on_whole(call, op, named, written, computing)
 
 
-def _plain_sources(op: Op, named: dict[str, Any], computing: bool) -> Iterable[tuple[ShardedTensor, Tensor]]:
+def _plain_sources(op: Op, named: dict[str, Any]) -> Iterable[tuple[ShardedTensor, Tensor]]:
     """Each written tensor with each plain one that goes into it and may differ from rank to rank."""
     columns = _columns(op, named)
     for row in zip(*columns.values(), strict=False):
         targets = [t for key, t in zip(columns, row, strict=True) if key in op.written and isinstance(t, ShardedTensor)]
-        plain = [t for t in _tensors(row) if not isinstance(t, ShardedTensor) and (t.ndim or computing)]
+        plain = [t for t in _tensors(row) if not isinstance(t, ShardedTensor)]
         yield from ((target, source) for target in targets for source in plain)
+
+
+def _inputs(func: Any, named: dict[str, Any], target: ShardedTensor, sources: list[Any]) -> Iterable[Tensor | float]:
+    """What decides a write and may differ from rank to rank: plain tensors, its place, scalars and the random state."""
+    yield from (source for _, source in sources)
+    yield int(target.storage_offset())
+    yield from (value for value in named.values() if isinstance(value, (int, float)))
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        default = torch.cuda.default_generators[target.device.index] if target.is_cuda else torch.default_generator
+        yield zlib.crc32(bytes((named.get("generator") or default).get_state().tolist()))
 
 
 def _columns(op: Op, named: dict[str, Any]) -> dict[str, Any]:

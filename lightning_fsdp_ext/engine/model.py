@@ -38,11 +38,12 @@ class ShardedModel:
         self.world = world
         self.settings = settings
         self.mesh = world.mesh(device, settings.shards or world.size)
+        self.detached = False
         self._undo: list[Callable[[], object]] = []
         _check_ranks_agree(root, world, settings)
-        found = survey(root, settings)
+        found = survey(root, settings, device)
         blank = materialize.prepare(root, world)
-        self.notices = found.notices
+        self.notices, self.warnings = found.notices, found.warnings
         self._names = found.names
         for earlier in models_of(root):
             earlier.detach()
@@ -69,8 +70,8 @@ class ShardedModel:
 
     @property
     def stale(self) -> bool:
-        """Whether a parameter changed dtype or device, so that the module must be sharded again to train."""
-        return self._runner.stale
+        """Whether the module must be sharded again to train, as after `unshard` or a change of dtype or device."""
+        return self.detached or self._runner.stale
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -98,7 +99,7 @@ class ShardedModel:
     def expect_backward(self, loss: Tensor) -> None:
         """Join the other ranks in the backward of `loss`, even if it reaches no parameter on this one."""
         if loss.requires_grad and self.flats:
-            loss.register_hook(lambda _: self.backward.open())
+            loss.register_hook(lambda _: None if self.detached else self.backward.open())
 
     def settle(self) -> None:
         """Finish the reduces that an accumulation window has put off."""
@@ -128,6 +129,7 @@ class ShardedModel:
     def detach(self) -> None:
         """Take the hooks off the module. Its parameters stay sharded, and readable."""
         self.rest()
+        self.detached = True
         self.backward.detach()
         while self._undo:
             self._undo.pop()()

@@ -37,6 +37,8 @@ def adapt(optimizer: Optimizer, world: World) -> None:
     inner = optimizer.step
     if getattr(inner, "_sharded", False):
         return
+    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+        raise ValueError(_divides_work(optimizer))
 
     @wraps(inner)
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -97,11 +99,24 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
             _upcast_gradients(_params(optimizer))
         return loss
 
+    world.written = 0
     with world.write(_STEP):
         if closure:
-            return inner(closure=paused, **kwargs)
-        paused()
-        return inner(**kwargs)
+            loss = inner(closure=paused, **kwargs)
+        else:
+            paused()
+            loss = inner(**kwargs)
+    meeting = world.schedule.meet(f"the end of {_STEP}", world.written)
+    if meeting.least != meeting.greatest:
+        raise RuntimeError(_divides_work(optimizer))
+    return loss
+
+
+def _divides_work(optimizer: Optimizer) -> str:
+    return (
+        f"{type(optimizer).__name__} updates different tensors on each rank, but under fsdp_ext every rank holds a "
+        "piece of each. Use its single-device form, or the optimizer that it wraps: the state is sharded anyway."
+    )
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
@@ -123,7 +138,9 @@ def _has_hooks(optimizer: Optimizer) -> bool:
 def _author(optimizer: Optimizer) -> tuple[str, str]:
     """The package and the class in which the optimizer's `step` was written."""
     step = type(optimizer).step
-    return step.__module__.partition(".")[0], step.__qualname__.partition(".")[0]
+    package = step.__module__.partition(".")[0]
+    is_wrapper = package == "torch" and not step.__module__.startswith("torch.optim.")  # as in torch.distributed
+    return step.__module__ if is_wrapper else package, step.__qualname__.partition(".")[0]
 
 
 def _params(optimizer: Optimizer) -> Iterator[Tensor]:

@@ -23,7 +23,7 @@ class Pool:
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         """An uninitialised buffer, to be given back."""
         # A weight can escape its forward, as an output or on a ctx. Its buffer then belongs to whoever holds it.
-        self._free = [storage for storage in self._free if not is_referenced(storage)]
+        self._free = [storage for storage in self._free if not users(storage)]
         nbytes = numel * dtype.itemsize
         fitting = [storage for storage in self._free if nbytes <= storage.nbytes() <= _SLACK * nbytes]
         with torch.inference_mode(False):
@@ -48,6 +48,6 @@ class Pool:
         self._free.clear()
 
 
-def is_referenced(storage: UntypedStorage) -> bool:
-    """Whether any tensor still uses the storage."""
-    return torch._C._storage_Use_Count(storage._cdata) > 1
+def users(storage: UntypedStorage) -> int:
+    """How many tensors use the storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1

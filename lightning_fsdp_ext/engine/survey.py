@@ -1,7 +1,7 @@
 """Looks over a module before it is sharded: what is refused, what stays whole, and what gathers in low precision."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .lazy import LazyTensor
+from .pool import users
 from .settings import Settings
 from .tensor import ShardedTensor
 
@@ -27,18 +28,19 @@ class Survey:
     sharded: set[Tensor] = field(default_factory=set)
     cast: set[Tensor] = field(default_factory=set)  # gathered in autocast's dtype
     notices: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
-def survey(root: nn.Module, settings: Settings) -> Survey:
+def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
     _refuse_unsupported(root)
     result = Survey()
     local = local_names(root)
     result.names = {param: name for name, param in root.named_parameters() if name not in local}
     whole: set[Tensor] = {param for name in settings.ignored for param in root.get_submodule(name).parameters()}
     reasons: dict[str, list[str]] = defaultdict(list)
-    if sharing := _sharing_memory(result.names):
+    if sharing := [param for param in _sharing_memory([*result.names, *root.buffers()]) if param in result.names]:
         whole.update(sharing)
-        reasons["parameters that share memory without being one"] = [result.names[param] for param in sharing]
+        reasons["parameters that share memory with another, or with a buffer"] = [result.names[p] for p in sharing]
     exact: set[Tensor] = set()
     for module in root.modules():
         for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -50,6 +52,14 @@ def survey(root: nn.Module, settings: Settings) -> Survey:
     if not settings.replicate:
         result.sharded = {param for param in result.names if param not in whole and param.numel() > 1}
         result.notices = [f"Not sharded, as {why}: {_some(names)}" for why, names in reasons.items()]
+    # Moving to another device ends an alias under DDP too. spectral_norm renews its alias of `weight_orig`.
+    aliased = [result.names[p] for p in _aliased(result.names) if p in result.sharded and p.device == device]
+    if aliased := [name for name in aliased if not name.endswith("_orig")]:
+        result.warnings.append(
+            f"Other tensors share the memory of {_some(aliased)}, as those from .data, detach() or state_dict() do. "
+            "Under DDP they would follow training, but sharding leaves them with today's values. Keep the parameter "
+            "itself, or take the alias in on_fit_start. If you want a snapshot, clone() it."
+        )
     if settings.compute_dtype:
         result.cast = {param for param in result.sharded - exact if param.dtype == torch.float32}
     return result
@@ -60,12 +70,30 @@ def local_names(root: nn.Module) -> set[str]:
     return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def _sharing_memory(params: Iterable[Tensor]) -> list[Tensor]:
+def _with_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
+    plain = (t for t in tensors if type(t) in (Tensor, nn.Parameter) and t.layout is torch.strided)
+    return [tensor for tensor in plain if not tensor.is_meta and tensor.numel()]
+
+
+def _aliased(params: Iterable[Tensor]) -> list[Tensor]:
+    """Those whose storage has more users than the parameters that lie in it."""
+    storages = {param: param.untyped_storage() for param in _with_memory(params)}
+    counts = Counter(storage.data_ptr() for storage in storages.values())
+    return [param for param, storage in storages.items() if users(storage) > counts[storage.data_ptr()]]
+
+
+def _sharing_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Such as the two sides of `a.weight = nn.Parameter(b.weight.t())`. Sharding would untie them."""
-    real = [param for param in params if type(param) is nn.Parameter and not param.is_meta and param.numel()]
+    real = _with_memory(tensors)
     pairs = itertools.pairwise(sorted(real, key=Tensor.data_ptr))
-    overlapping = {param for a, b in pairs if b.data_ptr() < a.data_ptr() + a.nbytes for param in (a, b)}
-    return [param for param in real if param in overlapping]
+    overlapping = {tensor for a, b in pairs if b.data_ptr() < a.data_ptr() + _extent(a) for tensor in (a, b)}
+    return [tensor for tensor in real if tensor in overlapping]
+
+
+def _extent(tensor: Tensor) -> int:
+    """Bytes from its first element to its last. An expanded tensor spans fewer than its `nbytes`."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
 
 
 def _is_cast_layer(module: nn.Module) -> bool:

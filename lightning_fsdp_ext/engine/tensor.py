@@ -1,8 +1,11 @@
 """The sharded tensor: the true shape on the outside, this rank's piece inside."""
 
 import copy
+import itertools
+import math
 import warnings
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
@@ -13,6 +16,7 @@ from torch.utils._foreach_utils import _foreach_supported_types
 from .store import Store
 
 INTERNAL = frozenset({"_store", "_dense", "_source", "_is_param"})  # attributes that are not the user's
+_COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
 
 
 class ShardedTensor(Tensor):
@@ -217,23 +221,33 @@ def _is_moved_alone(tensor: ShardedTensor, value: Tensor) -> bool:
     return torch.equal(whole(tensor).cpu(), value.cpu())
 
 
-def before_writes(stores: list[Store], sources: Sequence[Tensor] = ()) -> None:
-    """Meet the other ranks if a model's shards are about to change, from these plain `sources` among others."""
+def before_writes(stores: list[Store], inputs: Iterable[Tensor | float] = ()) -> None:
+    """Meet the other ranks if a model's shards are about to change, from these plain `inputs` among others."""
+    world = stores[0].mesh.world
     homed = [store for store in stores if store.home]
-    if homed and not (world := homed[0].mesh.world).writing:
-        meeting = world.before_write(f"a write to {homed[0].label}", _fingerprint(sources))
+    if world.writing:
+        world.written += sum(zlib.crc32(store.label.encode()) for store in stores if not store.is_local)
+    elif homed:
+        meeting = world.before_write(f"a write to {homed[0].label}", _fingerprint(inputs))
         if meeting.greatest - meeting.least > 1:
             warnings.warn(
-                "The ranks wrote different values to a sharded weight or gradient. Under DDP each would keep its own, "
-                "but here each keeps only its piece of them. Write the same values on all ranks, or list the module in "
-                f"ignored_modules. The tensor is {homed[0].label}.",
+                f"The ranks wrote different values to {homed[0].label}, which is sharded. Under DDP each would keep "
+                "its own, but here each keeps only its piece of them. Broadcast or reduce the values before you write "
+                "them, seed random fills alike, or list the module in ignored_modules.",
                 stacklevel=2,
             )
     for store in homed:
         store.before_write()
 
 
-def _fingerprint(tensors: Sequence[Tensor]) -> int:
+def _fingerprint(inputs: Iterable[Tensor | float]) -> int:
     """A number that rounding errors change by at most one, and that other values change by more."""
-    values = [tensor.detach().float() for tensor in tensors if tensor.device.type != "meta"]
-    return sum(int((1e3 * value.sum() / value.norm()).nan_to_num(0, 0, 0)) for value in values[:1])
+    total = 0.0
+    for value in itertools.islice(inputs, _COMPARED):
+        if not isinstance(value, Tensor):
+            total += zlib.crc32(repr(value).encode()) if isinstance(value, int) else 1e3 * math.asinh(1e4 * value)
+        elif not value.is_meta:
+            values = value.detach().float()
+            norm = values.norm()
+            total += float((1e3 * (values.sum() / norm + torch.asinh(1e4 * norm))).nan_to_num(0, 0, 0))
+    return int(total) if math.isfinite(total) else 0

@@ -159,7 +159,8 @@ class ShardedFlat(Flat):
         grad = param.grad
         exchange(param, wrap(store, param.shape))
         param.grad_dtype = None  # type: ignore[attr-defined]  # whole gradients and stored ones may differ in dtype
-        param.grad = None if grad is None else grad.to(mesh.device)
+        # A parameter that was resized through `.data` still has the gradient of its old shape.
+        param.grad = grad.to(mesh.device) if grad is not None and grad.shape == param.shape else None
         return home
 
     def _gather(self, wanted: bool) -> None:

@@ -58,6 +58,7 @@ class World:
         self._unseen: RuntimeError | None = None
         self._computing = False
         self.writing = False
+        self.written = 0  # a checksum of the sharded tensors that were written while `writing`
         self.failed = False
 
     @classmethod

@@ -238,9 +238,21 @@ def test_writing_different_values_on_each_rank_warns():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         weight.data.add_(torch.randn(13, 5) * (1 + 1e-7 * dist.get_rank()))
-    for write in (weight.data.add_, lambda noise: setattr(weight, "data", noise)):
-        with pytest.warns(UserWarning, match=r"wrote different values.*stem\.weight"):
-            write(batch(size=13))
+        weight.data.mul_(0.3 + 1e-7 * dist.get_rank())
+        nn.init.normal_(weight)
+    own = batch(size=13)
+    for write in (
+        lambda: weight.data.add_(own),
+        lambda: weight.data.add_(torch.ones(13, 5) * (1 + dist.get_rank())),
+        lambda: setattr(weight, "data", own),
+        lambda: weight.data.mul_(own.std()),
+        lambda: weight.data.mul_(own.std().item()),
+        lambda: weight.data[dist.get_rank()].zero_(),
+        lambda: weight.data.normal_(generator=torch.Generator().manual_seed(dist.get_rank())),
+        lambda: (torch.manual_seed(dist.get_rank()), nn.init.normal_(weight)),
+    ):
+        with pytest.warns(UserWarning, match=r"wrote different values to stem\.weight"):
+            write()
 
 
 class Writing(Block):
