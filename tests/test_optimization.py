@@ -49,11 +49,9 @@ def make_optimizer(name, params):
 @distributed()
 @pytest.mark.parametrize("name", DENSE)
 def test_every_dense_optimizer_of_torch(name):
-    # Muon rounds to bf16, which would magnify the last bit of a sum over three ranks in float32.
-    precision = "64-true" if name == "Muon" else "32-true"
-    assert_like_ddp(
-        partial(Task, optimizer=partial(make_optimizer, name)), data=partial(loader, 3), precision=precision
-    )
+    # Muon's rounding to bf16 and L-BFGS's differences of gradients magnify the last bit of a sum over three ranks.
+    options = {"precision": "64-true", "tolerance": 1e-10} if name in ("Muon", "LBFGS") else {}
+    assert_like_ddp(partial(Task, optimizer=partial(make_optimizer, name)), data=partial(loader, 3), **options)
 
 
 @distributed()

@@ -68,6 +68,7 @@ TORCH = {
     "_NormBase": lambda: nn.modules.batchnorm,
     "_update_flat_weights": lambda: nn.RNNBase,
     "_reset_parameters": lambda: nn.MultiheadAttention,
+    "_orig": lambda: type("Ends", (), {name[-5:]: 0 for name in nn.utils.spectral_norm(nn.Linear(1, 1)).state_dict()}),
     "_orig_mod": lambda: torch.compile(nn.Identity(), backend="eager"),
     "_checkpoint_wrapped_module": lambda: checkpoint_wrapper(nn.Identity()),
     "_ddp_params_and_buffers_to_ignore": ignored_by_ddp,
