@@ -93,7 +93,7 @@ def saving(backward: Backward, places: list[Place]) -> AbstractContextManager[An
             if start <= address < end and tensor.dtype == flat.dtypes.compute:
                 offset = int(tensor.storage_offset())
                 slot = flat.slot_at(offset)
-                return unit, flat, slot, slot.param._version, (tensor.shape, tensor.stride(), offset)
+                return unit, flat, slot, slot.param._version, (tuple(tensor.shape), tensor.stride(), offset)
         # Detached, or a saved output would keep its own graph alive.
         return (outer[0](tensor),) if outer else (tensor.detach(), tensor._version)
 

@@ -25,7 +25,7 @@ class Slot:
         self.name = name
         self.param = param
         self.cut = cut
-        self.geometry = param.shape, torch.empty(param.shape, device="meta").stride(), cut.offset
+        self.geometry = tuple(param.shape), torch.empty(param.shape, device="meta").stride(), cut.offset
         self.node: torch.autograd.graph.Node | None = None  # where autograd delivers the gradient
 
 

@@ -1,13 +1,14 @@
 """Buffers for whole units, reused from step to step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
 
 # `buffer.as_strided(shape, strides, offset).data` in a third of the time: no view, and a version counter of its own.
-alias: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = _reinterpret_tensor
+# Some versions of torch refuse a torch.Size here.
+alias: Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor] = _reinterpret_tensor
 
 _SLACK = 3  # a small request must not occupy the buffer that a large one is about to need
 
