@@ -76,7 +76,7 @@ TORCH = {
     "_global_optimizer_post_hooks _global_optimizer_pre_hooks": lambda: load("torch.optim.optimizer"),
     "_per_optimizer_states": lambda: torch.amp.GradScaler("cpu"),
     "_broadcast_coalesced": lambda: dist,
-    "_get_default_store _get_process_group_store _set_pg_timeout": lambda: dist.distributed_c10d,
+    "_get_default_store _get_process_group_store _set_pg_timeout|set_timeout": lambda: dist.distributed_c10d,
     "_allgather_base|all_gather_single _reduce_scatter_base|reduce_scatter_single": lambda: dist.ProcessGroup,
     "_HYBRID_SHARD_ZERO2": lambda: load("torch.distributed.fsdp").ShardingStrategy,
     "_Policy": lambda: load("torch.distributed.fsdp.wrap"),

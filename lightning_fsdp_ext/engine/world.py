@@ -22,6 +22,8 @@ from .pool import Pool
 from .schedule import Meeting, Schedule
 from .transport import Messenger, Transport
 
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public in newer torch
+
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
@@ -70,7 +72,7 @@ class World:
         if timeout is not None and timeout != world.timeout:
             world.timeout = timeout
             for group in world._own:
-                dist.distributed_c10d._set_pg_timeout(timeout, group)
+                _set_timeout(timeout, group)
         if timeout is not None:
             world._monitor.timeout = timeout.total_seconds()
         world.failed, world._unseen = False, None
