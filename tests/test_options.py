@@ -124,7 +124,6 @@ class Unusual(Net):
         super().__init__()
         self.stem.weight = Marked(self.stem.weight.data)
         self.blocks[1].up.weight = nn.Parameter(self.blocks[1].down.weight.t())
-        self.head = torch.jit.script(self.head)
         self.phase = nn.Parameter(torch.randn(3, dtype=torch.complex64))
 
     def forward(self, x):
@@ -148,11 +147,22 @@ def test_unusual_parameters_stay_replicated_with_a_notice():
     if torch.distributed.get_rank() == 0:
         for notice in (
             "type Marked: net.stem.weight",
-            "scripted module: net.head.weight",
             "complex parameters: net.phase",
             "share memory with another, or with a buffer: net.blocks.1.up.weight, net.blocks.1.down.weight",
         ):
             assert notice in messages[0]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no scripting")
+@distributed(ranks=2)
+def test_a_scripted_module_stays_replicated_with_a_notice():
+    def scripted():
+        net = Net()
+        net.head = torch.jit.script(net.head)
+        return net
+
+    messages = logged(partial(assert_like_ddp, partial(Task, scripted)))
+    assert torch.distributed.get_rank() or "scripted module: net.head.weight" in messages[0]
 
 
 class Mirrored(Net):

@@ -105,7 +105,7 @@ def _is_cast_layer(module: nn.Module) -> bool:
 
 
 def _why_whole(module: nn.Module, param: Tensor) -> str | None:
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, getattr(torch.jit, "ScriptModule", ())):  # torch is retiring these
         return "parameters of a scripted module"
     if type(param) not in (nn.Parameter, ShardedTensor) and not isinstance(param, LazyTensor):
         return f"parameters of type {type(param).__name__}"
