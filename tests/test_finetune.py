@@ -155,6 +155,26 @@ def test_the_meta_model_reads_nothing_until_asked_and_then_has_the_files_weights
     )
 
 
+def test_weights_in_several_parts_are_all_downloaded(tiny, tmp_path, monkeypatch):
+    from huggingface_hub.errors import EntryNotFoundError
+    from transformers import AutoModelForCausalLM
+
+    from examples.finetune import pretrained
+
+    model, hub = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32), tmp_path / "hub"
+    model.save_pretrained(hub, max_shard_size="10KB")
+
+    def download(name, file):
+        if not (hub / file).exists():
+            raise EntryNotFoundError(file)
+        return shutil.copy(hub / file, tmp_path)
+
+    monkeypatch.setattr(pretrained, "hf_hub_download", download)
+    loaded = pretrained.on_meta_device(pretrained.locate("some/parts"))
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert_close([param.detach().cpu() for param in loaded.parameters()], list(model.parameters()))
+
+
 def test_a_missing_weight_is_not_initialised_afresh(tiny, tmp_path):
     from examples.finetune.pretrained import on_meta_device
 

@@ -1,10 +1,10 @@
 """A text as windows of a pretrained model's tokens."""
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from examples.data import Windows, check_length
-from examples.finetune.pretrained import locate
+from examples.finetune.pretrained import locate, tokenizer_of
 from examples.text import read_text
 
 
@@ -24,6 +24,6 @@ class TokenData(Windows):
         if context > limit:
             raise ValueError(f"data.context={context} is more than the {limit} positions of {model_name}")
         # Quietly, or it warns that the whole text is longer than the model's context.
-        tokens = AutoTokenizer.from_pretrained(folder)(text, verbose=False)["input_ids"]
+        tokens = tokenizer_of(model_name)(text, verbose=False)["input_ids"]
         check_length(path, len(tokens), "tokens", context)
         super().__init__(torch.tensor(tokens), context, batch_size)

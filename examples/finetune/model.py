@@ -10,9 +10,9 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
-from examples.finetune.pretrained import locate, on_meta_device
+from examples.finetune.pretrained import locate, on_meta_device, tokenizer_of
 from examples.optimizer import scheduled_adamw
 from examples.text import printable
 from lightning_fsdp_ext import FSDPExtStrategy, summon_full_params
@@ -49,7 +49,7 @@ class FineTuned(LightningModule):
             raise ValueError("model.prompt is empty. To generate nothing, set model.sample_tokens to 0")
         self.save_hyperparameters()
         self.folder = locate(name)
-        self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        self.tokenizer = tokenizer_of(name)
         self.model: Any = None
 
     def configure_model(self) -> None:

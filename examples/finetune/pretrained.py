@@ -1,31 +1,53 @@
 """From a model's name to its files, and from those to a model whose weights are not read yet."""
 
 import functools
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from lightning_fsdp_ext import load_checkpoint
 
-# A repository may hold its weights in several other formats too.
-_WANTED = ["model*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
+_INDEX = "model.safetensors.index.json"
 
 
 @functools.cache
 def locate(name: str) -> Path:
-    """A local folder, or else the download of the Hub's model of that name."""
+    """Where the configuration and weights are: a local folder, or else the download of the Hub's model."""
     folder = Path(os.path.expanduser(name))
     if not folder.is_dir():
         try:
-            folder = Path(snapshot_download(name, allow_patterns=_WANTED, ignore_patterns="*/*"))
+            folder = _download(name)
         except (OSError, ValueError) as error:
             cause = " ".join(str(error).split())
             raise ValueError(f"model.name={name!r} is no folder, and cannot be downloaded: {cause}") from error
-    if not ((folder / "config.json").is_file() and any(folder.glob(_WANTED[0]))):
+    if not ((folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))):
         raise ValueError(f"model.name={name!r} needs a config.json and a model.safetensors, whole or in parts")
+    return folder
+
+
+def tokenizer_of(name: str) -> Any:
+    return AutoTokenizer.from_pretrained(os.path.expanduser(name))
+
+
+def _download(name: str) -> Path:
+    """File by file, as from_pretrained does. A snapshot needs a listing, which mirrors of the Hub may lack."""
+    folder = Path(hf_hub_download(name, "config.json")).parent
+
+    def fetch(*files: str) -> None:
+        for file in files:
+            with suppress(EntryNotFoundError):  # whoever needs the file says so
+                hf_hub_download(name, file)
+
+    fetch("generation_config.json", "model.safetensors", _INDEX)
+    if (folder / _INDEX).is_file():
+        fetch(*set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
     return folder
 
 
