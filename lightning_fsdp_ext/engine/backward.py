@@ -24,6 +24,7 @@ from .unit import ShardedFlat, Unit
 from .world import World, in_backward
 
 _LARGE_BYTES = 8 * 2**20
+ROOM_BYTES = 12 * 2**20  # saving less than this at the peak is not worth the time to allocate it again
 _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
 
 
@@ -86,7 +87,7 @@ class Backward:
         # first flats get their gradients last, so they can give up that much. Only a few do, or the work would grow
         # with the ranks.
         room = max((flat.layout.size * flat.dtypes.compute.itemsize for flat in sharded), default=0)
-        for flat in sharded[:4]:
+        for flat in sharded[:4] if room > ROOM_BYTES else ():
             if room > 0:
                 room -= flat.make_room()
 

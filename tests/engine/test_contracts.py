@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -266,7 +267,8 @@ def test_cleared_gradients_make_room_for_one_unit_in_backward(cleared):
     module.blocks[4].register_full_backward_hook(
         lambda *_: freed.extend(flat.shard.nbytes for flat in engine.flats if flat._gradient_shard is None)
     )
-    run(module, 1)
+    with mock.patch("lightning_fsdp_ext.engine.backward.ROOM_BYTES", 0):
+        run(module, 1)
     largest = max(4 * flat.layout.size for flat in engine.flats)
     assert largest <= sum(freed) < 2 * largest if cleared else not freed
 
