@@ -77,3 +77,8 @@ def _clamp(value: int, top: int) -> int:
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a non-empty tensor's first to its last. An expanded tensor spans fewer than it shows."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import ops
+from .layout import extent
 from .tensor import as_plain, exchange
 
 Reader = Callable[[slice], Tensor]  # a range of the flattened values; the result is never written to
@@ -182,8 +183,8 @@ def _view(source: Source, like: Tensor, kind: type[LazyTensor]) -> LazyTensor:
 
 def _shown(tensor: LazyTensor) -> Tensor:
     start = int(tensor.storage_offset())
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    flat = tensor._source.fetch(slice(start, start + extent if tensor.numel() else start))
+    stop = start + extent(tensor.shape, tensor.stride()) if tensor.numel() else start
+    flat = tensor._source.fetch(slice(start, stop))
     return flat.as_strided(tensor.shape, tensor.stride())
 
 

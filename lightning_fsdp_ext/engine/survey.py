@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from .layout import extent
 from .lazy import LazyTensor
 from .pool import users
 from .settings import Settings
@@ -86,14 +87,12 @@ def _sharing_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Such as the two sides of `a.weight = nn.Parameter(b.weight.t())`. Sharding would untie them."""
     real = _with_memory(tensors)
     pairs = itertools.pairwise(sorted(real, key=Tensor.data_ptr))
-    overlapping = {tensor for a, b in pairs if b.data_ptr() < a.data_ptr() + _extent(a) for tensor in (a, b)}
+    overlapping = {tensor for a, b in pairs if b.data_ptr() < _end(a) for tensor in (a, b)}
     return [tensor for tensor in real if tensor in overlapping]
 
 
-def _extent(tensor: Tensor) -> int:
-    """Bytes from its first element to its last. An expanded tensor spans fewer than its `nbytes`."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize
+def _end(tensor: Tensor) -> int:
+    return tensor.data_ptr() + extent(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _is_cast_layer(module: nn.Module) -> bool:
