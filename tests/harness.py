@@ -48,6 +48,16 @@ def distributed(ranks=(2, 3), transports=("hostile",)):
     return decorate
 
 
+def card_environment(rank, size):
+    """NCCL refuses two ranks of one host on a card, so where cards are too few, each rank poses as a node."""
+    import torch
+
+    if size <= torch.cuda.device_count():
+        return {"NCCL_SOCKET_IFNAME": "lo", "LOCAL_RANK": str(rank)}
+    node = {"NCCL_HOSTID": f"node{rank}", "NODE_RANK": str(rank), "TEST_NODES": str(size)}
+    return {"NCCL_SOCKET_IFNAME": "lo", "LOCAL_RANK": "0", **node}
+
+
 class _Group:
     def __init__(self, size, backend):
         context = multiprocessing.get_context("spawn") if backend == "nccl" else FORKS
@@ -105,8 +115,8 @@ def _serve(rank, size, backend, folder, pipe):
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     store = dist.FileStore(os.path.join(folder, "store"), size)
     if backend == "nccl":
-        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-        torch.cuda.set_device(rank)
+        os.environ.update(card_environment(rank, size))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
     meshes = {name: {} for name in (*TRANSPORTS, "nccl")}
     while True:

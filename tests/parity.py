@@ -1,6 +1,7 @@
 """Small models with awkward sizes, and DDP as their oracle."""
 
 import copy
+import os
 from functools import partial
 
 import lightning as L
@@ -94,9 +95,9 @@ def ddp(unused=False):
 def trainer(strategy, **options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     defaults = {**quiet, "enable_model_summary": False, "max_epochs": 1, "num_sanity_val_steps": 0}
-    return L.Trainer(
-        strategy=strategy, **{"accelerator": "cpu", "devices": dist.get_world_size(), **defaults, **options}
-    )
+    nodes = int(os.environ.get("TEST_NODES", 1))
+    ranks = {"accelerator": "cpu", "devices": dist.get_world_size() // nodes, "num_nodes": nodes}
+    return L.Trainer(strategy=strategy, **{**ranks, **defaults, **options})
 
 
 def build(make=Task):

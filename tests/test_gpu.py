@@ -1,4 +1,4 @@
-"""What needs CUDA and NCCL. Run with `make test-gpu`, which uses up to two cards."""
+"""What needs CUDA and NCCL. Run with `make test-gpu`, which takes one rank and then two, on one card or on two."""
 
 import gc
 import os
@@ -11,12 +11,14 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_fsdp_ext.callbacks import GradientMonitor
-from tests.harness import distributed
+from tests.harness import TIMEOUT, card_environment, distributed
 from tests.parity import (
     ADAMW,
     SGD,
@@ -36,11 +38,15 @@ from tests.test_ranks_differ import Wandering
 from tests.test_training import Normalized, Odd
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-CARDS = max(1, min(2, torch.cuda.device_count()))
-on_cards = distributed(ranks=CARDS, transports=["nccl"])
+on_cards = distributed(ranks=(1, 2), transports=["nccl"])
 CUDA = {"accelerator": "cuda"}
-HYBRID = {"sharding_strategy": "HYBRID_SHARD", "device_mesh": (CARDS, 1)}
+HYBRID = {"sharding_strategy": "HYBRID_SHARD"}
 FUSED = partial(ADAMW, fused=True)
+
+
+def strategy(**options):
+    replicas = {"device_mesh": (dist.get_world_size(), 1)} if options.items() >= HYBRID.items() else {}
+    return ours(**options, **replicas)
 
 
 def scaler():
@@ -73,7 +79,7 @@ PRECISIONS = {
 def test_parity(precision, options):
     for optimizer in (SGD, ADAMW):
         arguments = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "val": loader, **PRECISIONS[precision]}
-        assert_like_ddp(partial(Task, Odd, optimizer), partial(ours, **options), **arguments, **CUDA)
+        assert_like_ddp(partial(Task, Odd, optimizer), partial(strategy, **options), **arguments, **CUDA)
 
 
 @on_cards
@@ -92,7 +98,7 @@ def test_a_fused_optimizer_takes_the_loss_scale(offload):
 def test_stepping_on_the_thread_of_backward(options):
     modules = [build(partial(Task, Odd)) for _ in range(2)]
     for module, early in zip(modules, (False, True), strict=True):
-        trainer(ours(step_in_backward=early, **options), **CUDA).fit(module, loader())
+        trainer(strategy(step_in_backward=early, **options), **CUDA).fit(module, loader())
     assert_close(*map(weights, modules))
 
 
@@ -105,12 +111,12 @@ def test_gradient_monitor():
 @pytest.mark.parametrize("kind", ["full", "sharded"])
 @pytest.mark.parametrize("offload", [False, True])
 def test_resume(kind, offload):
-    make, strategy = partial(Task, Net, FUSED), partial(ours, state_dict_type=kind, cpu_offload=offload)
-    first = trainer(strategy(), **CUDA)
+    make, saving = partial(Task, Net, FUSED), partial(ours, state_dict_type=kind, cpu_offload=offload)
+    first = trainer(saving(), **CUDA)
     first.fit(build(make), loader())
     first.save_checkpoint(path := f"{kind}-{offload}.ckpt")
-    resumed = fit(make, strategy(), ckpt_path=path, max_epochs=2, **CUDA)
-    assert_close(resumed["weights"], fit(make, strategy(), max_epochs=2, **CUDA)["weights"])
+    resumed = fit(make, saving(), ckpt_path=path, max_epochs=2, **CUDA)
+    assert_close(resumed["weights"], fit(make, saving(), max_epochs=2, **CUDA)["weights"])
 
 
 @on_cards
@@ -153,23 +159,26 @@ def test_peak_memory_is_the_share_and_a_few_units():
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     trainer(ours(), **CUDA).fit(module, loader())
-    share = 16 * count / CARDS
+    share = 16 * count / dist.get_world_size()
     # Two gathered units, two being reduced, and the gradients that autograd is making for a third.
     assert share < torch.cuda.max_memory_allocated() - before < share + 5.5 * 4 * count / 24
 
 
-def test_under_lightnings_launcher():
+def test_under_lightnings_own_process_group():
     """Unlike the workers, Lightning binds the default group to a card, so the engine's groups are split from it."""
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", __name__]
-    run = subprocess.run(command, cwd=Path(__file__).parents[1], env=env, capture_output=True, text=True, timeout=300)
-    assert run.returncode == 0, run.stderr
-    assert "equal to DDP" in run.stdout
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "MASTER_PORT": str(find_free_network_port())}
+    command, root = [sys.executable, "-m", __name__], Path(__file__).parents[1]
+    ranks = [subprocess.Popen(command, cwd=root, env=env | card_environment(rank, 2)) for rank in range(2)]
+    try:
+        assert [rank.wait(TIMEOUT) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 if __name__ == "__main__":
-    quiet = {"logger": False, "enable_checkpointing": False, "max_steps": 1}
-    L.Trainer(strategy="ddp", devices=CARDS, **quiet, **CUDA).fit(Task(), loader(samples=8))  # starts the other ranks
+    nodes = int(os.environ.get("TEST_NODES", 1))
+    first = L.Trainer(strategy="ddp", devices=2 // nodes, num_nodes=nodes, barebones=True, max_steps=1, **CUDA)
+    first.fit(Task(), loader(samples=8))  # makes the default group
     for options in ({}, HYBRID):
-        assert_like_ddp(partial(Task, Odd), partial(ours, **options), gradient_clip_val=1.0, **CUDA)
-    print("equal to DDP")
+        assert_like_ddp(partial(Task, Odd), partial(strategy, **options), gradient_clip_val=1.0, **CUDA)
