@@ -103,7 +103,7 @@ def make_groups() -> None:
 
 
 def retained(blocks: int, sharded: bool = True) -> Retained:
-    """What a model and its optimizer hold after the first steps, without the pool's buffers."""
+    """What a model and its optimizer hold after the first steps."""
     gc.freeze()  # hides all earlier objects from the search below
     tracemalloc.start()
     try:

@@ -1,10 +1,14 @@
 """What else a Trainer brings: callbacks that copy the module, and things that cannot combine with the strategy."""
 
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
 import torch
-from torch import nn
 
 from lightning_fsdp_ext.engine import optim
 from lightning_fsdp_ext.engine.tensor import ShardedTensor, cut_like, exchange
+from lightning_fsdp_ext.engine.world import World
 
 from ._lightning import Callback, LightningModule, Trainer, callbacks
 
@@ -41,7 +45,7 @@ def refuse_with_step_in_backward(trainer: Trainer) -> None:
         raise ValueError(f"step_in_backward=True cannot combine with {'; '.join(causes)}. Remove one or the other.")
 
 
-def shard_averages(trainer: Trainer, module: nn.Module) -> None:
+def shard_averages(trainer: Trainer, module: LightningModule) -> None:
     """Cut each averaged copy like the model, so that averaging is local and takes 1/N of the memory."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, (callbacks.WeightAveraging, callbacks.StochasticWeightAveraging)):
@@ -50,3 +54,13 @@ def shard_averages(trainer: Trainer, module: nn.Module) -> None:
                 if isinstance(param, ShardedTensor) and copy.shape == param.shape:
                     with torch.inference_mode(False):
                         exchange(copy, cut_like(copy, param, copy.device))
+            if average and next(average.parameters(), module).device != module.device:
+                # Both copy each weight to the average's device. Done by all ranks as one write, that copy is a piece.
+                owner: Any = average if isinstance(callback, callbacks.WeightAveraging) else callback
+                owner.update_parameters = _Together(owner.update_parameters)
+
+
+class _Together(partial[None]):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        with World.get().write("an update of averaged weights") if World.live_models() else nullcontext():
+            super().__call__(*args, **kwargs)

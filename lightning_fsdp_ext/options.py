@@ -28,18 +28,21 @@ class MixedPrecisionPolicy:
         reduce_dtype: The dtype in which gradients are summed and averaged. None is the master weights' dtype.
         buffer_dtype: The dtype to which floating-point buffers are cast. None leaves them alone.
         keep_low_precision_grads: Store gradient shards in the low dtype, which saves 2 bytes a parameter.
+        cast_all: Gather every weight in the low dtype, as stock FSDP does. It is faster, and not DDP's numbers.
     """
 
     param_dtype: str | torch.dtype | None = None
     reduce_dtype: str | torch.dtype | None = None
     buffer_dtype: str | torch.dtype | None = None
     keep_low_precision_grads: bool = False
+    cast_all: bool = False
 
     def __post_init__(self) -> None:
         self.param_dtype = dtype("param_dtype", self.param_dtype)
         self.reduce_dtype = dtype("reduce_dtype", self.reduce_dtype)
         self.buffer_dtype = dtype("buffer_dtype", self.buffer_dtype)
         flag("keep_low_precision_grads", self.keep_low_precision_grads)
+        flag("cast_all", self.cast_all)
 
 
 def mode(key: str, value: Any, allowed: Iterable[str | None]) -> Any:

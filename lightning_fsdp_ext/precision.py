@@ -55,8 +55,16 @@ def dtypes(plugin: Precision, policy: MixedPrecisionPolicy) -> dict[str, Any]:
             "keep_low_precision_grads=True cannot combine with the loss scaler of '16-mixed', since unscaled gradients "
             "underflow in float16. Use precision='bf16-mixed'."
         )
+    gathers_low = mixed and policy.param_dtype != torch.float32
+    if policy.cast_all and not gathers_low:
+        cause = "param_dtype=float32" if mixed else f"precision={plugin.precision!r}"
+        raise ValueError(
+            f"cast_all=True gathers fp32 master weights in a low dtype, which {cause} does not do. Use "
+            "precision='bf16-mixed' or '16-mixed' and leave param_dtype out, or remove cast_all."
+        )
     return {
-        "compute_dtype": native if mixed and policy.param_dtype != torch.float32 else None,
+        "compute_dtype": native if gathers_low else None,
+        "cast_all": policy.cast_all,
         "reduce_dtype": policy.reduce_dtype,
         "gradient_dtype": native if policy.keep_low_precision_grads else None,
         "buffer_dtype": policy.buffer_dtype,

@@ -2,9 +2,10 @@
 
 import itertools
 
-from lightning_fsdp_ext.engine.flat import Flat
 from lightning_fsdp_ext.engine.model import ShardedModel
-from lightning_fsdp_ext.engine.unit import ShardedFlat, Unit
+from lightning_fsdp_ext.engine.params.bucket import Bucket
+from lightning_fsdp_ext.engine.params.flat import Flat
+from lightning_fsdp_ext.engine.params.sharded import Sharded
 
 _ROWS = 8
 _LARGE_BYTES = 64 * 2**20
@@ -12,7 +13,8 @@ _LARGE_BYTES = 64 * 2**20
 
 def table(model: ShardedModel, sharding_strategy: str) -> str:
     """The units, equal neighbours in one row, and the model state of a rank against DDP's."""
-    runs = [list(run) for _, run in itertools.groupby(model.units, _numel)]
+    units = [bucket for bucket in model.buckets if isinstance(bucket, Sharded)]
+    runs = [list(run) for _, run in itertools.groupby(units, _numel)]
     if len(runs) > _ROWS:
         runs[_ROWS - 1 :] = [list(itertools.chain(*runs[_ROWS - 1 :]))]
     rows = [("modules", "units", "parameters each", "gathered")]
@@ -20,16 +22,18 @@ def table(model: ShardedModel, sharding_strategy: str) -> str:
         name = " .. ".join(dict.fromkeys((run[0].name.split(" .. ")[0], run[-1].name.split(" .. ")[-1])))
         bound = "" if len(set(map(_numel, run))) == 1 else "up to "
         largest = max(run, key=_numel)
-        rows.append((name, str(len(run)), f"{bound}{_numel(largest):,}", _size(largest.gathered_bytes)))
-    replicated = [flat for flat in model.flats if not isinstance(flat, ShardedFlat)]
-    if replicated:
-        rows.append(("(replicated)", "-", f"{sum(s.cut.numel for flat in replicated for s in flat.slots):,}", "-"))
+        rows.append((name, str(len(run)), f"{bound}{_numel(largest):,}", _size(_gathered_bytes(largest))))
+    if replicated := model.buckets[len(units) :]:
+        rows.append(("(replicated)", "-", f"{sum(map(_numel, replicated)):,}", "-"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    ours, theirs = (sum(_state_bytes(flat, as_ddp) for flat in model.flats) for as_ddp in (False, True))
+    ours, theirs = (
+        sum(_state_bytes(flat, sharded and isinstance(b, Sharded)) for b in model.buckets for flat in b.flats)
+        for sharded in (True, False)
+    )
     return "\n".join(
         [
-            f"fsdp_ext: {sharding_strategy}, {_count(len(model.units), 'unit')}, {_count(model.world.size, 'rank')}",
+            f"fsdp_ext: {sharding_strategy}, {_count(len(units), 'unit')}, {_count(model.world.size, 'rank')}",
             *(f"  {line}" for line in lines),
             f"Model state per rank: {_size(ours)}, against {_size(theirs)} under DDP (counting Adam's state)",
             *model.notices,
@@ -39,27 +43,30 @@ def table(model: ShardedModel, sharding_strategy: str) -> str:
 
 def imbalance(model: ShardedModel) -> str | None:
     """A warning, if one unit holds most of a large model."""
-    total = sum(unit.gathered_bytes for unit in model.units)
-    largest = max(model.units, key=lambda unit: unit.gathered_bytes, default=None)
-    if largest is None or total < _LARGE_BYTES or 2 * largest.gathered_bytes <= total:
+    units = [bucket for bucket in model.buckets if isinstance(bucket, Sharded)]
+    total, largest = sum(map(_gathered_bytes, units)), max(units, key=_gathered_bytes, default=None)
+    if largest is None or total < _LARGE_BYTES or 2 * _gathered_bytes(largest) <= total:
         return None
     return (
-        f"One unit, {largest.name}, holds {largest.gathered_bytes / total:.0%} of the model "
-        f"({_size(largest.gathered_bytes)}). Every rank gathers it whole, so sharding saves less than it could. Set "
+        f"One unit, {largest.name}, holds {_gathered_bytes(largest) / total:.0%} of the model "
+        f"({_size(_gathered_bytes(largest))}). Every rank gathers it whole, so sharding saves less than it could. Set "
         "auto_wrap_policy to the classes of smaller modules inside it."
     )
 
 
-def _numel(unit: Unit) -> int:
-    return sum(slot.cut.numel for flat in unit.flats for slot in flat.slots)
+def _numel(bucket: Bucket) -> int:
+    return sum(slot.cut.numel for slot in bucket.slots)
 
 
-def _state_bytes(flat: Flat, as_ddp: bool) -> int:
+def _gathered_bytes(bucket: Bucket) -> int:
+    return sum(flat.layout.size * flat.dtypes.compute.itemsize for flat in bucket.flats)
+
+
+def _state_bytes(flat: Flat, sharded: bool) -> int:
     master = flat.dtypes.master.itemsize
-    sharded = isinstance(flat, ShardedFlat) and not as_ddp
     gradient = flat.dtypes.gradient.itemsize if sharded else master
     nbytes = sum(slot.cut.numel * (master + slot.param.requires_grad * (gradient + 2 * master)) for slot in flat.slots)
-    return nbytes // flat.mesh.shards.size if sharded else nbytes
+    return nbytes * flat.layout.shard_size // flat.layout.size if sharded else nbytes
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,7 +1,7 @@
 """Lightning's side of sharded training. It has no offsets and no collectives of its own."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -19,7 +19,7 @@ from lightning_fsdp_ext.engine.world import World
 from lightning_fsdp_ext.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.selection import Policy, Selection
 
-from . import companions, launch, precision
+from . import clipping, companions, launch, precision
 from ._lightning import (
     Accelerator,
     CheckpointIO,
@@ -158,6 +158,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         }
         for_shards = {
             "keep_low_precision_grads": self.mixed_precision.keep_low_precision_grads,
+            "cast_all": self.mixed_precision.cast_all,
             "cpu_offload": self.cpu_offload.offload_params,
             "gather_budget": self._fixed["gather_budget"],
             "step_in_backward": step_in_backward,
@@ -222,9 +223,10 @@ class FSDPExtStrategy(CheckpointingStrategy):
             rank_zero_warn(warning)
         self._buffers_due = False
         if fitting:
-            companions.shard_averages(trainer, self.model)
+            companions.shard_averages(trainer, trainer.lightning_module)
             stock.lend_methods(self.model)
             self.setup_optimizers(trainer)
+            clipping.allow(self.precision_plugin, trainer.lightning_module)
         self.setup_precision_plugin()
 
     def setup_optimizers(self, trainer: Trainer) -> None:
@@ -278,6 +280,11 @@ class FSDPExtStrategy(CheckpointingStrategy):
     def post_backward(self, closure_loss: Tensor) -> None:
         self._refuse_unsharded()
 
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        assert self.lightning_module is not None
+        closure = clipping.unscaling(closure, optimizer, self.lightning_module)
+        return super().optimizer_step(optimizer, closure, model, **kwargs)
+
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return self._engine.no_sync() if self._engine else nullcontext()
 
@@ -291,6 +298,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         if engine and not engine.world.failed:
             engine.world.schedule.meet("the end of a run")
             engine.rest()
+        clipping.undo(self.precision_plugin)
         module = self.lightning_module
         if module is not None:
             stock.take_back_methods(module)
@@ -311,6 +319,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
             checkpointed=self._checkpointed.names(module),
             ignored=self._ignored.names(module, may_be_empty=True),
             shards=self._mesh[1] if self._mesh else default_shards,
+            node_size=self.num_processes,
             clip_value=module.trainer.gradient_clip_val if self._fixed["step_in_backward"] else None,
             **precision.dtypes(self.precision_plugin, self.mixed_precision),
             **self._fixed,

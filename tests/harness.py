@@ -19,7 +19,9 @@ from multiprocessing.connection import wait
 
 import pytest
 
-TRANSPORTS = ("direct", "collective", "hostile")
+# NCCL runs the collective transport, and gloo the direct one.
+HOSTILE = ("hostile_collective", "hostile_direct")
+TRANSPORTS = (*HOSTILE, "collective", "direct")
 TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 90))
 # Processes are forked from a server that has done the imports, which take longer than most tests.
 FORKS = multiprocessing.get_context("forkserver")
@@ -27,9 +29,13 @@ FORKS.set_forkserver_preload(["lightning_fsdp_ext", "torch._dynamo", "pytest"])
 _groups = {}
 
 
-def distributed(ranks=(2, 3), transports=("hostile",)):
-    """Run the test once for each number of ranks and each transport. Its arguments must be picklable."""
-    cases = [(size, name) for size in ([ranks] if isinstance(ranks, int) else ranks) for name in transports]
+def distributed(ranks=(2, 3), transports=None):
+    """Run the test once for each number of ranks and each transport. Its arguments must be picklable.
+
+    By default every number gets the collective transport and the last the direct one too, in the hostile wrapper.
+    """
+    sizes = [ranks] if isinstance(ranks, int) else ranks
+    cases = [(size, name) for size in sizes for name in transports or HOSTILE[: 1 + (size == sizes[-1])]]
 
     def decorate(body):
         @pytest.mark.parametrize("layout", cases, ids=lambda case: f"{case[0]}ranks-{case[1]}")
@@ -142,7 +148,6 @@ def _use(name, meshes, patch):
     from tests import hostile
 
     patch.setattr(world.World.get(), "_meshes", meshes)
-    if name in ("collective", "hostile"):
-        patch.setattr(transport, "choose", hostile.HostileTransport if name == "hostile" else transport.Transport)
-    if name == "hostile":
-        patch.setattr(world, "Pool", hostile.HostilePool)
+    kinds = dict(zip(TRANSPORTS, (hostile.Collective, hostile.Direct, transport.Transport), strict=False))
+    if name in kinds:
+        patch.setattr(transport, "choose", kinds[name])

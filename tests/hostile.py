@@ -1,12 +1,12 @@
 """A transport that finds on a CPU the races that a GPU would, and a trace of what the engine sends."""
 
-import math
+import weakref
 from contextlib import contextmanager
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
-from lightning_fsdp_ext.engine.pool import Pool, users
 from lightning_fsdp_ext.engine.schedule import Schedule
 from lightning_fsdp_ext.engine.transport import DirectTransport, Transport
 
@@ -15,27 +15,22 @@ def poison(tensor):
     tensor.data.view(torch.uint8).fill_(255)  # NaN in every floating-point dtype
 
 
-class HostilePool(Pool):
-    def take(self, numel, dtype):
-        buffer = super().take(numel, dtype)
+class Hostile:
+    """New buffers hold NaN, and so do destinations from launch until wait(). Sources must not change in between."""
+
+    def empty(self, numel, dtype):
+        buffer = super().empty(numel, dtype)
         poison(buffer)
         return buffer
-
-    def give(self, buffer):
-        storage = buffer.untyped_storage()
-        super().give(buffer)
-        if not users(storage):
-            storage.fill_(255)
-
-
-class HostileTransport(DirectTransport):
-    """Destinations hold NaN from launch until wait(), and sources must not change in between."""
 
     def _gather(self, whole, shard):
         return self._delayed(super()._gather, whole, shard)
 
     def _reduce(self, shard, whole):
         return self._delayed(super()._reduce, shard, whole)
+
+    def _all_to_all(self, received, sent):
+        return self._delayed(super()._all_to_all, received, sent)
 
     def _average(self, tensor):
         result = tensor.clone()
@@ -44,9 +39,10 @@ class HostileTransport(DirectTransport):
         return [*steps, lambda: tensor.copy_(result)]
 
     def _delayed(self, launch, destination, source):
-        snapshot, result = source.clone(), torch.empty_like(destination)
-        steps = launch(result, snapshot.clone())
-        poison(destination)
+        result = torch.empty_like(destination)
+        steps = launch(result, source.clone())
+        poison(destination)  # and with it a source that lies there
+        snapshot = source.clone()
 
         def deliver():
             assert torch.equal(source.view(torch.uint8), snapshot.view(torch.uint8)), "a source changed in flight"
@@ -56,11 +52,19 @@ class HostileTransport(DirectTransport):
         return [*steps, deliver]
 
 
+class Collective(Hostile, Transport):
+    pass
+
+
+class Direct(Hostile, DirectTransport):
+    pass
+
+
 class Event(NamedTuple):
     kind: str
     unit: str = ""
-    dtype: torch.dtype | None = None
-    numel: int = 0
+    nbytes: int = 0  # of the whole buffer
+    summed_in: torch.dtype | None = None  # by the collective itself, which an all-to-all does not do
 
     def __str__(self):
         return f"{self.kind} {self.unit}".strip()
@@ -74,7 +78,7 @@ class Trace(list):
         return [event for event in self if event.kind == kind]
 
     def nbytes(self, kind):
-        return sum(event.numel * event.dtype.itemsize for event in self.of(kind))
+        return sum(event.nbytes for event in self.of(kind))
 
     def index_of(self, text, start=0):
         return [str(event) for event in self].index(text, start)
@@ -91,24 +95,52 @@ def tracing():
 
         def method(self, *args):
             whole = args[position]
-            trace.append(Event(kind, asked[0], whole.dtype, math.prod(whole.shape)))
+            trace.append(Event(kind, asked[0], whole.nbytes, whole.dtype if name in ("reduce", "average") else None))
             return original(self, *args)
 
         originals.append((owner, name, original))
         setattr(owner, name, method)
 
     def ask(self, request, **kwargs):
-        asked[0] = self._services[request][1].partition(" of ")[2]
+        asked[0] = self.label(request).partition(" of ")[2]
         return originals[0][2](self, request, **kwargs)
 
     originals.append((Schedule, "ask", Schedule.ask))
     Schedule.ask = ask
-    for name, position in (("gather", 0), ("reduce", 1), ("average", 0)):
-        spy(Transport, name, name, position)
-    spy(DirectTransport, "assemble", "read", 0)
-    spy(DirectTransport, "combine", "combine", 0)
+    spy(Transport, "gather", "gather", 0)
+    spy(Transport, "reduce", "reduce", 1)
+    spy(Transport, "exchange", "reduce", 1)
+    spy(Transport, "average", "average", 0)
+    for owner in (Transport, DirectTransport):
+        spy(owner, "assemble", "read", 0)
+        spy(owner, "combine", "combine", 0)
     try:
         yield trace
     finally:
         for owner, name, original in originals:
             setattr(owner, name, original)
+
+
+class Buffers:
+    def __init__(self):
+        self.storages = weakref.WeakSet()
+        self.peak = 0
+
+    @property
+    def nbytes(self):
+        return sum(storage.nbytes() for storage in self.storages)
+
+
+@contextmanager
+def live_buffers():
+    """Follow the memory that the engine allocates: shards, gathered weights and the buffers of reduces."""
+    buffers, empty = Buffers(), Transport.empty
+
+    def noted(self, numel, dtype):
+        buffer = empty(self, numel, dtype)
+        buffers.storages.add(buffer.untyped_storage())
+        buffers.peak = max(buffers.peak, buffers.nbytes)
+        return buffer
+
+    with mock.patch.object(Transport, "empty", noted):
+        yield buffers

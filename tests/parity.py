@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_fsdp_ext import FSDPExtStrategy
+from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy
 from lightning_fsdp_ext.engine.model import ShardedModel
 from lightning_fsdp_ext.engine.settings import Settings
 from lightning_fsdp_ext.engine.world import World
@@ -76,6 +76,36 @@ class Task(L.LightningModule):
         return self.make_optimizer(self.parameters())
 
 
+class Rounded(Task):
+    """The oracle for `cast_all`: an unsharded model that computes with low copies of its fp32 masters."""
+
+    def forward(self, x):
+        dtype, low = torch.get_autocast_dtype(x.device.type), {}
+        for prefix, module in self.net.named_modules():
+            for name, param in module.named_parameters(prefix, recurse=False):
+                if param.is_floating_point() and param.numel() > 1 and not isinstance(module, nn.BatchNorm1d):
+                    low[name] = param.to(dtype).float() if getattr(module, "takes_fp32", False) else param.to(dtype)
+        return torch.func.functional_call(self.net, low, x, tie_weights=False)
+
+
+class Language(nn.Module):
+    """An embedding that is also the head. Its size needs no padding on 2 or 3 ranks."""
+
+    def __init__(self, block=Block):
+        super().__init__()
+        self.table = nn.Embedding(384, WIDTH)
+        self.blocks = nn.ModuleList(block() for _ in range(3))
+        self.head = nn.Linear(WIDTH, 384, bias=False)
+        self.head.weight = self.table.weight
+        nn.init.normal_(self.table.weight, std=0.3)
+
+    def forward(self, x):
+        x = self.table((x.abs() * 20).long()).mean(1)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x).view(len(x), 3, -1).mean(-1) * 8
+
+
 def loader(batches=4, samples=None, batch_size=4):
     """The Trainer's sampler gives each rank different samples."""
     generator = torch.Generator().manual_seed(7)
@@ -86,6 +116,10 @@ def loader(batches=4, samples=None, batch_size=4):
 
 def ours(**options):
     return FSDPExtStrategy(**{"auto_wrap_policy": {Block}, **options})
+
+
+def casting_all(**options):
+    return ours(mixed_precision=MixedPrecisionPolicy(cast_all=True), **options)
 
 
 def ddp(unused=False):
@@ -160,6 +194,15 @@ def twins(make=Net, **settings):
     module = make()
     twin = copy.deepcopy(module)
     return module, shard(module, **settings), twin
+
+
+def gathered(engine):
+    return [unit.name for unit in engine.units if any(weights.buffer is not None for weights in unit.weights)]
+
+
+def gradient_shards(engine):
+    every = (each for bucket in engine.buckets for each in getattr(bucket, "gradients", ()))
+    return [each.shard for each in every if each.shard is not None]
 
 
 def batch(step=0, size=4):

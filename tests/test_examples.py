@@ -125,7 +125,7 @@ def test_config_trains_and_prints_a_sample(names, tmp_path):
         assert (run / "final.ckpt").is_dir() == ("least_memory" in names)
 
 
-@distributed(ranks=2, transports=["direct"])
+@distributed(ranks=2)
 def test_least_memory_changes_no_number(tmp_path):
     runs = [train_with([name], tmp_path)[0] for name in ("demo", "least_memory")]
     if dist.get_rank() == 0:

@@ -84,7 +84,7 @@ def assert_from_pretrained_gives_the_last_validation(folder, run, text):
 
 
 @MODES
-@distributed(ranks=2, transports=["direct"])
+@distributed(ranks=2)
 def test_it_trains_and_samples_as_under_ddp(mode, tiny, text, tmp_path):
     ours, ddp = tmp_path / "ours", tmp_path / "ddp"
     samples = fit(mode, tiny, text, ours, *EPOCHS, "--trainer.callbacks.every_n_steps=1")
@@ -97,6 +97,17 @@ def test_it_trains_and_samples_as_under_ddp(mode, tiny, text, tmp_path):
     if dist.get_rank() == 0:
         assert len(samples) == 3 and all(sample.startswith(PROMPT) for sample in samples)
         assert_from_pretrained_gives_the_last_validation(ours / "model", ours, text)
+
+
+@distributed(ranks=2, transports=["hostile_collective"])
+def test_under_bf16_mixed_the_loss_follows_ddps(tiny, text, tmp_path):
+    def losses(name, *args):
+        fit("finetune", tiny, text, tmp_path / name, *EPOCHS, "--trainer.precision=bf16-mixed", *args)
+        return metrics(tmp_path / name)["loss"]
+
+    expected, cast = losses("ddp", "--trainer.strategy=ddp"), losses("cast", *configs("cast_all"))
+    assert_close(losses("ours"), expected)
+    assert cast != expected and cast == pytest.approx(expected, rel=torch.finfo(torch.bfloat16).eps)
 
 
 @MODES

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
@@ -23,18 +23,22 @@ from tests.parity import (
     ADAMW,
     SGD,
     Block,
+    Language,
     Net,
+    Rounded,
     Task,
     assert_close,
     assert_like_ddp,
     build,
+    casting_all,
+    ddp,
     fit,
     loader,
     ours,
     trainer,
     weights,
 )
-from tests.test_ranks_differ import Wandering
+from tests.test_ranks_differ import Talking, Wandering
 from tests.test_training import Normalized, Odd
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -80,6 +84,77 @@ def test_parity(precision, options):
     for optimizer in (SGD, ADAMW):
         arguments = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "val": loader, **PRECISIONS[precision]}
         assert_like_ddp(partial(Task, Odd, optimizer), partial(strategy, **options), **arguments, **CUDA)
+
+
+@on_cards
+@pytest.mark.parametrize("net", [Odd, Language])
+def test_a_tied_model_with_and_without_cast_all(net):
+    options = {**PRECISIONS["bf16-mixed"], **CUDA}
+    units = {Block, nn.Embedding}
+    assert_like_ddp(partial(Task, net), partial(ours, auto_wrap_policy=units), **options)
+    tolerance = options.pop("tolerance")
+    actual = fit(partial(Task, net), casting_all(auto_wrap_policy=units), **options)
+    assert_close(actual, fit(partial(Rounded, net), ddp(), **options), tolerance)
+
+
+@on_cards
+def test_low_gradients_are_summed_in_fp32():
+    """One step, so that no rounding of a weight can magnify a last bit."""
+    assert_like_ddp(data=partial(loader, 2), accumulate_grad_batches=2, precision="bf16-mixed", **CUDA)
+
+
+@on_cards
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_clipping_beside_a_fused_optimizer(precision):
+    options = {"gradient_clip_val": 0.1, **PRECISIONS[precision], **CUDA}
+    tolerance = options.pop("tolerance")
+    actual = fit(partial(Task, Net, partial(SGD, fused=True)), ours(), **options)
+    assert_close(actual, fit(Task, ddp(), **options), tolerance)
+
+
+class Dropping(Block):
+    def forward(self, *, x):
+        return super().forward(nn.functional.dropout(x, 0.5))
+
+
+class ByKeyword(Net):
+    def __init__(self):
+        super().__init__(Dropping)
+
+    def forward(self, x):
+        return self.head(self.blocks[2](x=self.blocks[1](x=self.blocks[0](x=self.stem(x)))))
+
+
+@on_cards
+def test_a_checkpointed_block_without_positional_arguments_repeats_its_dropout():
+    assert_like_ddp(partial(Task, ByKeyword), partial(ours, activation_checkpointing_policy=Block), **CUDA)
+
+
+@on_cards
+def test_one_rank_copies_to_the_host():
+    class Snapshot(Task):
+        def on_train_batch_end(self, *args):
+            if self.global_rank == 0:
+                self.seen = [value.to("cpu") for value in self.state_dict().values()]
+                assert {type(value) for value in self.seen} == {torch.Tensor}
+
+    assert_like_ddp(Snapshot, **CUDA)
+
+
+@on_cards
+def test_an_average_on_the_host_stays_sharded():
+    def seeded():
+        torch.manual_seed(0)
+        return Task()
+
+    averages = []
+    assert_like_ddp(seeded, callbacks=lambda: averages.append(WeightAveraging("cpu")) or averages[-1:], **CUDA)
+    assert all(p.is_cpu and not p._store.is_local for p in averages[-1]._average_model.parameters())
+
+
+@on_cards
+def test_own_collectives_beside_a_prefetch_while_ranks_differ():
+    assert_like_ddp(partial(Task, Talking), unused=True, data=partial(loader, 8), **CUDA)
 
 
 @on_cards
@@ -131,7 +206,8 @@ def test_sync_batchnorm():
 
 
 @on_cards
-def test_a_steady_step_never_waits_for_the_device():
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_steady_step_never_waits_for_the_device(precision):
     def watch(trainer, module, batch, index):
         torch.cuda.set_sync_debug_mode("error" if index >= 3 else "default")
         with pytest.raises(RuntimeError, match="synchroniz") if index >= 3 else nullcontext():
@@ -142,7 +218,8 @@ def test_a_steady_step_never_waits_for_the_device():
             super().optimizer_step(*args)
             torch.cuda.set_sync_debug_mode("default")
 
-    fitter = trainer(ours(), callbacks=LambdaCallback(on_train_batch_start=watch), gradient_clip_val=1.0, **CUDA)
+    options = {"callbacks": LambdaCallback(on_train_batch_start=watch), "gradient_clip_val": 1.0}
+    fitter = trainer(ours(), precision=precision, **options, **CUDA)
     fitter.fit(build(partial(Watched, optimizer=FUSED)), loader(6))
     assert fitter.global_step == 6
 

@@ -48,7 +48,7 @@ def test_parameters_match_ddp_before_clipping():
         assert_logs_equal(monitored(AWKWARD, strategy, [GradientMonitor(1)], **options), expected)
 
 
-@distributed(2, transports=("collective",))
+@distributed(2)
 def test_blocks_are_logged_every_n_steps():
     def block(name):
         return ".".join(name.split(".")[: 3 if "blocks" in name else 2])
@@ -109,7 +109,7 @@ def test_manual_optimization_is_unscaled_and_unclipped():
     assert_logs_equal(monitored(Manual, ours(), [GradientMonitor(2)], plugins=scaler()), {2: module.logs[2]})
 
 
-@distributed(2, transports=("direct",))
+@distributed(2)
 def test_a_fixed_number_of_small_collectives_and_no_gather():
     class Traced(GradientMonitor):
         def on_before_optimizer_step(self, *args):
@@ -121,7 +121,7 @@ def test_a_fixed_number_of_small_collectives_and_no_gather():
         traces = []
         monitored(partial(Task, partial(Net, depth=depth)), ours(), [Traced(2, **options)], max_steps=2)
         assert [list(map(str, trace)) for trace in traces] == [["combine"] * count for count in counts]
-        assert all(event.numel <= 2 * (4 + 6 * depth) for event in traces[1])
+        assert all(event.nbytes <= 8 * 2 * (4 + 6 * depth) for event in traces[1])
 
 
 @distributed()

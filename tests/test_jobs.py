@@ -191,7 +191,7 @@ def resources(module=None):
     return len(tensors), hooks, files, threads, threading.active_count(), groups
 
 
-@distributed(ranks=2, transports=["direct"])
+@distributed(ranks=2, transports=["collective", "direct"])
 def test_a_long_run_does_not_grow(tmp_path):
     """SOAK_STEPS=2000 is the long version."""
     epochs, counts, objects = int(os.environ.get("SOAK_STEPS", 120)) // 20, [], []

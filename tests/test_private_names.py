@@ -43,7 +43,7 @@ def trainer(lightning):
 
 # The names that the package uses, and what must have them. Of names joined by "|", one is enough.
 TORCH = {
-    "_C _disable_dynamo _foreach_add_ _foreach_copy_ _foreach_norm": lambda: torch,
+    "_C _disable_dynamo _foreach_add_ _foreach_copy_ _foreach_norm _foreach_zero_": lambda: torch,
     "_dynamo": lambda: torch._C,
     "_reinterpret_tensor": lambda: torch._C._dynamo.guards,
     "_are_functorch_transforms_active _autograd _current_graph_task_id _dispatch_keys": lambda: torch._C,
@@ -74,6 +74,7 @@ TORCH = {
     "_ddp_params_and_buffers_to_ignore": ignored_by_ddp,
     "_optimizer_step_post_hooks _optimizer_step_pre_hooks": lambda: torch.optim.SGD([torch.zeros(1)]),
     "_global_optimizer_post_hooks _global_optimizer_pre_hooks": lambda: load("torch.optim.optimizer"),
+    "_step_supports_amp_scaling": lambda: torch.optim.SGD([torch.zeros(1)], fused=True),
     "_per_optimizer_states": lambda: torch.amp.GradScaler("cpu"),
     "_broadcast_coalesced": lambda: dist,
     "_get_default_store _get_process_group_store _set_pg_timeout|set_timeout": lambda: dist.distributed_c10d,
@@ -105,7 +106,7 @@ ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TOR
 PINNED = set(PRIVATE.findall(" ".join(TORCH | HUGGING_FACE | LIGHTNING)))
 NO_PIN = {
     *("_current_frames", "_getframe", "_make"),  # Python's, and documented
-    *("_fsdp_ext_unit", "_sharded"),  # our own marks on other people's objects
+    *("_fsdp_ext_unit", "_sharded", "_used"),  # our own marks on other people's objects
     *("_foreach_", "_foreach_mm", "_foreach_powsum"),  # a prefix, and operators to avoid where torch has them
 }
 
@@ -153,7 +154,7 @@ def test_also_on_the_workers(kind):
 
 def assert_is_error(kind):
     with pytest.raises(kind):
-        warnings.warn_explicit("f is deprecated", kind, "flat.py", 1, module="lightning_fsdp_ext.engine.flat")
+        warnings.warn_explicit("f is deprecated", kind, "model.py", 1, module="lightning_fsdp_ext.engine.model")
 
 
 @cache

@@ -66,6 +66,25 @@ class Wandering(Net):
         return self.head(x)
 
 
+class Talking(Net):
+    """Makes collectives of its own between blocks. After some steps alike, one rank skips a block."""
+
+    calls = 0
+
+    def total(self, x):
+        dist.all_reduce(x)
+        return x
+
+    def forward(self, x):
+        self.calls += 1
+        x = self.stem(x)
+        for index, block in enumerate(self.blocks):
+            x = x + 0.1 * self.total(x.detach().mean(0))
+            if self.calls < 5 or (index + self.calls + dist.get_rank()) % 3:
+                x = block(x)
+        return self.head(x)
+
+
 @distributed(transports=TRANSPORTS)
 @pytest.mark.parametrize("policy", [Block, nn.Linear])
 def test_experts_chosen_per_rank(policy):

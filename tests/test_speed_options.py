@@ -10,8 +10,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from lightning_fsdp_ext.engine.model import models_of
-from tests.engine.test_contracts import Recomputed, gathered
+from tests.engine.test_contracts import Recomputed
 from tests.harness import distributed
+from tests.hostile import live_buffers
 from tests.parity import (
     ADAMW,
     SGD,
@@ -21,6 +22,8 @@ from tests.parity import (
     batch,
     build,
     ddp,
+    gathered,
+    gradient_shards,
     loader,
     ours,
     trainer,
@@ -65,7 +68,7 @@ def test_step_in_backward_frees_gradients_as_it_goes():
     module, counts = build(partial(Task, partial(Net, depth=8))), []
 
     def count(*args):
-        counts.append(sum(flat._gradient_shard is not None for flat in models_of(module)[0].flats))
+        counts.append(len(gradient_shards(models_of(module)[0])))
 
     for block in module.net.blocks:
         block.up.register_full_backward_hook(count)
@@ -113,13 +116,11 @@ def test_blocks_compiled_one_by_one_keep_one_graph_and_release_their_weights(in_
                     self.net.blocks[index] = torch.compile(block, backend=counter, fullgraph=True)
 
         def on_before_backward(self, loss):
-            engine = models_of(self)[0]
-            most.append((len(gathered(engine)), engine.mesh.pool.allocations))
+            most.append((len(gathered(models_of(self)[0])), buffers.nbytes))
 
-    actual = {
-        name.replace("_orig_mod.", ""): value
-        for name, value in trained(Compiled, ours(), 6, precision=precision).items()
-    }
+    with live_buffers() as buffers:
+        result = trained(Compiled, ours(), 6, precision=precision)
+    actual = {name.replace("_orig_mod.", ""): value for name, value in result.items()}
     assert_close(actual, trained(Task, ddp(), 6, precision=precision))
     # Under autocast the first block's input has another dtype than the others'.
     assert counter.frame_count <= (1 if precision == "32-true" else 2)

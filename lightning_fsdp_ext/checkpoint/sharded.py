@@ -176,6 +176,7 @@ def _own_pieces(tensor: ShardedTensor, snapshot: bool) -> _Pieces:
     store = tensor._store
     if store.mesh.replicas and store.mesh.replicas.rank:
         return _Pieces(tensor.shape, tensor.dtype, {})
+    store.before_read()
     piece = store.piece.to("cpu", copy=True) if snapshot else store.piece
     own = boxes(tensor.shape, store.span)
     parts = piece.split([math.prod(box.sizes) for box in own]) if own else ()

@@ -11,18 +11,24 @@ import torch
 from torch import Tensor
 
 from .backward import Backward, will_accumulate
-from .flat import Slot
-from .pool import alias
+from .memory import alias
+from .params.flat import Slot
+from .params.sharded import Sharded
+from .params.unit import Unit
+from .params.weights import Weights
 from .tensor import INTERNAL, user_attributes
-from .unit import ShardedFlat, Unit
+from .world import in_backward
 
 _MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
 
 
 class Place(NamedTuple):
+    """Where a weight is gathered, and where its gradient goes."""
+
     unit: Unit
-    flat: ShardedFlat
+    weights: Weights
     slot: Slot
+    bucket: Sharded
 
 
 class _Gathered(torch.autograd.Function):
@@ -32,25 +38,26 @@ class _Gathered(torch.autograd.Function):
     def forward(ctx: Any, backward: Backward, places: list[Place], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.engine = backward, places
-        return tuple([alias(flat.buffer, *slot.geometry) for _, flat, slot in places])  # type: ignore[arg-type]
+        if not in_backward():  # the graph of a recompute is seldom run
+            for place in places:
+                place.bucket.promised += 1
+        return tuple([alias(weights.buffer, *slot.geometry) for _, weights, slot, _ in places])  # type: ignore[arg-type]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         backward, places = ctx.engine
         passed: list[Tensor | None] = [None] * len(grads)
-        taken: dict[ShardedFlat, tuple[list[Slot], list[Tensor]]] = {}
-        for index, ((_, flat, slot), grad) in enumerate(zip(places, grads, strict=True)):
+        taken: dict[Sharded, list[tuple[Slot, Tensor]]] = {}
+        for index, ((_, weights, slot, bucket), grad) in enumerate(zip(places, grads, strict=True)):
             if grad is None:
                 continue
-            # Where nobody else is to see a gradient, it goes straight to the reduce buffer and is cast on the way.
+            # Where nobody else is to see a gradient, it goes to the reduce in the dtype that it has.
             if slot.param.requires_grad and not slot.param._backward_hooks and will_accumulate(slot):
-                slots, values = taken.setdefault(flat, ([], []))
-                slots.append(slot)
-                values.append(grad)
+                taken.setdefault(bucket, []).append((slot, grad))
             else:
-                passed[index] = grad.to(flat.dtypes.master)
-        for flat, (slots, values) in taken.items():
-            backward.add(flat, slots, values)
+                passed[index] = grad.to(weights.shard.dtype)
+        for bucket, values in taken.items():
+            backward.add(bucket, values)
         return None, None, *passed
 
 
@@ -63,7 +70,7 @@ def aliases_of(backward: Backward, places: list[Place]) -> dict[Slot, Tensor]:
         if place.slot.param.requires_grad:
             trainable.append(place)
         else:
-            aliases[place.slot] = alias(place.flat.buffer, *place.slot.geometry)  # type: ignore[arg-type]
+            aliases[place.slot] = alias(place.weights.buffer, *place.slot.geometry)  # type: ignore[arg-type]
     if trainable:
         slots = [place.slot for place in trainable]
         aliases.update(zip(slots, _Gathered.apply(backward, trainable, *[slot.param for slot in slots]), strict=True))
@@ -79,9 +86,9 @@ def saving(backward: Backward, places: list[Place]) -> AbstractContextManager[An
         return nullcontext()
     outer = torch._C._autograd._top_saved_tensors_default_hooks(True)
     spans = [
-        (flat.buffer.data_ptr(), flat.buffer.data_ptr() + flat.buffer.nbytes, unit, flat)
-        for unit, flat in {place[:2] for place in places}
-        if flat.buffer is not None
+        (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, unit, weights)
+        for unit, weights in {place[:2] for place in places}
+        if (buffer := weights.buffer) is not None
     ]
 
     def pack(tensor: Tensor) -> tuple[Any, ...]:
@@ -89,11 +96,11 @@ def saving(backward: Backward, places: list[Place]) -> AbstractContextManager[An
             address = tensor.data_ptr()
         except RuntimeError:  # sparse and wrapper tensors have none
             address = 0
-        for start, end, unit, flat in spans:
-            if start <= address < end and tensor.dtype == flat.dtypes.compute:
+        for start, end, unit, weights in spans:
+            if start <= address < end and tensor.dtype == weights.dtype:
                 offset = int(tensor.storage_offset())
-                slot = flat.slot_at(offset)
-                return unit, flat, slot, slot.param._version, (tuple(tensor.shape), tensor.stride(), offset)
+                slot = weights.flat.slot_at(offset)
+                return unit, weights, slot, slot.param._version, (tuple(tensor.shape), tensor.stride(), offset)
         # Detached, or a saved output would keep its own graph alive.
         return (outer[0](tensor),) if outer else (tensor.detach(), tensor._version)
 
@@ -105,10 +112,10 @@ def saving(backward: Backward, places: list[Place]) -> AbstractContextManager[An
             return packed[0]
         if outer and len(packed) == 1:
             return outer[1](packed[0])
-        unit, flat, slot, version, geometry = packed
+        unit, weights, slot, version, geometry = packed
         if slot.param._version != version:
             raise RuntimeError(f"{_MODIFIED}: {slot.name}. Run backward before the optimizer step that changes it.")
         backward.need(unit)
-        return alias(flat.buffer, *geometry)
+        return alias(weights.buffer, *geometry)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

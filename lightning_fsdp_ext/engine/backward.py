@@ -17,39 +17,43 @@ from torch.autograd import Variable
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from .flat import Flat, Slot
+from .params.bucket import Bucket, Replicated
+from .params.flat import Slot
+from .params.sharded import Sharded
+from .params.unit import Unit
 from .residency import Residency
 from .settings import Settings
-from .unit import ShardedFlat, Unit
 from .world import World, in_backward
 
-_LARGE_BYTES = 8 * 2**20
-ROOM_BYTES = 12 * 2**20  # saving less than this at the peak is not worth the time to allocate it again
 _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
 
 
 class Backward:
     """No state here is thread-local, since CUDA runs backward on another thread."""
 
-    def __init__(self, flats: list[Flat], units: list[Unit], world: World, settings: Settings) -> None:
-        self.flats = flats
-        self.residency = Residency(units, world.schedule, settings)
+    def __init__(self, buckets: list[Bucket], residency: Residency, world: World, settings: Settings) -> None:
+        self.buckets = buckets
+        self.residency = residency
         self.sync = True  # False for the micro-batches before an accumulation window's last
         self.update: Callable[[list[Tensor]], None] | None = None  # steps parameters, under step_in_backward
+        self.new_step = False  # no unit was needed since the step began
+        self._may_linger = False
+        self._sharded = [bucket for bucket in buckets if isinstance(bucket, Sharded)]
         self._world = world
         self._local = settings.accumulate_locally
-        self._unit_of: dict[Flat, Unit] = {flat: unit for unit in units for flat in unit.flats}
+        self._gradients = {s: each for b in self._sharded for each in b.gradients for s in each.flat.slots}
         self._callback: Callable[[], object] = lambda: None  # alive for as long as the outermost backward is
         self._open = False
-        self._awaited: dict[Flat, set[Slot]] = {}
-        self._last: Flat | None = None
-        self._reducing: dict[ShardedFlat, bool] = {}  # and whether this rank has no more for it
-        self._updated: set[Flat] = set()
+        self._awaited: dict[Bucket, set[Slot]] = {}
+        self._last: Bucket | None = None
+        self._reducing: Sharded | None = None
+        self._finished: list[Sharded] = []  # reduced, and this rank has no more for them
+        self._updated: set[Sharded] = set()
         self._task = -1
         self._handles: list[RemovableHandle] = []
-        for number, flat in enumerate(flats):
-            for index, slot in enumerate(flat.slots):
-                self._listen(flat, slot, partial(_on_gradient, weakref.ref(self), number, index))
+        for number, bucket in enumerate(self.buckets):
+            for index, slot in enumerate(bucket.slots):
+                self._listen(bucket, slot, partial(_on_gradient, weakref.ref(self), number, index))
 
     @property
     def is_open(self) -> bool:
@@ -64,6 +68,9 @@ class Backward:
         backward = in_backward()
         if backward:
             self._begin()
+        elif self.new_step:
+            self.new_step = False
+            self._free_cleared()
         self.residency.need(unit, backward, self._context(backward))
 
     def open(self) -> None:
@@ -71,29 +78,30 @@ class Backward:
         self._begin()
         if self._open:
             return
-        sharded = [flat for flat in self.flats if isinstance(flat, ShardedFlat)]
-        cleared = _digest(slot.param.grad is None for flat in sharded for slot in flat.slots)
+        cleared = _digest([slot.param.grad is None for slot in self._gradients])
         meeting = self._world.schedule.meet("the start of backward", cleared, remedy=_EQUAL_COUNTS)
         if meeting.least != meeting.greatest:
             raise RuntimeError("Some ranks cleared gradients that others kept. Call zero_grad() alike on all ranks.")
-        self._open, self._last = True, None
+        self._open, self._last, self._reducing = True, None, None
         self._awaited.clear()
-        self._reducing.clear()
-        for flat in self.flats:
-            flat.open()
-            if any(slot.param.requires_grad for slot in flat.slots):
-                flat.unreduced = flat.unaveraged = True
-        # Memory peaks now: all activations are alive, and autograd holds a unit's whole gradients beside them. The
-        # first flats get their gradients last, so they can give up that much. Only a few do, or the work would grow
-        # with the ranks.
-        room = max((flat.layout.size * flat.dtypes.compute.itemsize for flat in sharded), default=0)
-        for flat in sharded[:4] if room > ROOM_BYTES else ():
-            if room > 0:
-                room -= flat.make_room()
+        self._finished.clear()
+        for bucket in self.buckets:
+            bucket.open()
+        self.residency.before_backward(self._context(True))
+
+    def _free_cleared(self) -> None:
+        """Free the shards of gradients that were set to None, once no other rank can be about to read them."""
+        every = (each for bucket in self._sharded for each in bucket.gradients)
+        cleared = [each for each in every if each.shard is not None and each.are_cleared]
+        name = f"freeing the gradients of {len(cleared)} flat buffers"
+        if cleared and self._world.schedule.together(name):
+            self.buckets[0].mesh.wait()
+            for each in cleared:
+                each.drop()
 
     @contextmanager
     def updating(self, update: Callable[[list[Tensor]], None]) -> Iterator[None]:
-        """Around an optimizer's closure: step each flat as soon as its gradient is reduced."""
+        """Around an optimizer's closure: step each unit as soon as its gradient is reduced."""
         self.update = update
         try:
             yield
@@ -101,36 +109,56 @@ class Backward:
             self.update = None
             self._updated.clear()
 
-    def refuse_updated(self, flats: Iterable[Flat]) -> None:
-        if self._updated and (flat := next(filter(self._updated.__contains__, flats), None)):
+    @contextmanager
+    def lingering(self) -> Iterator[None]:
+        """Around an optimizer's closure: leave the last reduce in flight, for the other units' update to overlap."""
+        self._may_linger = True
+        try:
+            yield
+        finally:
+            self._may_linger = False
+
+    def still_reducing(self) -> list[Tensor]:
+        """The parameters whose gradients cannot be read without a wait."""
+        last = self._reducing
+        return [slot.param for slot in last.slots] if last and last.reducing.is_pending else []
+
+    def refuse_updated(self, buckets: Iterable[Bucket]) -> None:
+        if self._updated and (bucket := next(filter(self._updated.__contains__, buckets), None)):
             raise RuntimeError(
-                f"step_in_backward has updated {flat.name}, but the step uses it again, in a second backward or a "
+                f"step_in_backward has updated {bucket.name}, but the step uses it again, in a second backward or a "
                 "reentrant checkpoint. Use one backward with use_reentrant=False, or turn step_in_backward off."
             )
 
-    def add(self, flat: ShardedFlat, slots: list[Slot], grads: list[Tensor]) -> None:
-        self._turn_to(flat)
-        flat.add(slots, grads)
+    def add(self, bucket: Sharded, grads: list[tuple[Slot, Tensor]]) -> None:
+        """Take the gradients of one call's gathered weights. Other uses of those weights may have more to come."""
+        self._turn_to(bucket)
+        for_long = not self._reduces(bucket)
+        for slot, grad in grads:
+            self._gradients[slot].add(slot, grad, for_long)
+        bucket.promised -= len(grads)
+        if bucket.is_halfway:
+            self._reduce(bucket)
 
-    def arrived(self, flat: Flat, slot: Slot, grad: Tensor | None) -> None:
+    def arrived(self, bucket: Bucket, slot: Slot, grad: Tensor | None) -> None:
         """Autograd has no more for this parameter in the current graph."""
-        if flat is not self._last or not self.is_open:
-            self._turn_to(flat)
-        if not isinstance(flat, ShardedFlat):
-            flat.holding = True
+        if bucket is not self._last or not self.is_open:
+            self._turn_to(bucket)
+        if isinstance(bucket, Replicated):
+            bucket.holding = True
         elif slot.param._post_accumulate_grad_hooks:
             raise RuntimeError(
                 f"{slot.name} has a post-accumulate-grad hook, but a sharded parameter never accumulates this rank's "
                 "own gradient. Use register_hook for that gradient, or on_after_backward for the averaged one."
             )
         elif grad is not None and slot.param.requires_grad:
-            flat.add([slot], [grad])
-        awaited = self._awaited[flat]
+            self._gradients[slot].add(slot, grad, not self._reduces(bucket))
+        awaited = self._awaited[bucket]
         awaited.discard(slot)
         if not awaited:
-            self._complete(flat)
+            self._complete(bucket)
 
-    def _listen(self, flat: Flat, slot: Slot, hook: Callable[..., Any]) -> None:
+    def _listen(self, bucket: Bucket, slot: Slot, hook: Callable[..., Any]) -> None:
         param = slot.param
         if not (param.is_floating_point() or param.is_complex()):
             return
@@ -138,7 +166,7 @@ class Backward:
         slot.node = get_gradient_edge(param.requires_grad_()).node  # a frozen parameter may be thawed later
         param.requires_grad_(trainable)
         # A sharded parameter's gradient is taken before autograd stores it, and a replicated one's is noted after.
-        register = slot.node.register_prehook if isinstance(flat, ShardedFlat) else slot.node.register_hook
+        register = slot.node.register_prehook if isinstance(bucket, Sharded) else slot.node.register_hook
         self._handles.append(register(hook))
 
     def _context(self, backward: bool) -> Hashable:
@@ -152,65 +180,62 @@ class Backward:
             self._task = torch._C._current_graph_task_id()
             Variable._execution_engine.queue_callback(callback)
 
-    def _turn_to(self, flat: Flat) -> None:
+    def _turn_to(self, bucket: Bucket) -> None:
         self.open()
-        self.refuse_updated([flat])
-        # Unused parameters never arrive. Once backward moves on, their flat does not wait for them.
+        self.refuse_updated([bucket])
+        # Unused parameters never arrive. Once backward moves on, their unit does not wait for them.
         for other, awaited in list(self._awaited.items()):
-            elsewhere = other is not flat and self._unit_of.get(other, other) is not self._unit_of.get(flat)
-            if elsewhere and isinstance(other, ShardedFlat) and not any(map(will_accumulate, awaited)):
+            if other is not bucket and isinstance(other, Sharded) and not any(map(will_accumulate, awaited)):
                 self._complete(other)
-        # A large reduce has had this unit's backward to overlap with, and its buffer can take the next gradients.
-        for earlier in self._reducing:
-            if (
-                self._unit_of[earlier] is not self._unit_of.get(flat)
-                and earlier.shard.nbytes * earlier.mesh.shards.size > _LARGE_BYTES
-            ):
-                earlier.wait_for_reduce()
-        if flat not in self._awaited:
-            self._awaited[flat] = {slot for slot in flat.slots if slot.param.requires_grad}
-        self._last = flat
+        if bucket not in self._awaited:
+            self._awaited[bucket] = {slot for slot in bucket.slots if slot.param.requires_grad}
+        self._last = bucket
 
-    def _complete(self, flat: Flat) -> None:
-        del self._awaited[flat]
+    def _complete(self, bucket: Bucket) -> None:
+        del self._awaited[bucket]
         self._last = None
-        unit = self._unit_of.get(flat)
-        if unit and not any(other in self._awaited for other in unit.flats):
-            self.residency.after_gradients(unit, self._context(True))
-        # A nested backward, as in reentrant checkpointing, cannot tell whether the outer one has more to come.
-        self._reduce(flat, final=torch._C._current_graph_task_id() == self._task)
-
-    def _reduces(self, flat: Flat) -> bool:
-        """Replicated gradients wait for the window's end, as under DDP: reducing them sooner frees nothing."""
-        return self.sync or (isinstance(flat, ShardedFlat) and not self._local)
-
-    def _reduce(self, flat: Flat, final: bool = False) -> None:
-        if not (flat.holding and self._reduces(flat)):
+        if not isinstance(bucket, Sharded):
+            self._reduce(bucket)
             return
-        self._world.schedule.ask(flat.reduce_request, backward=True, context=self._context(True))
-        if isinstance(flat, ShardedFlat):
-            # Wait for each reduce one unit later, when it has had that unit's backward to overlap with.
-            for earlier in [other for other in self._reducing if self._unit_of[other] is not self._unit_of[flat]]:
-                earlier.wait_for_reduce()
-                if self._reducing.pop(earlier):
+        self.residency.after_gradients(bucket.flats[0], self._context(True))
+        self._reduce(bucket)
+        if self.update and self.sync:
+            for earlier in self._finished:
+                if earlier is not bucket:
                     self._update_early(earlier)
-            self._reducing[flat] = final
+            # A nested backward, as in reentrant checkpointing, cannot tell whether the outer one has more to come.
+            self._finished = [bucket] if torch._C._current_graph_task_id() == self._task else []
 
-    def _update_early(self, flat: ShardedFlat) -> None:
-        """Step a flat that every rank is done with. Where ranks differ, it waits for the ordinary step."""
-        if not (self.update and self.sync) or flat in self._awaited:
+    def _reduces(self, bucket: Bucket) -> bool:
+        """Replicated gradients wait for the window's end, as under DDP: reducing them sooner frees nothing."""
+        return self.sync or (isinstance(bucket, Sharded) and not self._local)
+
+    def _reduce(self, bucket: Bucket) -> None:
+        request = bucket.reduce_request() if self._reduces(bucket) else None
+        if request is None:
             return
-        present = flat.present()
-        if self._world.schedule.together(f"the update of {flat.name} #{flat.reduce_request}:{_digest(present):x}"):
-            flat.wait_for_reduce()  # it may have served another since
-            flat.publish(present)
-            flat.average()
-            if flat.mesh.replicas:
-                flat.mesh.replicas.wait()
+        if isinstance(bucket, Sharded):
+            # The last reduce has had this unit's backward to overlap with, and its buffers make room for this one's.
+            if self._reducing:
+                self._reducing.wait_for_reduce()
+            self._reducing = bucket
+        self._world.schedule.ask(request, backward=True, context=self._context(True))
+
+    def _update_early(self, bucket: Sharded) -> None:
+        """Step a unit that every rank is done with. Where ranks differ, it waits for the ordinary step."""
+        if not self.update or bucket in self._awaited:
+            return
+        present = bucket.present()
+        if self._world.schedule.together(f"the update of {bucket.name} #{bucket.number}:{_digest(present):x}"):
+            bucket.wait_for_reduce()  # it may have served another since
+            bucket.publish(iter(present))
+            bucket.average()
+            if bucket.mesh.replicas:
+                bucket.mesh.replicas.wait()
             with torch.no_grad():
-                self.update([slot.param for slot in flat.slots if slot.param.grad is not None])
-            flat.drop_gradients()
-            self._updated.add(flat)
+                self.update([slot.param for slot in bucket.slots if slot.param.grad is not None])
+            bucket.drop()
+            self._updated.add(bucket)
 
     def _end(self) -> None:
         try:
@@ -219,21 +244,26 @@ class Backward:
                 self._close()
         finally:
             self._callback, self._open = lambda: None, False
+            for bucket in self._sharded:
+                bucket.promised = 0
 
     def _close(self) -> None:
-        for flat in reversed(self.flats):
-            self._reduce(flat)
-        present = [flag for flat in self.flats for flag in flat.present()]
+        for bucket in reversed(self.buckets):
+            self._reduce(bucket)
+        present = [flag for bucket in self.buckets for flag in bucket.present()]
         meeting = self._world.schedule.meet("the end of backward", _digest(present), remedy=_EQUAL_COUNTS)
         anywhere = iter(present if meeting.least == meeting.greatest else self._world.messenger.maximum(present))
-        self.flats[0].finish()
-        for flat in self.flats:
-            flat.publish([next(anywhere) for _ in flat.slots])
-            flat.unreduced &= not self._reduces(flat)
-            if flat.unaveraged and self.sync:
-                flat.average()
-            flat.unaveraged &= not self.sync and flat.mesh.replicas is not None
-        self.flats[0].finish()
+        mesh = self.buckets[0].mesh
+        if mesh.replicas or not self._may_linger:
+            mesh.wait()
+        for bucket in self.buckets:
+            bucket.publish(anywhere)
+            bucket.unreduced &= not self._reduces(bucket)
+            if bucket.unaveraged and self.sync:
+                bucket.average()
+            bucket.unaveraged &= not self.sync and mesh.replicas is not None
+        if mesh.replicas:
+            mesh.wait()
 
 
 def will_accumulate(slot: Slot) -> bool:
@@ -248,8 +278,8 @@ def _on_gradient(owner: "weakref.ref[Backward]", number: int, index: int, *grads
     backward = owner()
     if backward is None:
         return None
-    flat = backward.flats[number]
-    backward.arrived(flat, flat.slots[index], grads[-1][0])
+    bucket = backward.buckets[number]
+    backward.arrived(bucket, bucket.slots[index], grads[-1][0])
     return (None,) if len(grads) == 1 else None  # only the hook before accumulation has a single argument
 
 

@@ -13,6 +13,8 @@ from .ops import Kind, Op
 from .store import ALONE, Store
 from .tensor import ShardedTensor, before_writes, piece_of, shaped, view_of, whole, wrap
 
+_HOST = torch.device("cpu")
+
 
 def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     op = ops.describe(func)
@@ -45,7 +47,10 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     # While a model computes, what comes of a weight is this rank's own business, as under DDP: it may be the place
     # where a fused loss sums this rank's gradient.
-    if written or not (computing and any(operand._store.is_weight for operand in operands)):
+    own = computing and any(operand._store.is_weight for operand in operands)
+    # So is a copy to the host, as with `.cpu()`, unless all ranks make it in an optimizer's step or the like.
+    own |= op.name == "_to_copy" and named.get("device") == _HOST and not world.writing
+    if written or not own:
         result = NotImplemented
         if op.kind is Kind.ELEMENTWISE:
             result = _on_pieces(call, op, named, computing)

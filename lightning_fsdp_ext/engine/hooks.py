@@ -11,25 +11,30 @@ from torch.utils.checkpoint import checkpoint
 
 from .aliases import Place, aliases_of, saving
 from .backward import Backward
-from .flat import Slot
+from .params.flat import Slot
+from .promoting import Promoting
 from .tensor import ShardedTensor
 from .world import World, in_backward
+
+Use = tuple[Place, Tensor]
 
 
 class Runner:
     """What the entries of one model share."""
 
-    def __init__(self, world: World, backward: Backward) -> None:
+    def __init__(self, world: World, backward: Backward, cast_all: bool) -> None:
         self.world = world
+        self.cast_all = cast_all
         self.backward = backward
         self.calls: list[tuple[Entry, AbstractContextManager[None]]] = []
+        self.again: list[Use] = []  # the further aliases that were made in the innermost call
         self.stale = False  # some parameter was converted and has left its flat buffer
 
     def usable(self, places: list[Place]) -> list[Place]:
         """Those to gather. Summoned parameters are whole already, and the other cases read the sharded tensor."""
         if self.stale or torch._C._are_functorch_transforms_active():
             return []
-        self.backward.refuse_updated(place.flat for place in places)
+        self.backward.refuse_updated(place.bucket for place in places)
         return [place for place in places if type(place.slot.param) is ShardedTensor]
 
     def unwind(self, depth: int) -> None:
@@ -41,32 +46,49 @@ class Runner:
 class Parameters(dict[str, Any]):
     """A module's `_parameters`, which decides at each attribute access what a sharded weight looks like.
 
-    A weight that is gathered in autocast's dtype shows only where autocast would have made that very cast. And a
-    checkpoint that began inside an entry recomputes outside it, so there a weight is gathered when it is asked for.
+    A weight that is gathered in autocast's dtype shows only where autocast would have made that very cast, unless all
+    are cast. And a checkpoint that began inside an entry recomputes outside it, so there a weight is gathered when it
+    is asked for.
     """
 
-    def __init__(self, parameters: dict[str, Any], runner: Runner, places: dict[Tensor, Place]) -> None:
+    def __init__(self, parameters: dict[str, Any], runner: Runner, places: dict[str, Place], cast: set[str]) -> None:
+        """`cast` names the weights that autocast casts as the module uses them."""
         super().__init__(parameters)
+        self.places = places
         self.shadows: dict[str, Tensor] = {}
         self._runner = runner
-        self._places = places
+        self._cast = cast
 
     def __getitem__(self, name: str) -> Any:
-        if name in self.shadows:
-            shadow = self.shadows[name]
-            if _is_autocast_to(shadow.dtype, shadow.device.type):
-                return shadow
+        shadow = self.shadows.get(name)
+        if shadow is not None:
+            if name in self._cast and _is_autocast_to(shadow.dtype, shadow.device.type):
+                return shadow if torch.compiler.is_compiling() else self._once(name, shadow)
+            if self._runner.cast_all:
+                return shadow if torch.compiler.is_compiling() else shadow.as_subclass(Promoting)
         param = dict.__getitem__(self, name)
         if torch.compiler.is_compiling() or not (in_backward() and torch.is_grad_enabled()):
             return param
-        place = self._places.get(param)
-        if place is None or not self._runner.usable([place]):
+        place = self.places.get(name)
+        if place is None or place.slot.param is not param or not self._runner.usable([place]):
             return param
-        master, compute = place.flat.dtypes[:2]
-        if compute != master and not _is_autocast_to(compute, param.device.type):
+        dtype = place.weights.dtype
+        plain = dtype == param.dtype or (name in self._cast and _is_autocast_to(dtype, param.device.type))
+        if not (plain or self._runner.cast_all):
             return param
         self._runner.backward.need(place.unit)
-        return aliases_of(self._runner.backward, [place])[place.slot]
+        weight = aliases_of(self._runner.backward, [place])[place.slot]
+        return weight if plain else weight.as_subclass(Promoting)
+
+    def _once(self, name: str, shadow: Tensor) -> Tensor:
+        """Each use gets its own alias, or autograd would sum their gradients in the low dtype, where DDP has fp32."""
+        if not (vars(shadow).get("_used") and shadow.requires_grad and torch.is_grad_enabled()):
+            shadow._used = True  # type: ignore[attr-defined]
+            return shadow
+        place = self.places[name]
+        another = aliases_of(self._runner.backward, [place])[place.slot]
+        self._runner.again.append((place, another))
+        return another
 
     def __reduce__(self) -> Any:
         return dict, (), None, None, iter(self.items())
@@ -75,13 +97,13 @@ class Parameters(dict[str, Any]):
 class Entry:
     """A module whose call needs weights. It refers to modules weakly, so a deleted model is freed at once."""
 
-    def __init__(self, runner: Runner, modules: list[nn.Module], places: dict[Tensor, Place]) -> None:
+    def __init__(self, runner: Runner, modules: list[nn.Module]) -> None:
         self.runner = runner
         self._names = [
-            (weakref.ref(module), name, places[param])
+            (weakref.ref(module), name, place)
             for module in modules
-            for name, param in module._parameters.items()
-            if param is not None and param in places
+            if isinstance(module._parameters, Parameters)
+            for name, place in module._parameters.places.items()
         ]
         self._places = list(dict.fromkeys(place for _, _, place in self._names))
         self._rnns = [weakref.ref(module) for module in modules if isinstance(module, nn.RNNBase)]
@@ -95,6 +117,7 @@ class Entry:
         shadowed: list[tuple[dict[str, Any], str, Tensor | None]] = []
         for unit in units:
             unit.running += 1
+        outside, runner.again = runner.again, []
         try:
             with runner.world.compute():
                 for unit in units:
@@ -103,8 +126,9 @@ class Entry:
                 self._shadow(aliases, shadowed)
                 with saving(runner.backward, places):
                     yield
-            self._refuse_writes(places, aliases)
+            self._refuse_writes(places, aliases, runner.again)
         finally:
+            runner.again = outside
             for unit in units:
                 unit.running -= 1
             for shadows, name, outer in shadowed:
@@ -112,31 +136,30 @@ class Entry:
                     shadows.pop(name, None)
                 else:
                     shadows[name] = outer
-            for reference in self._rnns:  # their own list of weights would keep the buffer from the pool
+            for reference in self._rnns:  # their own list of weights would keep the gathered buffer alive
                 if rnn := reference():
                     rnn._update_flat_weights()
 
     def _shadow(self, aliases: dict[Slot, Tensor], shadowed: list[tuple[dict[str, Any], str, Tensor | None]]) -> None:
-        for reference, name, (_, flat, slot) in self._names:
+        for reference, name, (_, weights, slot, _) in self._names:
             module = reference()
             # The user may have put another tensor there, as torch.func.functional_call does.
             if module is not None and slot in aliases and module._parameters.get(name) is slot.param:
-                exact = flat.dtypes.compute == flat.dtypes.master
+                exact = weights.dtype == weights.shard.dtype
                 shadows = vars(module) if exact else module._parameters.shadows  # type: ignore[attr-defined]
                 shadowed.append((shadows, name, shadows.get(name)))
                 shadows[name] = aliases[slot]
 
-    def _refuse_writes(self, places: list[Place], aliases: dict[Slot, Tensor]) -> None:
+    def _refuse_writes(self, places: list[Place], aliases: dict[Slot, Tensor], again: list[Use]) -> None:
         # A write through .data bumps no version. Comparing waits for the device, so only a mode's first call does it.
         module = self._names[0][0]() if places else None
         mode = module is not None and module.training, torch.is_grad_enabled()
         compare = mode not in self._compared
-        for _, flat, slot in places:
-            alias = aliases[slot]
-            rebound = not torch._C._is_alias_of(alias, flat.buffer)  # type: ignore[attr-defined]
+        for (unit, weights, slot, _), alias in [(place, aliases[place.slot]) for place in places] + again:
+            rebound = not torch._C._is_alias_of(alias, weights.buffer)  # type: ignore[attr-defined]
             thawed = alias.is_leaf and alias.requires_grad
-            if alias._version or rebound or thawed or (compare and flat.differs_from_shard(slot)):
-                flat.release()
+            if alias._version or rebound or thawed or (compare and weights.differs_from_shard(slot)):
+                unit.release(weights)
                 raise write_refused(slot)
         if places:
             self._compared.add(mode)
@@ -182,8 +205,10 @@ class Leave(Enter):
 class Checkpointed:
     """A module's forward under activation checkpointing, set on the instance so that no name changes."""
 
-    def __init__(self, module: nn.Module, entry: Entry) -> None:
+    def __init__(self, module: nn.Module, entry: Entry, device: torch.device) -> None:
         self._module = weakref.ref(module)
+        with torch.inference_mode(False):
+            self._marker = torch.empty(0, device=device)
         self._entry = entry
         self.replaced = vars(module).get("forward")
 
@@ -194,13 +219,14 @@ class Checkpointed:
         return self.replaced or type(module).forward.__get__(module)  # type: ignore[union-attr]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        def run(*args: Any) -> Any:
+        def run(marker: Tensor, *args: Any) -> Any:
             with self._entry.running():
                 return self.__wrapped__(*args, **kwargs)
 
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
-        return checkpoint(run, *args, use_reentrant=False)
+        # torch restores the random state of the devices of its positional tensors, and a call may have none.
+        return checkpoint(run, self._marker, *args, use_reentrant=False)
 
     def __reduce__(self) -> Any:
         return (getattr, (self._module(), "forward")) if self.replaced is None else (next, (iter([self.replaced]),))

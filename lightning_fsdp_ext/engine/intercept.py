@@ -12,6 +12,8 @@ _METHODS = (
     *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "monitored_barrier", "gather", "scatter"),
     *("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
+    *("allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced"),
+    *("all_gather_single_coalesced", "reduce_scatter_single_coalesced"),
     *("alltoall", "alltoall_base", "all_to_all_single", "shutdown"),
 )
 _originals: dict[str, Any] = {}

@@ -15,13 +15,19 @@ from torch import Tensor, nn
 from . import materialize, policy
 from .aliases import Place
 from .backward import Backward
-from .flat import Dtypes, Flat, ReplicatedFlat
 from .hooks import Checkpointed, Enter, Entry, Inert, Leave, Parameters, Runner, write_refused
+from .params.bucket import Bucket, Replicated
+from .params.flat import Dtypes, Flat
+from .params.gradients import Gradients
+from .params.sharded import Sharded
+from .params.storage import Storage
+from .params.unit import Unit
+from .params.weights import Weights
+from .residency import Residency
 from .settings import Settings
 from .store import Home
-from .survey import local_names, survey
+from .survey import is_cast_use, local_names, survey
 from .tensor import ShardedTensor, as_plain, exchange, register_with_torch, whole
-from .unit import ShardedFlat, Unit
 from .world import World
 
 _BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of about this size
@@ -51,20 +57,21 @@ class ShardedModel:
 
         chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
         plan = policy.plan(root, found.sharded, chosen)
+        self.units: list[Unit] = []
+        self.buckets: list[Bucket] = []
+        self._storage = Storage(self.mesh, settings.offload)
+        self._places: dict[Tensor, list[Place]] = {}  # more than one for a weight that is also gathered low
+        self._homes: dict[Home, list[Place]] = {}
         with torch.inference_mode(False), torch.no_grad():
-            self.units = [self._shard(unit, found.cast) for unit in plan.units]
-            self._places = {s.param: Place(u, f, s) for u in self.units for f in u.flats for s in f.slots}
-            self._homes = {home: place for place in self._places.values() for home in place.flat.homes[place.slot]}
-            for home in self._homes:
-                home.owner = weakref.ref(self)
+            for unit in plan.units:
+                self._shard(unit, found.cast)
             materialize.read_unsharded(root)
             self._prepare_modules(root)
-            replicated = self._replicate(root)
-        self.flats: list[Flat] = [*(flat for unit in self.units for flat in unit.flats), *replicated]
+            self.buckets += self._replicate(root)
+        low = self._gather_tied_low(plan.entries)
         with torch.inference_mode(False):
-            self.backward = Backward(self.flats, self.units, world, settings)
-        self._runner = Runner(world, self.backward)
-        self._attach(root, plan.entries)
+            self._start()
+        self._attach(root, plan.entries, low)
         world.admit(self)
         materialize.initialise(root, blank, world, device)
 
@@ -76,7 +83,7 @@ class ShardedModel:
     @contextmanager
     def step(self) -> Iterator[None]:
         """A training or evaluation step, in which the module may be used in any way."""
-        depth = len(self._runner.calls)
+        depth, self.backward.new_step = len(self._runner.calls), True
         try:
             with self.world.compute():
                 try:
@@ -84,6 +91,7 @@ class ShardedModel:
                 finally:
                     self._runner.unwind(depth)
         finally:
+            self.backward.new_step = False
             self.backward.residency.end_pass()
             self.world.schedule.end_forecast()
 
@@ -98,14 +106,14 @@ class ShardedModel:
 
     def expect_backward(self, loss: Tensor) -> None:
         """Join the other ranks in the backward of `loss`, even if it reaches no parameter on this one."""
-        if loss.requires_grad and self.flats:
+        if loss.requires_grad and self.buckets:
             loss.register_hook(lambda _: None if self.detached else self.backward.open())
 
     def settle(self) -> None:
         """Finish the reduces that an accumulation window has put off."""
         if not self.backward.is_open:
-            for flat in self.flats:
-                flat.settle()
+            for bucket in self.buckets:
+                bucket.settle()
 
     def sync_buffers(self) -> None:
         """Give every rank the buffers of rank zero."""
@@ -118,13 +126,11 @@ class ShardedModel:
             self.mesh.everyone.broadcast(_buffers(root))
 
     def rest(self) -> None:
-        """Free every gathered weight and spare buffer."""
+        """Free every gathered weight."""
         self.backward.residency.release_all()
         for unit in self.units:
-            for flat in unit.flats:
-                flat.release()
-        self.mesh.shards.wait()
-        self.mesh.pool.clear()
+            unit.release()
+        self.mesh.wait()
 
     def detach(self) -> None:
         """Take the hooks off the module. Its parameters stay sharded, and readable."""
@@ -137,9 +143,8 @@ class ShardedModel:
             home.owner = None
         self.world.models.discard(self)
         # Shards are freed one by one as their parameters move on.
-        self.units, self.flats, self._places, self._homes, self._names = [], [], {}, {}, {}
-        self.backward = Backward([], [], self.world, self.settings)
-        self._runner = Runner(self.world, self.backward)
+        self.units, self.buckets, self._places, self._homes, self._names = [], [], {}, {}, {}
+        self._start()
 
     def owns_any(self, params: Iterable[Tensor]) -> bool:
         return any(param in self._names for param in params)
@@ -148,29 +153,31 @@ class ShardedModel:
 
     def before_read(self, home: Home) -> None:
         if home.is_gradient and not self.backward.is_open:
-            self._homes[home].flat.settle()
+            bucket = self._homes[home][0].bucket
+            bucket.settle()
+            bucket.reducing.wait()
 
     def before_write(self, home: Home) -> None:
-        unit, flat, slot = self._homes[home]
         if home.is_gradient:
             self.mesh.shards.wait()
-        elif unit.running:
-            raise write_refused(slot)
-        else:
-            flat.release()
+            return
+        for unit, weights, slot, _ in self._homes[home]:
+            if unit.running:
+                raise write_refused(slot)
+            unit.release(weights)
 
     def resident(self, home: Home, dtype: torch.dtype) -> Tensor | None:
         """A weight that is read outside its module's call, flattened, from its unit's buffer if that will do."""
-        unit, flat, slot = self._homes[home]
-        if self.stale or flat.dtypes.compute not in (dtype, flat.dtypes.master):
-            return None
-        self.backward.need(unit)
-        assert flat.buffer is not None
-        return flat.buffer.data[slot.cut.offset : slot.cut.offset + slot.cut.numel]
+        for unit, weights, slot, _ in () if self.stale else reversed(self._homes[home]):
+            if weights.dtype in (dtype, weights.shard.dtype):
+                self.backward.need(unit)
+                assert weights.buffer is not None
+                return weights.buffer.data[slot.cut.offset : slot.cut.offset + slot.cut.numel]
+        return None
 
     def after_conversion(self, home: Home) -> None:
         self._runner.stale = True
-        param = self._homes[home].slot.param
+        param = self._homes[home][0].slot.param
         if param.requires_grad and not home.is_gradient:
             self._undo.append(param.register_post_accumulate_grad_hook(_refuse_converted).remove)
 
@@ -184,14 +191,54 @@ class ShardedModel:
         compute = settings.compute_dtype if cast else None
         return Dtypes(master, compute or master, settings.reduce_dtype or master, gradient or master)
 
-    def _shard(self, plan: policy.UnitPlan, cast: set[Tensor]) -> Unit:
+    def _start(self) -> None:
+        residency = Residency(self.units, self.world.schedule, self.settings)
+        self.backward = Backward(self.buckets, residency, self.world, self.settings)
+        self._runner = Runner(self.world, self.backward, self.settings.cast_all)
+
+    def _shard(self, plan: policy.UnitPlan, cast: set[Tensor]) -> None:
         groups: dict[tuple[Dtypes, bool], dict[str, Tensor]] = defaultdict(dict)
         for param in plan.params:
             groups[self._dtypes(param, param in cast), param.requires_grad][self._names[param]] = param
-        offload = self.settings.offload
-        return Unit(
-            plan.name, [ShardedFlat(plan.name, group, key[0], self.mesh, offload) for key, group in groups.items()]
-        )
+        storage, ranks = self._storage, self.mesh.shards.size
+        flats = [Flat(group, dtypes, ranks) for (dtypes, _), group in groups.items()]
+        unit = Unit(plan.name, [Weights(flat, storage) for flat in flats], storage)
+        # Between nodes of several ranks, an all-to-all would send a node's gradients once for each of its ranks.
+        node_size = self.settings.node_size or ranks
+        all_to_all = node_size == 1 or node_size % ranks == 0
+        bucket = Sharded(plan.name, [Gradients(flat, storage) for flat in flats], storage, all_to_all)
+        for weights, gradients in zip(unit.weights, bucket.gradients, strict=True):
+            for slot in weights.flat.slots:
+                self._places[slot.param] = places = [Place(unit, weights, slot, bucket)]
+                for home in (weights.homes[slot], gradients.homes[slot]):
+                    self._homes[home], home.owner = places, weakref.ref(self)
+        self.units.append(unit)
+        self.buckets.append(bucket)
+
+    def _gather_tied_low(self, entries: list[nn.Module]) -> set[tuple[nn.Module, str]]:
+        """A head that is tied to an fp32 embedding gets a unit of its own in autocast's dtype. Returns those uses."""
+        low, boundaries, dtype = set(), set(entries), self.settings.compute_dtype
+        before: set[Unit] = set()
+        for entry in entries if dtype else ():
+            uses = [(m, name, places) for m in policy.below(entry, boundaries) for name, places in self._own(m).items()]
+            # A unit that is there anyway serves.
+            at_hand = before | {
+                places[0].unit
+                for module, name, places in uses
+                if places[0].weights.dtype != torch.float32 or not is_cast_use(module, name)
+            }
+            before = {places[0].unit for _, _, places in uses}
+            for module, name, places in uses:
+                if dtype and places[0].unit not in at_hand:
+                    low.add((module, name))
+                    if len(places) == 1:
+                        weights = places[0].weights.gathered_as(dtype)
+                        self.units.append(Unit(f"{places[0].unit.name} as a head", [weights], self._storage))
+                        places.append(places[0]._replace(unit=self.units[-1], weights=weights))
+        return low
+
+    def _own(self, module: nn.Module) -> dict[str, list[Place]]:
+        return {name: self._places[p] for name, p in module._parameters.items() if p is not None and p in self._places}
 
     def _prepare_modules(self, root: nn.Module) -> None:
         for module in root.modules():
@@ -204,7 +251,7 @@ class ShardedModel:
                     if buffer.is_floating_point():
                         setattr(module, name, buffer.to(self.settings.buffer_dtype))
 
-    def _replicate(self, root: nn.Module) -> list[ReplicatedFlat]:
+    def _replicate(self, root: nn.Module) -> list[Replicated]:
         """Put all that is not sharded on the device, with rank zero's values."""
         params = [param for param in self._names if param not in self._places]
         for param in params:
@@ -218,26 +265,26 @@ class ShardedModel:
             if param.numel():
                 key = self._dtypes(param, False), param.requires_grad, end // _BUCKET_BYTES
                 buckets[key][self._names[param]] = param
-        return [ReplicatedFlat(next(iter(group)), group, key[0], self.mesh) for key, group in buckets.items()]
+        return [Replicated(group, key[0], self.mesh) for key, group in buckets.items()]
 
-    def _attach(self, root: nn.Module, modules: list[nn.Module]) -> None:
+    def _attach(self, root: nn.Module, modules: list[nn.Module], low: set[tuple[nn.Module, str]]) -> None:
         boundaries = set(modules)
         for module in root.modules():
-            if any(param in self._places for param in module.parameters(recurse=False)):
-                module._parameters = Parameters(module._parameters, self._runner, self._places)
+            if own := {name: places[(module, name) in low] for name, places in self._own(module).items()}:
+                cast = {name for name in own if is_cast_use(module, name)}
+                module._parameters = Parameters(module._parameters, self._runner, own, cast)
                 self._on_detach(module, _restore_parameters)
 
         def entry(module: nn.Module) -> Entry:
-            covered = list(dict.fromkeys(policy.below(module, boundaries)))
-            return Entry(self._runner, covered, self._places)
+            return Entry(self._runner, list(dict.fromkeys(policy.below(module, boundaries))))
 
         for module in dict.fromkeys([root, *modules]):
-            hooked = entry(module) if module in boundaries else Entry(self._runner, [], {})
+            hooked = entry(module) if module in boundaries else Entry(self._runner, [])
             enter = module.register_forward_pre_hook(Enter(hooked, self), prepend=True)
             leave = module.register_forward_hook(Leave(hooked, self), always_call=True)
             self._undo += [enter.remove, leave.remove]
         for module in map(root.get_submodule, self.settings.checkpointed):
-            vars(module)["forward"] = Checkpointed(module, entry(module))
+            vars(module)["forward"] = Checkpointed(module, entry(module), self.mesh.device)
             self._on_detach(module, _restore_forward)
 
     def _on_detach(self, module: nn.Module, undo: Callable[[nn.Module], object]) -> None:

@@ -61,6 +61,11 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
 
     models = [model for model in World.live_models() if model.owns_any(_params(optimizer))]
 
+    # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
+    apart = (on_pieces or (package == "torch" and name != "LBFGS")) and not _has_hooks(optimizer)
+    # The temporaries of any other would come on top of the reduce's buffers.
+    beside_reduce = apart and package == "torch" and all(group.get("fused") for group in optimizer.param_groups)
+
     def update(params: list[Tensor]) -> None:
         # A loss scaler's `found_inf` decides on the device whether a step counts.
         if on_pieces and package == "torch" and not hasattr(optimizer, "found_inf"):
@@ -80,16 +85,23 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
             for model in models:
                 if model.settings.step_in_backward and can_step_in_parts(optimizer):
                     stack.enter_context(model.backward.updating(partial(update_early, model.settings.clip_value)))
+                elif beside_reduce:
+                    stack.enter_context(model.backward.lingering())
             loss = closure() if closure else None
         for model in models:
             model.settle()
         return loss
 
-    # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
-    if (on_pieces or (package == "torch" and name != "LBFGS")) and not _has_hooks(optimizer):
+    if apart:
         loss = evaluate()
+        params = [param for param in _params(optimizer) if param.grad is not None]
+        late = {param for model in models for param in model.backward.still_reducing()}
         with world.write(_STEP):
-            update([param for param in _params(optimizer) if param.grad is not None])
+            update([param for param in params if param not in late] if late else params)
+            if late:
+                update([param for param in params if param in late])
+        for model in models:
+            model.mesh.wait()
         return loss
 
     def paused() -> Any:

@@ -6,9 +6,13 @@ there for backward.
 
 from collections.abc import Hashable
 
+from .params.flat import Flat
+from .params.unit import Unit
 from .schedule import Schedule
 from .settings import Settings
-from .unit import Unit
+
+# Whether in backward, the unit before, and the unit. The one before tells apart two visits, as to a tied embedding.
+_Position = tuple[bool, Unit | None, Unit]
 
 
 class Residency:
@@ -20,9 +24,10 @@ class Residency:
         self._backward = False
         self._cold = False  # this pass must gather units within the budget, which makes for other forecasts
         self._current: Unit | None = None
-        # The unit before the current one tells apart two visits, such as to a tied embedding and head.
-        self._position: tuple[bool, Unit | None, Unit] | None = None
-        self._next: dict[tuple[bool, Unit | None, Unit], Unit | None] = {}
+        self._position: _Position | None = None
+        self._next: dict[_Position, Unit | None] = {}
+        self._forward_end: _Position | None = None
+        self._backward_start: dict[_Position | None, Unit] = {}  # by the end of its forward
 
     def need(self, unit: Unit, backward: bool, context: Hashable) -> None:
         """Have the unit's weights ready. `context` names the kind of pass, for the schedule's forecasts."""
@@ -32,14 +37,29 @@ class Residency:
             prefetch = self._settings.backward_prefetch == "pre" if backward else self._settings.forward_prefetch
             if upcoming and prefetch:
                 self._gather(upcoming, context)
-        for flat in unit.flats:
-            if flat.buffer is None:
-                self._gather(unit, context)
-            flat.wait_for_gather()
+        elif unit.gather_request():
+            self._gather(unit, context)
+        unit.wait_for_gather()
 
-    def after_gradients(self, unit: Unit, context: Hashable) -> None:
-        """The unit's backward is over, and its reduce is about to start."""
-        if self._settings.backward_prefetch == "post" and self._backward and unit is self._current and self._position:
+    def before_backward(self, context: Hashable) -> None:
+        """Memory peaks now, so keep only what backward needed first last time. That may not be forward's last unit."""
+        if self._backward:
+            return
+        self.end_pass()
+        if first := self._backward_start.get(self._forward_end):
+            wanted = first, self._next.get((True, None, first))
+            for unit in list(self._gathered) if self._settings.release_after_forward else ():
+                if unit not in wanted:
+                    self._release(unit)
+            if self._settings.backward_prefetch == "pre":
+                self._gather(first, context)
+
+    def after_gradients(self, flat: Flat, context: Hashable) -> None:
+        """The backward of the flat buffer's unit is over, and its reduce is about to start."""
+        if self._settings.backward_prefetch == "post" and self._backward and self._position:
+            unit = self._position[2]
+            if unit.weights[0].flat is not flat:
+                return
             upcoming = self._next.get(self._position)
             self._release(unit)
             if upcoming:
@@ -49,6 +69,7 @@ class Residency:
         """Note that nothing followed the current unit."""
         if self._position:
             self._next[self._position] = None
+            self._forward_end = None if self._backward else self._position
         self._position = self._current = None
 
     def release_all(self) -> None:
@@ -64,16 +85,19 @@ class Residency:
         if self._position:
             self._next[self._position] = unit
         else:
-            self._cold = any(flat.buffer is None for pinned in self._pinned for flat in pinned.flats)
+            self._cold = any(pinned.gather_request() for pinned in self._pinned)
+            if backward:
+                self._backward_start[self._forward_end] = unit
         previous, self._current, self._backward = self._current, unit, backward
         self._position = backward, previous, unit
-        upcoming = self._next.get(self._position)
+        kept = upcoming = self._next.get(self._position)
         if self._settings.release_after_forward:
             unwanted = list(self._gathered)
         else:
             unwanted = [previous] if backward and previous else []
-        # At the end of forward there is nothing to prefetch, and backward's second unit is at hand.
-        kept = upcoming or (None if backward else previous)
+        # The backward of a small last unit is too short to hide a gather of the one before it.
+        if not (upcoming or backward) and previous and 8 * unit.gathered_bytes < previous.gathered_bytes:
+            kept = previous
         for other in unwanted:
             if other is not unit and other is not kept:
                 self._release(other)
@@ -82,15 +106,13 @@ class Residency:
     def _gather(self, unit: Unit, context: Hashable) -> None:
         if unit not in self._pinned:
             self._gathered[unit] = None
-        for flat in unit.flats:
-            if flat.buffer is None:
-                self._schedule.ask(flat.gather_request, backward=self._backward, context=(context, self._cold))
+        if request := unit.gather_request():
+            self._schedule.ask(request, backward=self._backward, context=(context, self._cold))
 
     def _release(self, unit: Unit) -> None:
         if unit in self._gathered and not unit.running:
             del self._gathered[unit]
-            for flat in unit.flats:
-                flat.release()
+            unit.release()
 
 
 def _within_budget(units: list[Unit], budget: int) -> set[Unit]:

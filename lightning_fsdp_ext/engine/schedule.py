@@ -16,8 +16,10 @@ from typing import Any, NamedTuple, Protocol
 FORECAST = 64  # requests that one round can settle ahead
 _SILENT = -(2**62)  # loses every maximum
 
-# Launches a collective. It is told whether this rank asked, or only serves.
-Service = Callable[[bool], Any]
+# Launches a collective. It is told whether this rank asked or only serves, and the request's variant.
+Service = Callable[[bool, int], Any]
+# A request is a service's number, which is a multiple of this, plus a variant that the service defines.
+VARIANTS = 2**32
 
 
 class RanksDisagree(RuntimeError):
@@ -60,7 +62,7 @@ class Schedule:
         self.waiting_for = ""
         self.alarm = 0  # any rank may set it, also from a signal handler
         self.agreed_alarm = 0  # the greatest alarm as of the last meeting, the same on all ranks
-        self._numbers = itertools.count(1)
+        self._numbers = itertools.count(VARIANTS, VARIANTS)
         self._services: dict[int, tuple[weakref.WeakMethod[Service], str]] = {}
         self._plan: deque[tuple[int, Service]] = deque()
         self._history = _History()
@@ -83,17 +85,20 @@ class Schedule:
         With a `context`, what followed the request the last two times in that context is planned along with it.
         """
         if self.channel.size == 1:
-            return self._service(request)(True)
+            return self._service(request)(True, request % VARIANTS)
         forecast = self._history.record(request, context)
-        with self._waiting(self._services[request][1]):
+        with self._waiting(self.label(request)):
             while True:
                 while self._plan:
-                    number, service = self._plan.popleft()
-                    if number == request:
-                        return service(True)
-                    service(False)
-                ahead = itertools.takewhile(self._services.__contains__, forecast())
+                    wanted = self._plan[0][0] == request
+                    result = self._launch_next(wanted)
+                    if wanted:
+                        return result
+                ahead = itertools.takewhile(lambda later: _number(later) in self._services, forecast())
                 self._round(_Word(backward=backward), [request, *ahead])
+
+    def label(self, request: int) -> str:
+        return self._services[_number(request)][1]
 
     def meet(self, name: str, value: int = 0, *, remedy: str = "") -> Meeting:
         """Serve the other ranks until all have come to the meeting of this name."""
@@ -121,7 +126,7 @@ class Schedule:
         with self._waiting(name):
             while True:
                 while self._plan:
-                    self._plan.popleft()[1](False)
+                    self._launch_next(False)
                 answer = self._round(word, [])
                 if self._plan:
                     continue
@@ -149,11 +154,15 @@ class Schedule:
             common = _common_prefix(highs, [-low for low in lows])
             # Numbers follow model order. Serving the rank that is behind lets it catch up and ask with the rest.
             plan = common or [highs[0] if answer.backward else -lows[0]]
-            self._plan.extend((number, self._service(number)) for number in plan)
+            self._plan.extend((request, self._service(request)) for request in plan)
         return answer
 
-    def _service(self, number: int) -> Service:
-        entry = self._services.get(number)
+    def _launch_next(self, wanted: bool) -> Any:
+        request, service = self._plan.popleft()
+        return service(wanted, request % VARIANTS)
+
+    def _service(self, request: int) -> Service:
+        entry = self._services.get(_number(request))
         service = entry[0]() if entry else None
         if service is None:
             raise RuntimeError(
@@ -193,7 +202,8 @@ class _History:
         for followers in self._open:
             followers.append(request)
         # The previous request tells apart the two visits to a unit that a pass needs twice.
-        past = self._followers.setdefault(request, {}).setdefault((context, self._last), deque(maxlen=2))
+        known = self._followers.setdefault(_number(request), {})
+        past = known.setdefault((request, context, self._last), deque(maxlen=2))
         before = tuple(past)
         past.append([])
         self._open.append(past[-1])
@@ -205,8 +215,12 @@ class _History:
         self._open.clear()
         self._last = 0
 
-    def forget(self, request: int) -> None:
-        self._followers.pop(request, None)
+    def forget(self, number: int) -> None:
+        self._followers.pop(number, None)
+
+
+def _number(request: int) -> int:
+    return request - request % VARIANTS
 
 
 def _common_prefix(first: list[int], second: list[int]) -> list[int]:

@@ -13,6 +13,7 @@ class Settings:
     ignored: tuple[str, ...] = ()
     replicate: bool = False
     shards: int | None = None  # ranks that share one copy of the model; None is all
+    node_size: int | None = None  # ranks on each node; None is all
     release_after_forward: bool = True
     forward_prefetch: bool = True
     backward_prefetch: Literal["pre", "post"] | None = "pre"
@@ -22,6 +23,7 @@ class Settings:
     step_in_backward: bool = False
     clip_value: float | None = None  # for gradients that are stepped and freed before the Trainer would clip them
     compute_dtype: torch.dtype | None = None  # autocast's dtype, in which the weights that it casts are gathered
+    cast_all: bool = False  # the other weights are too
     reduce_dtype: torch.dtype | None = None
     gradient_dtype: torch.dtype | None = None
     buffer_dtype: torch.dtype | None = None

@@ -87,6 +87,7 @@ def _gradients(module: nn.Module, params: Mapping[str, Tensor]) -> dict[str, Ten
         models[0].world.schedule.meet(f"the statistics of {len(grads)} gradients", remedy=remedy)
     for model in models:
         model.settle()
+        model.mesh.wait()
     return grads
 
 

@@ -114,8 +114,8 @@ class Store:
         if self.home and self.home.request:
             return world.schedule.ask(self.home.request)
         world.schedule.meet(f"a gather of {self.label}", remedy=ALONE)
-        return self._assemble(True)
+        return self._assemble()
 
-    def _assemble(self, wanted: bool) -> Tensor:
+    def _assemble(self, wanted: bool = True, variant: int = 0) -> Tensor:
         self.mesh.shards.wait()  # a reduce may still be writing the piece
         return self.mesh.shards.assemble(self.piece.to(self.mesh.device), self.cut).to(self.device)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .layout import extent
 from .lazy import LazyTensor
-from .pool import users
+from .memory import users
 from .settings import Settings
 from .tensor import ShardedTensor
 
@@ -19,6 +19,7 @@ _CAST_LAYERS = (
     *(nn.Linear, nn.MultiheadAttention),
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _CAST_FORWARDS = {layer.forward for layer in _CAST_LAYERS}
 _CAST_NAMES = {"weight", "bias", "in_proj_weight", "in_proj_bias", "q_proj_weight", "k_proj_weight", "v_proj_weight"}
 
@@ -45,7 +46,7 @@ def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
     exact: set[Tensor] = set()
     for module in root.modules():
         for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
-            if not (key in _CAST_NAMES and _is_cast_layer(module)):
+            if _keeps_statistics(module) if settings.cast_all else not is_cast_use(module, key):
                 exact.add(param)
             if param in result.names and param not in whole and (reason := _why_whole(module, param)):
                 whole.add(param)
@@ -62,7 +63,8 @@ def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
             "itself, or take the alias in on_fit_start. If you want a snapshot, clone() it."
         )
     if settings.compute_dtype:
-        result.cast = {param for param in result.sharded - exact if param.dtype == torch.float32}
+        castable = _FLOATS if settings.cast_all else (torch.float32,)
+        result.cast = {param for param in result.sharded - exact if param.dtype in castable}
     return result
 
 
@@ -95,12 +97,16 @@ def _end(tensor: Tensor) -> int:
     return tensor.data_ptr() + extent(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
-def _is_cast_layer(module: nn.Module) -> bool:
+def is_cast_use(module: nn.Module, name: str) -> bool:
+    """Whether autocast casts this weight as the module uses it."""
     kind = type(module)
-    return getattr(kind, "forward", None) in _CAST_FORWARDS or (kind.__name__, kind.__module__) == (
-        "Conv1D",
-        "transformers.pytorch_utils",
-    )
+    is_conv1d = (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
+    return name in _CAST_NAMES and (is_conv1d or getattr(kind, "forward", None) in _CAST_FORWARDS)
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    """Batch normalization's kernels need weights in the dtype of the running statistics."""
+    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
 
 
 def _why_whole(module: nn.Module, param: Tensor) -> str | None:

@@ -125,6 +125,7 @@ def whole(tensor: Tensor) -> Tensor:
 def piece_of(tensor: Tensor, like: Store) -> Tensor:
     """The part of `tensor` that matches the piece of `like`. It is free if the two are cut alike."""
     if isinstance(tensor, ShardedTensor) and tensor._dense and tensor._store.is_cut_like(like):
+        tensor._store.before_read()
         return tensor._store.piece
     return whole(tensor).reshape(-1)[like.span]
 

@@ -4,21 +4,22 @@ import os
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from .layout import Cut
-from .pool import Pool
 
 _BUCKET_BYTES = 250 * 2**20
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_all_to_all = dist.all_to_all_single
 
 Step = Callable[[], object]
 
@@ -32,7 +33,7 @@ class Link:
         self.size = group.size()
         self.explain: Callable[[], str] = str
 
-    def _exchange(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> list[Step]:
+    def _swap(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> list[Step]:
         works = [self._attempt(self.group.recv, [tensor.data], peer, 0) for peer, tensor in receives.items()]
         works += [self._attempt(self.group.send, [tensor.data], peer, 0) for peer, tensor in sends.items()]
         return [self._waiter(work) for work in works]
@@ -48,41 +49,70 @@ class Link:
         return partial(self._attempt, work.wait)
 
 
+class Handle:
+    """A collective in flight, which keeps its buffers alive. They must be left alone until `wait`."""
+
+    def __init__(self, queue: "deque[Handle]", steps: list[Step]) -> None:
+        self._queue = queue
+        self._steps = steps
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._steps)
+
+    def wait(self) -> None:
+        """Complete it, and all that its communicator launched before. On CUDA this blocks the stream, not the host."""
+        while self._steps:
+            first = self._queue.popleft()
+            steps, first._steps = first._steps, []
+            for step in steps:
+                step()
+
+
+DONE = Handle(deque(), [])
+
+
 class Transport(Link):
-    """One process group's own collectives: NCCL on CUDA, gloo on CPU.
+    """One process group's own collectives: NCCL on CUDA, gloo on CPU. Those that return a handle only launch."""
 
-    `gather`, `reduce` and `average` only launch, and return a ticket for `wait`. Their tensors must be left alone
-    until then. Tickets complete in launch order, as they do on a communicator's stream.
-    """
-
-    def __init__(self, group: dist.ProcessGroup, pool: Pool) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group)
-        self.pool = pool
-        self.device = pool.device
-        self._pending: deque[list[Step]] = deque()
-        self._launched = 0
+        self.device = device
+        self._pending: deque[Handle] = deque()
         # NCCL's average is faulty on a single rank.
         self._mean = dist.ReduceOp.AVG if self.size > 1 else dist.ReduceOp.SUM
 
-    def gather(self, whole: Tensor, shard: Tensor) -> int:
-        """Fill `whole` with every rank's shard, cast to its dtype."""
+    def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """A buffer for a collective. None is kept for later: the allocator is a pool that activations share."""
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self.empty(numel, dtype)
+        return torch.empty(numel, dtype=dtype, device=self.device)
+
+    def part(self, whole: Tensor, rank: int) -> Tensor:
+        size = whole.numel() // self.size
+        return whole[rank * size : (rank + 1) * size]
+
+    def gather(self, whole: Tensor, shard: Tensor) -> Handle:
+        """All-gather: fill `whole` with every rank's shard. This rank's may be in its place there already."""
         return self._track(self._gather(whole, shard))
 
-    def reduce(self, shard: Tensor, whole: Tensor, then: Step) -> int:
-        """Fill `shard` with this rank's slice of the average of `whole`. `then` runs on completion."""
-        return self._track([*self._reduce(shard, whole), then])
+    def reduce(self, shard: Tensor, whole: Tensor, *then: Step) -> Handle:
+        """Reduce-scatter: fill `shard` with this rank's part of the average of `whole`. `then` runs on completion."""
+        return self._track([*self._reduce(shard, whole), *then])
 
-    def average(self, tensor: Tensor) -> int:
-        """Replace `tensor` by its average over the ranks."""
+    def exchange(self, received: Tensor, sent: Tensor, *then: Step) -> Handle:
+        """All-to-all: fill `received` with this rank's part of each rank's `sent`."""
+        return self._track([*self._all_to_all(received, sent), *then])
+
+    def average(self, tensor: Tensor) -> Handle:
+        """All-reduce: replace `tensor` by its average over the ranks."""
         return self._track(self._average(tensor))
 
-    def wait(self, ticket: int | None = None) -> None:
-        """Complete everything up to `ticket`, or everything. On CUDA this blocks the stream and not the host."""
-        later = 0 if ticket is None else self._launched - ticket
-        while len(self._pending) > later:
-            with torch.no_grad():
-                for step in self._pending.popleft():
-                    step()
+    def wait(self) -> None:
+        """Complete all that is in flight."""
+        if self._pending:
+            self._pending[-1].wait()
 
     def combine(self, tensor: Tensor, op: Any) -> None:
         """Replace a small tensor by its sum or maximum over the ranks, now."""
@@ -102,73 +132,82 @@ class Transport(Link):
             dist._broadcast_coalesced(self.group, [tensor.detach() for tensor in tensors], _BUCKET_BYTES, 0)
 
     def _gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
-        if (shard.dtype, shard.device) != (whole.dtype, whole.device):
-            shard = self._slice(whole, self.rank).copy_(shard)
-        return [self._waiter(_all_gather(_bytes(whole), _bytes(shard), self.group, async_op=True))]
+        return [self._waiter(_all_gather(whole, shard, self.group, async_op=True))]
 
     def _reduce(self, shard: Tensor, whole: Tensor) -> list[Step]:
         return [self._waiter(_reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
 
+    def _all_to_all(self, received: Tensor, sent: Tensor) -> list[Step]:
+        return [self._waiter(_all_to_all(received, sent, group=self.group, async_op=True))]
+
     def _average(self, tensor: Tensor) -> list[Step]:
         return [self._waiter(dist.all_reduce(tensor, self._mean, self.group, async_op=True))]
 
-    def _slice(self, whole: Tensor, rank: int) -> Tensor:
-        size = whole.numel() // self.size
-        return whole.data[rank * size : (rank + 1) * size]
-
-    def _track(self, steps: list[Step]) -> int:
-        self._pending.append(steps)
-        self._launched += 1
-        return self._launched
+    def _track(self, steps: list[Step]) -> Handle:
+        if not steps:
+            return DONE
+        self._pending.append(Handle(self._pending, steps))
+        return self._pending[-1]
 
 
 class DirectTransport(Transport):
     """Sends and receives straight into place, which on gloo takes half the time of its own collectives."""
 
-    def __init__(self, group: dist.ProcessGroup, pool: Pool) -> None:
-        super().__init__(group, pool)
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
         self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def combine(self, tensor: Tensor, op: Any) -> None:
         parts = tensor.expand(self.size, *tensor.shape).clone(memory_format=torch.contiguous_format)
-        self.wait(self._track(self._exchange({p: parts[p] for p in self._peers}, dict.fromkeys(self._peers, tensor))))
+        self._track(self._swap({p: parts[p] for p in self._peers}, dict.fromkeys(self._peers, tensor))).wait()
         tensor.copy_(parts.sum(0) if op == dist.ReduceOp.SUM else parts.amax(0))
 
     def assemble(self, piece: Tensor, cut: Cut) -> Tensor:
         whole = piece.new_empty(cut.numel)
         holders = cut.holders()
         receives = {peer: whole[cut.span(peer)] for peer in self._peers if peer in holders}
-        steps = self._exchange(receives, dict.fromkeys(self._peers if self.rank in holders else (), piece))
+        steps = self._swap(receives, dict.fromkeys(self._peers if self.rank in holders else (), piece))
         whole[cut.span(self.rank)] = piece
-        self.wait(self._track(steps))
+        self._track(steps).wait()
         return whole
 
     def _gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
-        own = self._slice(whole, self.rank).copy_(shard)
-        return self._exchange({peer: self._slice(whole, peer) for peer in self._peers}, dict.fromkeys(self._peers, own))
+        steps = self._swap(self._parts(whole), dict.fromkeys(self._peers, shard))
+        self.part(whole, self.rank).copy_(shard)  # free if it is there already
+        return steps
 
     def _reduce(self, shard: Tensor, whole: Tensor) -> list[Step]:
-        spares = [self.pool.take(shard.numel(), shard.dtype) for _ in self._peers[1:]]
-        receives = dict(zip(self._peers, [shard, *spares], strict=False))
-        steps = self._exchange(receives, {peer: self._slice(whole, peer) for peer in self._peers})
+        spares = [self.empty(shard.numel(), shard.dtype) for _ in self._peers[1:]]
+        steps = self._swap(dict(zip(self._peers, [shard, *spares], strict=False)), self._parts(whole))
         return [*steps, partial(self._sum, shard, whole, spares)]
 
+    def _all_to_all(self, received: Tensor, sent: Tensor) -> list[Step]:
+        steps = self._swap(self._parts(received), self._parts(sent))
+        self.part(received, self.rank).copy_(self.part(sent, self.rank))
+        return steps
+
+    def _parts(self, whole: Tensor) -> dict[int, Tensor]:
+        return {peer: self.part(whole, peer) for peer in self._peers}
+
     def _sum(self, shard: Tensor, whole: Tensor, spares: list[Tensor]) -> None:
-        own = self._slice(whole, self.rank)
+        own = self.part(whole, self.rank)
         if not self._peers:
             shard.copy_(own)
             return
         shard.mul_(1 / self.size)  # before the sum, which could overflow in half precision
         for part in (own, *spares):
             shard.add_(part, alpha=1 / self.size)
-        for spare in spares:
-            self.pool.give(spare)
 
 
-def choose(group: dist.ProcessGroup, pool: Pool) -> Transport:
+def choose(group: dist.ProcessGroup, device: torch.device) -> Transport:
     """The fastest transport for the group. gloo cannot send CUDA tensors directly."""
-    direct = pool.device.type == "cpu" and "gloo" in dist.get_backend(group)
-    return (DirectTransport if direct else Transport)(group, pool)
+    direct = device.type == "cpu" and "gloo" in dist.get_backend(group)
+    return (DirectTransport if direct else Transport)(group, device)
+
+
+def named(action: str, unit: str) -> AbstractContextManager[Any]:
+    """A range in the profiler's trace, if the profiler is on."""
+    return record_function(f"fsdp_ext: {action} {unit}") if torch.autograd._profiler_enabled() else nullcontext()
 
 
 @contextmanager
@@ -196,7 +235,7 @@ class Messenger(Link):
         while distance < self.size:
             heard = message.clone()
             before, after = (self.rank - distance) % self.size, (self.rank + distance) % self.size
-            for step in self._exchange({before: heard}, {after: message}):
+            for step in self._swap({before: heard}, {after: message}):
                 step()
             message = torch.maximum(message, heard)
             distance *= 2
@@ -207,7 +246,3 @@ class Messenger(Link):
         values = [None] * self.size
         dist.all_gather_object(values, value, self.group)
         return values
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.data.view(torch.uint8)

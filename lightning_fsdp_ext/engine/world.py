@@ -18,7 +18,6 @@ import torch.distributed as dist
 
 from . import intercept, transport
 from .monitor import Monitor
-from .pool import Pool
 from .schedule import Meeting, Schedule
 from .transport import Messenger, Transport
 
@@ -30,14 +29,16 @@ class Mesh:
     """The ranks as replicas x shards, with a transport along each direction."""
 
     world: "World"
-    pool: Pool
+    device: torch.device
     shards: Transport
     replicas: Transport | None
     everyone: Transport
 
-    @property
-    def device(self) -> torch.device:
-        return self.pool.device
+    def wait(self) -> None:
+        """Complete every collective in flight."""
+        for along in (self.shards, self.replicas, self.everyone):
+            if along:
+                along.wait()
 
 
 class World:
@@ -81,19 +82,18 @@ class World:
     def mesh(self, device: torch.device, shards: int) -> Mesh:
         """Consecutive groups of `shards` ranks, each of which holds one copy of the model."""
         if (device, shards) not in self._meshes:
-            pool = Pool(device)
 
             def along(groups: list[range]) -> Transport:
-                chosen = transport.choose(self._new_group([list(ranks) for ranks in groups]), pool)
+                chosen = transport.choose(self._new_group([list(ranks) for ranks in groups]), device)
                 chosen.explain = self._monitor.explain
                 return chosen
 
             rows = along([range(start, start + shards) for start in range(0, self.size, shards)])
             if shards == self.size:
-                mesh = Mesh(self, pool, rows, None, rows)
+                mesh = Mesh(self, device, rows, None, rows)
             else:
                 columns = along([range(start, self.size, shards) for start in range(shards)])
-                mesh = Mesh(self, pool, rows, columns, along([range(self.size)]))
+                mesh = Mesh(self, device, rows, columns, along([range(self.size)]))
             self._meshes[device, shards] = mesh
         return self._meshes[device, shards]
 
@@ -172,6 +172,9 @@ class World:
                 # Lightning swallows exceptions around its broadcast before each batch.
                 self._unseen = error if method == "broadcast" else None
                 raise
+            # The order is now the same on all ranks. NCCL may still deadlock where two communicators run at once.
+            for mesh in self._meshes.values():
+                mesh.wait()
             # Ranks collect garbage at different times, so they stop only by agreement.
             if not alive:
                 self._stop_watching()

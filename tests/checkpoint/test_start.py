@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_fsdp_ext import load_checkpoint
 from lightning_fsdp_ext.checkpoint import pretrained, reader
-from lightning_fsdp_ext.engine import unit
 from lightning_fsdp_ext.engine.lazy import lazy
+from lightning_fsdp_ext.engine.params.weights import Weights
 from tests.checkpoint.common import FORMATS, Run, assert_same, on_first_rank, state, strategy, train
 from tests.harness import distributed
 from tests.parity import Block, Net, Task, build, loader, trainer, weights
@@ -191,7 +191,7 @@ def test_only_rank_zero_needs_real_weights():
 
 @distributed(2)
 def test_host_copy_is_freed_as_sharding_goes():
-    module, alive, start = Layers(), [], unit.ShardedFlat.__init__
+    module, alive, start = Layers(), [], Weights.__init__
     storages = [weakref.ref(param.untyped_storage()) for param in module.parameters()]
 
     def counting(self, *args):
@@ -199,7 +199,7 @@ def test_host_copy_is_freed_as_sharding_goes():
         alive.append(sum(storage() is not None for storage in storages))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(unit.ShardedFlat, "__init__", counting)
+        patch.setattr(Weights, "__init__", counting)
         trainer(strategy("full")).validate(module, loader(1), verbose=False)
     assert alive == sorted(set(alive), reverse=True) and len(alive) > 6 and alive[-1] == 0
 

@@ -12,7 +12,18 @@ from torch.nn.utils import parametrizations
 from tests.engine.test_contracts import Routed, loss_of, run, steady_trace
 from tests.harness import distributed
 from tests.hostile import tracing
-from tests.parity import WIDTH, Block, Net, assert_close, assert_like_replicas, average_by_hand, batch, shard, twins
+from tests.parity import (
+    WIDTH,
+    Block,
+    Net,
+    assert_close,
+    assert_like_replicas,
+    average_by_hand,
+    batch,
+    gradient_shards,
+    shard,
+    twins,
+)
 
 
 @distributed()
@@ -322,7 +333,7 @@ def test_lora_gradient_memory_and_traffic_scale_with_the_adapters():
         run(module, 0)
     trainable = sum(param.numel() for param in module.parameters() if param.requires_grad)
     assert trainable * 4 <= trace.nbytes("reduce") <= trainable * 4 * 1.5
-    assert sum(flat._gradient_shard.nbytes for flat in engine.flats if flat._gradient_shard is not None) < trainable * 4
+    assert 0 < sum(shard.nbytes for shard in gradient_shards(engine)) < trainable * 4
 
 
 @distributed()

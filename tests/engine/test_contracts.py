@@ -4,7 +4,6 @@ import gc
 import threading
 import weakref
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from tests.parity import (
     assert_like_replicas,
     average_by_hand,
     batch,
+    gathered,
     gradients,
     shard,
     twins,
@@ -39,10 +39,6 @@ def loss_of(module, step):
 
 def run(module, step):
     loss_of(module, step).backward()
-
-
-def gathered(engine):
-    return [unit.name for unit in engine.units if any(flat.buffer is not None for flat in unit.flats)]
 
 
 def steady_trace(module, step=run):
@@ -108,7 +104,7 @@ def test_1_graphs_and_shards_are_freed_without_the_cycle_collector():
         assert saved[0]() is not None
         del loss
         assert saved[0]() is None
-        shards = [weakref.ref(flat.shard.untyped_storage()) for flat in engine.flats]
+        shards = [weakref.ref(each.shard.untyped_storage()) for unit in engine.units for each in unit.weights]
         shards += [weakref.ref(param.grad._store.piece.untyped_storage()) for param in module.parameters()]
         torch.distributed.barrier()
         del module, engine, optimizer
@@ -238,57 +234,6 @@ def test_4_several_forwards_before_one_backward():
     trace = steady_trace(twins()[0], step)
     assert [event.unit for event in trace.of("gather")].count("blocks.1") == 6
     assert len(trace.of("reduce")) == 4
-
-
-@distributed(ranks=2, transports=["direct"])
-def test_a_steady_step_reuses_its_buffers_and_holds_two_units():
-    module, engine, _ = twins(partial(Net, depth=6))
-    most = []
-    for block in module.blocks:
-        block.up.register_forward_hook(lambda *_: most.append(len(gathered(engine))))
-        block.up.register_full_backward_hook(lambda *_: most.append(len(gathered(engine))))
-    for step in range(8):
-        if step == 4:
-            allocations = engine.mesh.pool.allocations
-        run(module, step)
-        module.zero_grad()
-    assert max(most) == 2
-    assert engine.mesh.pool.allocations == allocations
-
-
-@distributed()
-@pytest.mark.parametrize("cleared", [True, False])
-def test_cleared_gradients_make_room_for_one_unit_in_backward(cleared):
-    module, engine, _ = twins(partial(Net, depth=6))
-    run(module, 0)
-    if cleared:
-        module.zero_grad()
-    freed = []
-    module.blocks[4].register_full_backward_hook(
-        lambda *_: freed.extend(flat.shard.nbytes for flat in engine.flats if flat._gradient_shard is None)
-    )
-    with mock.patch("lightning_fsdp_ext.engine.backward.ROOM_BYTES", 0):
-        run(module, 1)
-    largest = max(4 * flat.layout.size for flat in engine.flats)
-    assert largest <= sum(freed) < 2 * largest if cleared else not freed
-
-
-@distributed(ranks=2)
-def test_traffic_of_each_sharding_strategy():
-    def sizes(**settings):
-        module, engine, _ = twins(**settings)
-        trace = steady_trace(module)
-        total = sum(4 * flat.layout.size for flat in engine.flats)
-        assert not trace.of("read")
-        return total, [trace.nbytes(kind) for kind in ("gather", "reduce", "average")]
-
-    total, moved = sizes()
-    last_block = 4 * twins()[1].units[-1].flats[0].layout.size  # which is still there for backward
-    assert moved == [2 * total - last_block, total, 0]
-    total, moved = sizes(release_after_forward=False)
-    assert moved == [total, total, 0]
-    total, moved = sizes(replicate=True)
-    assert moved == [0, 0, total]
 
 
 @distributed(ranks=2)

@@ -29,7 +29,7 @@ class Service:
         self.launched = launched
         self.number = schedule.offer(self.launch, "a test")
 
-    def launch(self, wanted):
+    def launch(self, wanted, variant):
         self.launched.append(self.number)
         return self.number, wanted
 

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 
 from lightning_fsdp_ext.engine.tensor import ShardedTensor
-from tests.harness import TRANSPORTS, distributed
+from tests.harness import HOSTILE, TRANSPORTS, distributed
 from tests.hostile import tracing
 from tests.parity import Block, Net, assert_close, average_by_hand, batch, gradients, shard, twins, weights
 
@@ -69,7 +69,7 @@ class Bag(nn.Module):
         return sum(item.sin().sum() for item in self.items)
 
 
-@distributed(transports=("collective", "hostile"))
+@distributed(transports=HOSTILE)
 @pytest.mark.parametrize("seed", range(3))
 def test_random_sequences_of_operations(seed):
     rng = random.Random(seed)

@@ -1,0 +1,51 @@
+"""Flat buffers: parameters of one dtype, end to end. Users never see one."""
+
+import bisect
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..layout import Cut, Layout
+from ..tensor import whole
+
+
+class Dtypes(NamedTuple):
+    master: torch.dtype
+    compute: torch.dtype
+    reduce: torch.dtype
+    gradient: torch.dtype
+
+
+class Slot:
+    """One parameter's place in a flat buffer."""
+
+    def __init__(self, name: str, param: Tensor, cut: Cut) -> None:
+        self.name = name
+        self.param = param
+        self.cut = cut
+        self.geometry = tuple(param.shape), torch.empty(param.shape, device="meta").stride(), cut.offset
+        self.node: torch.autograd.graph.Node | None = None  # where autograd delivers the gradient
+
+
+class Flat:
+    """Where some parameters lie. It holds no values."""
+
+    def __init__(self, params: dict[str, Tensor], dtypes: Dtypes, ranks: int) -> None:
+        self.dtypes = dtypes
+        self.layout = Layout((param.numel() for param in params.values()), ranks)
+        self.slots = [Slot(*item, cut) for item, cut in zip(params.items(), self.layout.cuts, strict=True)]
+        self._offsets = [cut.offset for cut in self.layout.cuts]
+
+    @property
+    def is_trainable(self) -> bool:
+        return any(slot.param.requires_grad for slot in self.slots)
+
+    def slot_at(self, offset: int) -> Slot:
+        return self.slots[bisect.bisect(self._offsets, offset) - 1]
+
+
+def dense(slot: Slot, grad: Tensor) -> Tensor:
+    if grad.layout is not torch.strided:
+        raise RuntimeError(f"{slot.name} got a sparse gradient, which cannot be sharded. Use sparse=False.")
+    return whole(grad) if grad.requires_grad or type(grad) is not Tensor else grad

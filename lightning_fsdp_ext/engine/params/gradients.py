@@ -1,0 +1,179 @@
+"""A flat buffer's gradients: this rank's whole ones until they are reduced, and its shard of their average."""
+
+import sys
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..memory import alias
+from ..store import Home, Store
+from ..tensor import piece_of, wrap
+from ..world import Mesh
+from .flat import Flat, Slot, dense
+from .storage import Storage
+
+
+class Gradients:
+    def __init__(self, flat: Flat, storage: Storage) -> None:
+        mesh = storage.mesh
+        self.flat = flat
+        # The narrowest in which they can travel.
+        self.low_dtype = min(flat.dtypes.reduce, flat.dtypes.compute, key=lambda dtype: dtype.itemsize)
+        self.held: dict[Slot, Tensor] = {}  # whole, and this rank's own
+        self.shard: Tensor | None = None  # None while there is nothing to keep
+        self._slots, self._layout, self._dtypes = flat.slots, flat.layout, flat.dtypes
+        self._storage = storage
+        self._summed: set[Slot] = set()  # held in memory of our own, and not in autograd's tensor
+        self._touched: set[Slot] = set()
+        self._nothing = torch.empty(0, dtype=flat.dtypes.gradient, device=mesh.device)
+        self._shown = [_Shown(slot, self._nothing, mesh) for slot in flat.slots]
+        self.homes = {slot: shown.home for slot, shown in zip(flat.slots, self._shown, strict=True)}
+        places = [cut.place(mesh.shards.rank) for cut in flat.layout.cuts]
+        self._pieces = [((place.stop - place.start,), (1,), place.start) for place in places]
+        *gaps, tail = flat.layout.gaps()
+        padding = [index for gap in gaps for index in gap]
+        self._padding = torch.tensor(padding, dtype=torch.int64, device=mesh.device) if padding else None
+        self._tail = tail
+
+    # Before the reduce.
+
+    def add(self, slot: Slot, grad: Tensor, for_long: bool) -> None:
+        """Keep autograd's tensor as it is, unless it is to be held `for_long` or there is another to add it to."""
+        grad, earlier = dense(slot, grad), self.held.get(slot)
+        if earlier is None and not for_long:
+            self.held[slot] = grad
+        elif slot in self._summed:
+            self.held[slot].add_(grad)
+        else:
+            self.held[slot] = _sum(grad, earlier, self._dtypes.reduce)
+            self._summed.add(slot)
+        self._touched.add(slot)
+
+    def fit(self, dtype: torch.dtype) -> bool:
+        """Whether what is held can travel in `dtype` and lose nothing that the sum would have kept."""
+        narrow = dtype.itemsize < self._dtypes.reduce.itemsize
+        return not narrow or all(grad.dtype == dtype for grad in self.held.values())
+
+    def take_as_buffer(self, dtype: torch.dtype) -> Tensor | None:
+        """What is held, if it is a flat buffer in `dtype` already, as a large embedding's gradient is."""
+        grad = self.held.get(self._slots[0])
+        if grad is None or (grad.dtype, grad.numel()) != (dtype, self._layout.size):
+            return None
+        if not grad.is_contiguous() or grad.storage_offset():  # an offset might not be aligned
+            return None
+        self._forget()
+        return grad.view(-1)
+
+    def move_to(self, buffer: Tensor) -> None:
+        """Fill a flat buffer with what is held, or with zeros if that does not fit its dtype."""
+        held = self.held
+        if not (held and self.fit(buffer.dtype)):
+            buffer.zero_()
+            return
+        torch._foreach_copy_([alias(buffer, *slot.geometry) for slot in held], list(held.values()))
+        if len(held) < len(self._slots):
+            torch._foreach_zero_([alias(buffer, *slot.geometry) for slot in self._slots if slot not in held])
+        if self._padding is not None:
+            buffer.index_fill_(0, self._padding, 0)
+        if self._tail:
+            buffer[self._tail.start :].zero_()
+        self._forget()
+
+    # After it.
+
+    def claim(self) -> tuple[Tensor, bool]:
+        """The shard for a reduce to store in, and whether it is new, so that there is nothing to add to."""
+        if self.shard is not None:
+            return self.shard, False
+        self.shard = shard = self._storage.new_shard(self._layout.shard_size, self._dtypes.gradient)
+        for shown, geometry in zip(self._shown, self._pieces, strict=True):
+            shown.tensor._store.piece = alias(shard, *geometry)
+        return shard, True
+
+    def present(self) -> list[bool]:
+        """Which parameters have a gradient on this rank."""
+        return [slot in self._touched or slot.param.grad is not None for slot in self._slots]
+
+    def publish(self, present: Iterator[int]) -> None:
+        """Give a `.grad` to the parameters that have a gradient on any rank. Takes one flag for each."""
+        for slot, shown, anywhere in zip(self._slots, self._shown, present, strict=False):
+            if anywhere:
+                if self.shard is None:
+                    self.claim()[0].zero_()
+                if slot.param.grad is None:
+                    slot.param.grad = shown.tensor
+
+    # What the user does to them.
+
+    @property
+    def are_cleared(self) -> bool:
+        return all(slot.param.grad is None for slot in self._slots)
+
+    def open(self) -> None:
+        """Take up the gradients as the user left them. All ranks are here, and no reduce is in flight."""
+        self._touched.clear()
+        if self.are_cleared:
+            self._free()
+            return
+        for slot, shown in zip(self._slots, self._shown, strict=True):
+            grad = slot.param.grad
+            if grad is shown.tensor:
+                continue
+            self.held.pop(slot, None)
+            self._summed.discard(slot)
+            if self.shard is None:
+                self.claim()[0].zero_()
+            shown.disown_if_kept()
+            store = shown.tensor._store
+            if grad is None:
+                store.piece.zero_()
+            else:
+                store.piece.copy_(piece_of(grad, store))
+                slot.param.grad = shown.tensor
+
+    def drop(self) -> None:
+        """Set them to None, and free their memory."""
+        for slot in self._slots:
+            slot.param.grad = None
+        self._touched.clear()
+        self._free()
+
+    def _forget(self) -> None:
+        self.held = {}
+        self._summed.clear()
+
+    def _free(self) -> None:
+        self._forget()
+        if self.shard is not None:
+            self.shard = None
+            for shown in self._shown:
+                shown.disown_if_kept()
+                shown.tensor._store.piece = self._nothing
+
+
+def _sum(grad: Tensor, earlier: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """A new tensor in `dtype`. Autograd may have given the same tensor to others, so it is never written."""
+    if earlier is not None and torch.promote_types(earlier.dtype, grad.dtype) == dtype:
+        return earlier + grad
+    total = grad.to(dtype, copy=True)
+    return total if earlier is None else total.add_(earlier)
+
+
+class _Shown:
+    """The tensor that a parameter shows as `.grad`, reused from step to step."""
+
+    def __init__(self, slot: Slot, piece: Tensor, mesh: Mesh) -> None:
+        self.tensor = wrap(Store(piece, slot.cut, mesh), slot.param.shape)
+        self.home = Home(f"the gradient of {slot.name}", is_gradient=True, anchor=id(self.tensor))
+        self.tensor._store.settle_in(self.home)
+
+    def disown_if_kept(self) -> None:
+        """A gradient that the user kept past `zero_grad()` keeps its values, as it does in torch."""
+        # Two references each: the attribute, and the argument of the call.
+        if sys.getrefcount(self.tensor) > 2 or sys.getrefcount(self.tensor._store) > 2:
+            old = self.tensor._store
+            new = old.beside(old.piece)
+            old.hand_over(new)
+            self.tensor = wrap(new, self.tensor.shape)
+            self.home.anchor = id(self.tensor)

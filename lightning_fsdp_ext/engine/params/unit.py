@@ -1,0 +1,71 @@
+"""Units: flat buffers that are gathered in one collective, whatever their dtypes."""
+
+from torch import Tensor
+
+from ..transport import DONE, named
+from .packing import WORD, Packing
+from .storage import Storage
+from .weights import Weights
+
+
+class Unit:
+    """A request's variant has one bit for each flat buffer to gather, since the frozen ones may be there already."""
+
+    def __init__(self, name: str, weights: list[Weights], storage: Storage) -> None:
+        self.name = name
+        self.weights = weights
+        self.running = 0  # calls in progress that use it
+        self.gathered_bytes = sum(each.flat.layout.size * each.dtype.itemsize for each in weights)
+        self._storage = storage
+        self._transport = storage.mesh.shards
+        self._number = storage.mesh.world.schedule.offer(self._gather, f"the gather of {name}")
+        self._bits = {each: 1 << index for index, each in enumerate(weights)}
+        self._absent = self._all = sum(self._bits.values())  # those that are neither gathered nor on their way
+        self._gathering = DONE
+        self._arriving: tuple[list[Weights], Packing, Tensor] | None = None
+        self._plans: dict[int, tuple[list[Weights], Packing]] = {}
+
+    def gather_request(self) -> int | None:
+        """What to ask the schedule for, if any weights are absent."""
+        return self._number + self._absent if self._absent else None
+
+    def wait_for_gather(self) -> None:
+        if self._arriving:
+            (chosen, packing, rows), self._arriving = self._arriving, None
+            with named("wait for gather", self.name):
+                self._gathering.wait()
+                for each, buffer in zip(chosen, packing.unpack(rows, self._transport.empty), strict=True):
+                    each.buffer = buffer
+
+    def release(self, only: Weights | None = None) -> None:
+        """Let go of gathered weights. One that escaped its forward, as an output or on a ctx, stays valid."""
+        bits = self._bits[only] if only else self._all
+        if bits & ~self._absent:
+            self.wait_for_gather()
+            self._absent |= bits
+            for each in [only] if only else self.weights:
+                each.buffer = None
+
+    def _gather(self, wanted: bool, variant: int) -> None:
+        transport = self._transport
+        if variant not in self._plans:
+            chosen = [each for each, bit in self._bits.items() if bit & variant]
+            sizes, dtypes = [each.shard.numel() for each in chosen], [each.dtype for each in chosen]
+            self._plans[variant] = chosen, Packing(sizes, dtypes, transport.size, transport.rank)
+        chosen, packing = self._plans[variant]
+        shards = [each.shard for each in chosen]
+        with named("gather", self.name):
+            rows = transport.empty(transport.size * packing.row, WORD)
+            if len(shards) == 1 and self._storage.serves_as(shards[0], chosen[0].dtype):
+                row = shards[0].view(WORD)
+            else:
+                row = transport.part(rows, transport.rank)
+                for _, part, in_row in packing.pairs(shards, row):
+                    in_row.copy_(part)
+            handle = transport.gather(rows, row)
+        if not wanted:
+            handle.wait()
+            return
+        self.wait_for_gather()
+        self._gathering, self._arriving = handle, (chosen, packing, rows)
+        self._absent &= ~variant

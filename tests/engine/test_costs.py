@@ -1,0 +1,167 @@
+"""A steady step's collectives, bytes and live memory, against formulas."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_fsdp_ext.engine.optim import adapt
+from tests.harness import distributed
+from tests.hostile import live_buffers, tracing
+from tests.parity import SGD, batch, gathered, gradient_shards, shard
+
+DEPTH, WIDTH = 6, 384  # nothing needs padding on 2 or 3 ranks
+MATRIX = WIDTH * WIDTH
+LOW = {"compute_dtype": torch.bfloat16}
+ALL = {**LOW, "cast_all": True}
+
+
+class Layer(nn.Module):
+    """Under autocast it has four flat buffers: low and fp32, trainable and frozen."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.norm.bias.requires_grad_(False)
+        self.trained = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.frozen = nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
+
+    def forward(self, x):
+        return x + self.frozen(self.trained(self.norm(x)))
+
+
+def stack(**settings):
+    module = nn.Sequential(*(Layer() for _ in range(DEPTH)))
+    return module, shard(module, (Layer,), **settings)
+
+
+def loss_of(module, low):
+    with torch.autocast("cpu", enabled=low):
+        return module(batch().repeat(1, 77)[:, :WIDTH]).float().square().mean()
+
+
+def step(module, engine, optimizer, before_backward=lambda: None):
+    """In Lightning's order, which clears gradients between forward and backward."""
+
+    def closure():
+        with engine.step():
+            loss = loss_of(module, engine.settings.compute_dtype is not None)
+        optimizer.zero_grad()
+        loss.register_hook(lambda _: engine.backward.open() or before_backward())
+        loss.backward()
+
+    optimizer.step(closure)
+
+
+def warmed_up(make_optimizer=SGD, **settings):
+    module, engine = stack(**settings)
+    optimizer = make_optimizer([param for param in module.parameters() if param.requires_grad])
+    adapt(optimizer, engine.world)
+    for _ in range(3):
+        step(module, engine, optimizer)
+    return module, engine, optimizer
+
+
+def sizes(matrix, vector):
+    """The bytes of a layer's weights and of its gradients, from those of an element."""
+    return 2 * (matrix * MATRIX + vector * WIDTH), matrix * MATRIX + vector * WIDTH
+
+
+@distributed()
+@pytest.mark.parametrize(
+    ("settings", "gather", "reduce"),
+    [
+        ({}, (4, 4), (4, 4)),
+        (LOW, (2, 4), (2, 4)),
+        (ALL, (2, 2), (2, 2)),
+        ({**LOW, "node_size": 1}, (2, 4), (2, 4)),
+        ({**LOW, "offload": True}, (2, 4), (2, 4)),
+    ],
+    ids=str,
+)
+def test_one_collective_for_each_unit_and_direction(settings, gather, reduce):
+    training = warmed_up(**settings)
+    with tracing() as trace:
+        step(*training)
+    # The last unit of forward is still there for backward.
+    assert [event.nbytes for event in trace.of("gather")] == [sizes(*gather)[0]] * (2 * DEPTH - 1)
+    assert [event.nbytes for event in trace.of("reduce")] == [sizes(*reduce)[1]] * DEPTH
+    assert len(trace) == 3 * DEPTH - 1
+
+
+@distributed(ranks=4)
+def test_between_nodes_of_several_ranks_gradients_are_summed_on_the_way():
+    training = warmed_up(node_size=2, **LOW)
+    with tracing() as trace:
+        step(*training)
+    assert [event.summed_in for event in trace.of("reduce")] == [torch.float32] * DEPTH
+
+
+@distributed(ranks=2)
+def test_traffic_of_the_other_sharding_strategies():
+    def moved(**settings):
+        training = warmed_up(**settings)
+        with tracing() as trace:
+            step(*training)
+        return [trace.nbytes(kind) / DEPTH for kind in ("gather", "reduce", "average")]
+
+    weights, gradients = sizes(4, 4)
+    assert moved(release_after_forward=False) == [weights, gradients, 0]
+    assert moved(replicate=True) == [0, 0, gradients]
+
+
+@distributed()
+@pytest.mark.parametrize(("settings", "itemsizes"), [({}, (4, 4)), (LOW, (2, 4)), (ALL, (2, 2))], ids=str)
+def test_nothing_is_idle_as_backward_starts(settings, itemsizes):
+    ranks, seen = dist.get_world_size(), []
+    with live_buffers() as buffers:
+        module, engine, optimizer = warmed_up(**settings)
+        step(
+            module, engine, optimizer, lambda: seen.append((buffers.nbytes, gathered(engine), gradient_shards(engine)))
+        )
+    masters, gradients = (DEPTH * nbytes // ranks for nbytes in sizes(4, 4))
+    assert seen == [(masters + sizes(*itemsizes)[0], [str(DEPTH - 1)], [])]
+    assert buffers.nbytes == masters + gradients
+
+
+@distributed()
+def test_forward_runs_without_gradients_that_were_cleared_before_it():
+    module, engine, optimizer = warmed_up()
+    optimizer.zero_grad()
+    with engine.step():
+        loss_of(module, False)
+    assert not gradient_shards(engine)
+
+
+@distributed(transports=["hostile_collective"])
+def test_the_peak_is_the_shards_two_gathered_units_and_one_reduce():
+    ranks, (weights, gradients) = dist.get_world_size(), sizes(2, 2)
+    with live_buffers() as buffers:
+        training = warmed_up(**ALL)
+        buffers.peak = 0
+        step(*training)
+    shards = DEPTH * sum(sizes(4, 4)) // ranks
+    # What is sent and what is received. A unit that has just arrived is in its rows and in its flat buffers.
+    assert shards < buffers.peak <= shards + 3 * weights + 2 * gradients
+
+
+@distributed()
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_fused_optimizer_updates_the_other_units_beside_the_last_reduce(fused):
+    calls = []
+
+    def make(params):
+        optimizer = SGD(params, fused=fused)
+        inner = optimizer.step
+
+        def spied():
+            calls.append((len(optimizer.param_groups[0]["params"]), bool(params[0]._store.mesh.shards._pending)))
+            inner()
+
+        optimizer.step = spied
+        return optimizer
+
+    training = warmed_up(make, **LOW)
+    calls.clear()
+    step(*training)
+    assert calls == ([(2 * DEPTH - 2, True), (2, False)] if fused else [(2 * DEPTH, False)])
