@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import FakeWork
 
 from benchmarks import report
-from lightning_fsdp_ext.engine import optim, transport
+from lightning_fsdp_ext.engine.comm import transport
+from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.model import ShardedModel
+from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.settings import Settings
-from lightning_fsdp_ext.engine.world import World
 
 NAME = "scale"
 RANKS = (8, 64, 512, 4096)

@@ -4,9 +4,9 @@ import argparse
 import pickle
 import sys
 
-from lightning_fsdp_ext import options
 from lightning_fsdp_ext.checkpoint.export import export
 from lightning_fsdp_ext.checkpoint.files import Location
+from lightning_fsdp_ext.config import options
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -144,7 +144,7 @@ def _serve(rank, size, backend, folder, pipe):
 
 
 def _use(name, meshes, patch):
-    from lightning_fsdp_ext.engine import transport, world
+    from lightning_fsdp_ext.engine.comm import transport, world
     from tests import hostile
 
     patch.setattr(world.World.get(), "_meshes", meshes)

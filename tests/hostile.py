@@ -7,8 +7,8 @@ from unittest import mock
 
 import torch
 
-from lightning_fsdp_ext.engine.schedule import Schedule
-from lightning_fsdp_ext.engine.transport import DirectTransport, Transport
+from lightning_fsdp_ext.engine.comm.schedule import Schedule
+from lightning_fsdp_ext.engine.comm.transport import DirectTransport, Transport
 
 
 def poison(tensor):

@@ -18,8 +18,9 @@ from lightning.pytorch.strategies import Strategy, StrategyRegistry
 from torch import nn
 
 import lightning_fsdp_ext
-from lightning_fsdp_ext import FSDPExtStrategy, callbacks
+from lightning_fsdp_ext import FSDPExtStrategy
 from lightning_fsdp_ext.__main__ import main
+from lightning_fsdp_ext.diagnostics import gradient_monitor as callbacks
 from tests.harness import distributed
 from tests.parity import SGD, Task, loader, ours, trainer, weights
 

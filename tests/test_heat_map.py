@@ -10,7 +10,7 @@ from matplotlib.image import imread
 from torch import nn
 
 from lightning_fsdp_ext.callbacks import GradientMonitor
-from lightning_fsdp_ext.heat_map import MAX_COLUMNS, HeatMap
+from lightning_fsdp_ext.diagnostics.heat_map import MAX_COLUMNS, HeatMap
 from tests.monitoring import Poison, one_device
 from tests.parity import Task
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_fsdp_ext.engine.optim import adapt
-from lightning_fsdp_ext.engine.tensor import ShardedTensor
+from lightning_fsdp_ext.engine.optim.step import adapt
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.harness import distributed
 from tests.hostile import tracing
 from tests.parity import (

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from lightning_fsdp_ext.engine import policy
+from lightning_fsdp_ext.engine.build import policy
 from tests.harness import distributed
 from tests.parity import SGD, Task, assert_like_ddp, loader
 

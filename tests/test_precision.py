@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_fsdp_ext import MixedPrecisionPolicy
-from lightning_fsdp_ext.engine import optim
+from lightning_fsdp_ext.engine.optim import step as optim
 from tests.harness import TRANSPORTS, distributed
 from tests.hostile import tracing
 from tests.parity import (

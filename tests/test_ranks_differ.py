@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_fsdp_ext import summon_full_params, unshard
-from lightning_fsdp_ext.engine import monitor
-from lightning_fsdp_ext.engine.schedule import RanksDisagree
+from lightning_fsdp_ext.engine.comm import monitor
+from lightning_fsdp_ext.engine.comm.schedule import RanksDisagree
 from tests.harness import TRANSPORTS, distributed
 from tests.parity import (
     ADAMW,

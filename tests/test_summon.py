@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_fsdp_ext import MixedPrecisionPolicy, summon_full_params, unshard
-from lightning_fsdp_ext.engine.tensor import ShardedTensor
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.harness import distributed
 from tests.hostile import tracing
 from tests.parity import (

@@ -11,9 +11,9 @@ from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch import nn
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
 
-from lightning_fsdp_ext.engine import policy
+from lightning_fsdp_ext.engine.build import policy
 from lightning_fsdp_ext.engine.model import models_of
-from lightning_fsdp_ext.engine.tensor import ShardedTensor
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.harness import TRANSPORTS, distributed
 from tests.parity import (
     ADAMW,

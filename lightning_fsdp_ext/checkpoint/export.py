@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from lightning_fsdp_ext.engine.lazy import LazyTensor, read
+from lightning_fsdp_ext.engine.tensor.lazy import LazyTensor, read
 
 from . import files, full, keys, pretrained, reader
 from .files import Location

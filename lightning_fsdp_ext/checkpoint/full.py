@@ -10,7 +10,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from lightning_fsdp_ext.engine.tensor import ShardedTensor, as_plain, whole
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, as_plain, whole
 
 from . import files
 from .files import Location

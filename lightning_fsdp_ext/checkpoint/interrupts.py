@@ -11,7 +11,7 @@ from types import FrameType
 import torch.distributed as dist
 
 from lightning_fsdp_ext import engine
-from lightning_fsdp_ext.engine.world import in_backward
+from lightning_fsdp_ext.engine.comm.world import in_backward
 
 from .team import open_world
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lightning_fsdp_ext.engine.lazy import PretrainedTensor, lazy
+from lightning_fsdp_ext.engine.tensor.lazy import PretrainedTensor, lazy
 
 from . import files
 from .files import Location

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from lightning_fsdp_ext.engine.layout import boxes
-from lightning_fsdp_ext.engine.lazy import lazy
+from lightning_fsdp_ext.engine.tensor.lazy import lazy
 
 from . import full, keys
 from .files import METADATA, Location

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_fsdp_ext.engine import optim
-from lightning_fsdp_ext.engine.lazy import DeferredCopies, LazyTensor, read
 from lightning_fsdp_ext.engine.model import models_of
-from lightning_fsdp_ext.engine.tensor import ShardedTensor
+from lightning_fsdp_ext.engine.optim import step as optim
+from lightning_fsdp_ext.engine.tensor.lazy import DeferredCopies, LazyTensor, read
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 
 from . import keys
 

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from lightning_fsdp_ext.engine.layout import Box, boxes
-from lightning_fsdp_ext.engine.tensor import ShardedTensor
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 
 from . import files, full, keys
 from .files import METADATA, Location

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from lightning_fsdp_ext.engine.transport import Messenger
-from lightning_fsdp_ext.engine.world import World
+from lightning_fsdp_ext.engine.comm.transport import Messenger
+from lightning_fsdp_ext.engine.comm.world import World
 
 _T = TypeVar("_T")
 _BACKLOG = 2  # copies in host memory; ModelCheckpoint saves its best and its last back to back

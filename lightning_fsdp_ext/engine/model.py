@@ -12,10 +12,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from . import materialize, policy
-from .aliases import Place
-from .backward import Backward
-from .hooks import Checkpointed, Enter, Entry, Inert, Leave, Parameters, Runner, write_refused
+from .build import materialize, policy
+from .build.survey import is_cast_use, local_names, survey
+from .comm.world import World
 from .params.bucket import Bucket, Replicated
 from .params.flat import Dtypes, Flat
 from .params.gradients import Gradients
@@ -23,12 +22,13 @@ from .params.sharded import Sharded
 from .params.storage import Storage
 from .params.unit import Unit
 from .params.weights import Weights
-from .residency import Residency
+from .runtime.aliases import Place
+from .runtime.backward import Backward
+from .runtime.hooks import Checkpointed, Enter, Entry, Inert, Leave, Parameters, Runner, write_refused
+from .runtime.residency import Residency
 from .settings import Settings
-from .store import Home
-from .survey import is_cast_use, local_names, survey
-from .tensor import ShardedTensor, as_plain, exchange, register_with_torch, whole
-from .world import World
+from .tensor.sharded import ShardedTensor, as_plain, exchange, register_with_torch, whole
+from .tensor.store import Home
 
 _BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of about this size
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from .comm.transport import Transport
 from .model import make_whole, models_of
-from .tensor import ShardedTensor, cut_like, exchange, whole
-from .transport import Transport
+from .tensor.sharded import ShardedTensor, cut_like, exchange, whole
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

@@ -10,11 +10,12 @@ import os
 
 __path__.append(os.path.dirname(__path__[0]))
 
-from lightning_fsdp_ext import MixedPrecisionPolicy, load_checkpoint, summon_full_params, unshard
+from lightning_fsdp_ext import MixedPrecisionPolicy, _moved, load_checkpoint, summon_full_params, unshard
 
 from ._lightning import StrategyRegistry as _registry
-from .strategy import FSDPExtStrategy  # type: ignore[import-not-found]
+from .integration.strategy import FSDPExtStrategy  # type: ignore[import-not-found]
 
 __all__ = ["FSDPExtStrategy", "MixedPrecisionPolicy", "load_checkpoint", "summon_full_params", "unshard"]
 
 FSDPExtStrategy.register_strategies(_registry)
+_moved.keep_importable(__name__, "strategy", "companions")

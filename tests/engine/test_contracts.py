@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_fsdp_ext.engine.tensor import ShardedTensor
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.harness import distributed
 from tests.hostile import tracing
 from tests.parity import (

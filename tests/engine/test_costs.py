@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_fsdp_ext.engine.optim import adapt
+from lightning_fsdp_ext.engine.optim.step import adapt
 from tests.harness import distributed
 from tests.hostile import live_buffers, tracing
 from tests.parity import SGD, batch, gathered, gradient_shards, shard

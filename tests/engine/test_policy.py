@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from lightning_fsdp_ext.engine import policy
+from lightning_fsdp_ext.engine.build import policy
 from tests.parity import Block
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import pytest
 
 from benchmarks import scale
-from lightning_fsdp_ext.engine.schedule import FORECAST
-from lightning_fsdp_ext.engine.world import World
+from lightning_fsdp_ext.engine.comm.schedule import FORECAST
+from lightning_fsdp_ext.engine.comm.world import World
 
 # A request's bookkeeping grows until a pass is as long as the schedule's forecast, so the counts start there.
 BLOCKS = FORECAST

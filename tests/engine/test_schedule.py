@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lightning_fsdp_ext.engine.schedule import RanksDisagree, Schedule
+from lightning_fsdp_ext.engine.comm.schedule import RanksDisagree, Schedule
 
 
 class Channel:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 
-from lightning_fsdp_ext.engine.tensor import ShardedTensor
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.harness import HOSTILE, TRANSPORTS, distributed
 from tests.hostile import tracing
 from tests.parity import Block, Net, assert_close, average_by_hand, batch, gradients, shard, twins, weights

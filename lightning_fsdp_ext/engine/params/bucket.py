@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..transport import DONE
-from ..world import Mesh
+from ..comm.transport import DONE
+from ..comm.world import Mesh
 from .flat import Dtypes, Flat, dense
 
 

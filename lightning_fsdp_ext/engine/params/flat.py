@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..layout import Cut, Layout
-from ..tensor import whole
+from ..tensor.sharded import whole
 
 
 class Dtypes(NamedTuple):

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..comm.world import Mesh
 from ..memory import alias
-from ..store import Home, Store
-from ..tensor import piece_of, wrap
-from ..world import Mesh
+from ..tensor.sharded import piece_of, wrap
+from ..tensor.store import Home, Store
 from .flat import Flat, Slot, dense
 from .storage import Storage
 

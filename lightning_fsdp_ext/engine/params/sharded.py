@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..transport import named
+from ..comm.transport import named
 from .bucket import Bucket
 from .gradients import Gradients
 from .packing import WORD, Packing

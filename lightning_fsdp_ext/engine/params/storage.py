@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..world import Mesh
+from ..comm.world import Mesh
 
 
 class Storage(NamedTuple):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..transport import DONE, named
+from ..comm.transport import DONE, named
 from .packing import WORD, Packing
 from .storage import Storage
 from .weights import Weights

@@ -5,9 +5,9 @@ import copy
 import torch
 from torch import Tensor
 
-from ..lazy import is_common
-from ..store import Home, Store
-from ..tensor import ShardedTensor, exchange, piece_of, wrap
+from ..tensor.lazy import is_common
+from ..tensor.sharded import ShardedTensor, exchange, piece_of, wrap
+from ..tensor.store import Home, Store
 from .flat import Flat, Slot
 from .storage import Storage
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
-from .model import models_of
-from .tensor import ShardedTensor, whole
-from .transport import Transport
+from ..comm.transport import Transport
+from ..model import models_of
+from ..tensor.sharded import ShardedTensor, whole
 
 BINS = 64
 # A CPU's float32 norm loses digits over longer runs. Elsewhere the limit keeps temporaries small and counts exact.

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .lazy import LazyTensor, become, is_common, lazy, read
-from .tensor import ShardedTensor
-from .world import World
+from ..comm.world import World
+from ..tensor.lazy import LazyTensor, become, is_common, lazy, read
+from ..tensor.sharded import ShardedTensor
 
 _MARK = 0xA5  # each byte of a blank tensor whose dtype has no NaN
 

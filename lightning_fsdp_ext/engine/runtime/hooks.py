@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..comm.world import World, in_backward
+from ..params.flat import Slot
+from ..tensor.sharded import ShardedTensor
 from .aliases import Place, aliases_of, saving
 from .backward import Backward
-from .params.flat import Slot
 from .promoting import Promoting
-from .tensor import ShardedTensor
-from .world import World, in_backward
 
 Use = tuple[Place, Tensor]
 

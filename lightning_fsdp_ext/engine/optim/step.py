@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
 
-from .lazy import LazyTensor
-from .tensor import ShardedTensor, cut_like, piece_of, wrap
-from .world import World
+from ..comm.world import World
+from ..tensor.lazy import LazyTensor
+from ..tensor.sharded import ShardedTensor, cut_like, piece_of, wrap
 
 # By the package and the name of the class that defines `step`.
 _ELEMENTWISE = {

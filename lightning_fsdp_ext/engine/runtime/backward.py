@@ -17,13 +17,13 @@ from torch.autograd import Variable
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from .params.bucket import Bucket, Replicated
-from .params.flat import Slot
-from .params.sharded import Sharded
-from .params.unit import Unit
+from ..comm.world import World, in_backward
+from ..params.bucket import Bucket, Replicated
+from ..params.flat import Slot
+from ..params.sharded import Sharded
+from ..params.unit import Unit
+from ..settings import Settings
 from .residency import Residency
-from .settings import Settings
-from .world import World, in_backward
 
 _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
 

@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 
-from lightning_fsdp_ext import options, report, stock
-from lightning_fsdp_ext.engine import optim
+from lightning_fsdp_ext.config import options, stock
+from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
+from lightning_fsdp_ext.config.selection import Policy, Selection
+from lightning_fsdp_ext.diagnostics import report
+from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.model import ShardedModel
+from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.settings import Settings
-from lightning_fsdp_ext.engine.world import World
-from lightning_fsdp_ext.options import MixedPrecisionPolicy
-from lightning_fsdp_ext.selection import Policy, Selection
 
-from . import clipping, companions, launch, precision
-from ._lightning import (
+from .._lightning import (
     Accelerator,
     CheckpointIO,
     ClusterEnvironment,
@@ -31,6 +31,7 @@ from ._lightning import (
     rank_zero_info,
     rank_zero_warn,
 )
+from . import clipping, companions, launch, precision
 from .checkpointing import CheckpointingStrategy
 
 _NAMES: dict[str, dict[str, Any]] = {

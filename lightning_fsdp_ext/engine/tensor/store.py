@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .layout import Cut
-from .world import Mesh
+from ..comm.world import Mesh
+from ..layout import Cut
 
 ALONE = (
     "It was computed from sharded tensors, so all ranks must use it together. To work on some ranks only, start "

@@ -8,10 +8,10 @@ from types import FrameType
 from typing import Any
 
 from lightning_fsdp_ext.checkpoint.restore import loading_weights
-from lightning_fsdp_ext.engine.schedule import Schedule
+from lightning_fsdp_ext.engine.comm.schedule import Schedule
 from lightning_fsdp_ext.engine.summon import summon_full_params
 
-from ._lightning import MultiProcessingLauncher, Trainer, TrainerFn
+from .._lightning import MultiProcessingLauncher, Trainer, TrainerFn
 
 
 class SpawnLauncher(MultiProcessingLauncher):

@@ -6,10 +6,10 @@ there for backward.
 
 from collections.abc import Hashable
 
-from .params.flat import Flat
-from .params.unit import Unit
-from .schedule import Schedule
-from .settings import Settings
+from ..comm.schedule import Schedule
+from ..params.flat import Flat
+from ..params.unit import Unit
+from ..settings import Settings
 
 # Whether in backward, the unit before, and the unit. The one before tells apart two visits, as to a tied embedding.
 _Position = tuple[bool, Unit | None, Unit]

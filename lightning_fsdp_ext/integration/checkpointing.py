@@ -12,10 +12,10 @@ import torch
 from lightning_fsdp_ext.checkpoint import export, files, full, interrupts, keys, restore, sharded
 from lightning_fsdp_ext.checkpoint.files import Location
 from lightning_fsdp_ext.checkpoint.team import Backlog, Team
-from lightning_fsdp_ext.engine.lazy import note_common
 from lightning_fsdp_ext.engine.model import ShardedModel
+from lightning_fsdp_ext.engine.tensor.lazy import note_common
 
-from ._lightning import AsyncCheckpointIO, CheckpointIO, DDPStrategy, TorchCheckpointIO
+from .._lightning import AsyncCheckpointIO, CheckpointIO, DDPStrategy, TorchCheckpointIO
 
 log = logging.getLogger("lightning_fsdp_ext")
 

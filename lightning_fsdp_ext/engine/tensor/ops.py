@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.distributed import ReduceOp
 
-from .transport import Transport
+from ..comm.transport import Transport
 
 
 class Kind(enum.Enum):

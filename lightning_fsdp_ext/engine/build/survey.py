@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from .layout import extent
-from .lazy import LazyTensor
-from .memory import users
-from .settings import Settings
-from .tensor import ShardedTensor
+from ..layout import extent
+from ..memory import users
+from ..settings import Settings
+from ..tensor.lazy import LazyTensor
+from ..tensor.sharded import ShardedTensor
 
 # Autocast casts all the weights of these layers before it uses them, so gathering them low changes no number.
 _CAST_LAYERS = (

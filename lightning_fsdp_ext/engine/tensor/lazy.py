@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..layout import extent
 from . import ops
-from .layout import extent
-from .tensor import as_plain, exchange
+from .sharded import as_plain, exchange
 
 Reader = Callable[[slice], Tensor]  # a range of the flattened values; the result is never written to
 _from_file = WeakIdKeyDictionary()  # plain tensors that all ranks have loaded alike, with their versions then

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.amp.grad_scaler import OptState
 
-from ._lightning import LightningModule, Precision
+from .._lightning import LightningModule, Precision
 
 _FUSED = "_step_supports_amp_scaling"
 

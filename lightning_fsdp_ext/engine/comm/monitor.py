@@ -22,7 +22,11 @@ log = logging.getLogger(__name__)
 
 PATIENCE = 30.0  # seconds
 _ENGINE = os.path.dirname(__file__)
-_LIBRARIES = (os.path.dirname(_ENGINE), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<frozen")
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(_ENGINE)),
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
+    "<frozen",
+)
 
 
 class Monitor:

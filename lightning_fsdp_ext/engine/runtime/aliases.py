@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..comm.world import in_backward
+from ..memory import alias
+from ..params.flat import Slot
+from ..params.sharded import Sharded
+from ..params.unit import Unit
+from ..params.weights import Weights
+from ..tensor.sharded import INTERNAL, user_attributes
 from .backward import Backward, will_accumulate
-from .memory import alias
-from .params.flat import Slot
-from .params.sharded import Sharded
-from .params.unit import Unit
-from .params.weights import Weights
-from .tensor import INTERNAL, user_attributes
-from .world import in_backward
 
 _MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from lightning_fsdp_ext.engine import optim
-from lightning_fsdp_ext.engine.tensor import ShardedTensor, cut_like, exchange
-from lightning_fsdp_ext.engine.world import World
+from lightning_fsdp_ext.engine.comm.world import World
+from lightning_fsdp_ext.engine.optim import step as optim
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, cut_like, exchange
 
-from ._lightning import Callback, LightningModule, Trainer, callbacks
+from .._lightning import Callback, LightningModule, Trainer, callbacks
 
 
 def refuse_unsupported(trainer: Trainer) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from .layout import Cut
+from ..layout import Cut
 
 _BUCKET_BYTES = 250 * 2**20
 # torch 2.13 renamed these two.

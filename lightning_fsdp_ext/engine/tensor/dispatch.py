@@ -10,8 +10,8 @@ from torch.distributed import ReduceOp, Work
 
 from . import ops
 from .ops import Kind, Op
+from .sharded import ShardedTensor, before_writes, piece_of, shaped, view_of, whole, wrap
 from .store import ALONE, Store
-from .tensor import ShardedTensor, before_writes, piece_of, shaped, view_of, whole, wrap
 
 _HOST = torch.device("cpu")
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp.wrap import _Policy as TorchPolicy
 
-from lightning_fsdp_ext.engine.policy import blocks, uncompiled
+from lightning_fsdp_ext.engine.build.policy import blocks, uncompiled
 
 # Strings come first, so that LightningCLI leaves names as they are.
 Policy = str | list[str] | type[nn.Module] | Iterable[Any] | TorchPolicy | Callable[..., Any]

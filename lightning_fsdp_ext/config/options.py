@@ -45,6 +45,10 @@ class MixedPrecisionPolicy:
         flag("cast_all", self.cast_all)
 
 
+# Released checkpoints hold this name, and `torch.serialization.add_safe_globals` allows a class by its name.
+MixedPrecisionPolicy.__module__ = "lightning_fsdp_ext.options"
+
+
 def mode(key: str, value: Any, allowed: Iterable[str | None]) -> Any:
     """One of `allowed`, given in any letter case or as one of torch's enums."""
     allowed = tuple(allowed)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lightning_fsdp_ext.options import MixedPrecisionPolicy
+from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 
-from ._lightning import Precision, precision
+from .._lightning import Precision, precision
 
 _REFUSED = ("BitsandbytesPrecision", "TransformerEnginePrecision", "DeepSpeedPrecision", "XLAPrecision")
 _LOW = {"bf16": torch.bfloat16, "16": torch.float16}

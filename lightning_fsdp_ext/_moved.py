@@ -1,0 +1,20 @@
+"""Modules that the pickles and saved configurations of earlier releases name, and where their contents are now."""
+
+import importlib
+import sys
+
+_MOVED = {
+    "strategy": "integration.strategy",  # FSDPExtStrategy, among a module's hyperparameters
+    "options": "config.options",  # MixedPrecisionPolicy, likewise
+    "selection": "config.selection",  # inside a pickled strategy
+    "stock": "config.stock",  # the methods that a module pickled during fit was lent
+    "companions": "integration.companions",  # in a pickled average of weights
+    "engine.hooks": "engine.runtime.hooks",  # the stand-in for a pickled module's hooks
+}
+
+
+def keep_importable(package: str, *names: str) -> None:
+    for name in names or _MOVED:
+        parent, _, child = f"{package}.{name}".rpartition(".")
+        module = sys.modules[f"{parent}.{child}"] = importlib.import_module(f"{package}.{_MOVED[name]}")
+        setattr(sys.modules[parent], child, module)

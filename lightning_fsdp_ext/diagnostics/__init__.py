@@ -1,0 +1,1 @@
+"""What users look at: the gradient monitor, its heat map, and the start-up table."""

@@ -1,0 +1,1 @@
+"""From a module tree to units with values."""

@@ -1,0 +1,1 @@
+"""The sharded tensor, which looks whole, and its table of operations."""
