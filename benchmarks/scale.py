@@ -114,7 +114,7 @@ def retained(blocks: int, sharded: bool = True) -> Retained:
         for _ in range(WARMUP):
             training.step()
         if training.engine:
-            training.engine.rest()
+            training.engine.reshard()
         gc.collect()
         python, _ = tracemalloc.get_traced_memory()
         storages = [item.untyped_storage() for item in gc.get_objects() if type(item) in (Tensor, nn.Parameter)]

@@ -23,18 +23,18 @@ class Hostile:
         poison(buffer)
         return buffer
 
-    def _gather(self, whole, shard):
-        return self._delayed(super()._gather, whole, shard)
+    def _all_gather(self, whole, shard):
+        return self._delayed(super()._all_gather, whole, shard)
 
-    def _reduce(self, shard, whole):
-        return self._delayed(super()._reduce, shard, whole)
+    def _reduce_scatter(self, shard, whole):
+        return self._delayed(super()._reduce_scatter, shard, whole)
 
     def _all_to_all(self, received, sent):
         return self._delayed(super()._all_to_all, received, sent)
 
-    def _average(self, tensor):
+    def _all_reduce_mean(self, tensor):
         result = tensor.clone()
-        steps = super()._average(result)
+        steps = super()._all_reduce_mean(result)
         poison(tensor)
         return [*steps, lambda: tensor.copy_(result)]
 
@@ -95,25 +95,29 @@ def tracing():
 
         def method(self, *args):
             whole = args[position]
-            trace.append(Event(kind, asked[0], whole.nbytes, whole.dtype if name in ("reduce", "average") else None))
+            trace.append(
+                Event(
+                    kind, asked[0], whole.nbytes, whole.dtype if name in ("reduce_scatter", "all_reduce_mean") else None
+                )
+            )
             return original(self, *args)
 
         originals.append((owner, name, original))
         setattr(owner, name, method)
 
-    def ask(self, request, **kwargs):
+    def launch(self, request, **kwargs):
         asked[0] = self.label(request).partition(" of ")[2]
         return originals[0][2](self, request, **kwargs)
 
-    originals.append((Schedule, "ask", Schedule.ask))
-    Schedule.ask = ask
-    spy(Transport, "gather", "gather", 0)
-    spy(Transport, "reduce", "reduce", 1)
-    spy(Transport, "exchange", "reduce", 1)
-    spy(Transport, "average", "average", 0)
+    originals.append((Schedule, "launch", Schedule.launch))
+    Schedule.launch = launch
+    spy(Transport, "all_gather", "gather", 0)
+    spy(Transport, "reduce_scatter", "reduce", 1)
+    spy(Transport, "all_to_all", "reduce", 1)
+    spy(Transport, "all_reduce_mean", "average", 0)
     for owner in (Transport, DirectTransport):
-        spy(owner, "assemble", "read", 0)
-        spy(owner, "combine", "combine", 0)
+        spy(owner, "all_gather_pieces", "read", 0)
+        spy(owner, "all_reduce", "combine", 0)
     try:
         yield trace
     finally:

@@ -43,7 +43,7 @@ def test_parity_a_callback_and_resume(tmp_path):
             trainer.fit(module, loader(), ckpt_path=path)
             trainer.save_checkpoint(tmp_path / f"{strategy}.ckpt")
             results.append((weights(module), trainer.callback_metrics["grad_norm/total"]))
-        assert hasattr(module.net.stem.weight, "_store") == (strategy == "fsdp_ext")
+        assert hasattr(module.net.stem.weight, "_storage") == (strategy == "fsdp_ext")
         return results
 
     assert_close(run("fsdp_ext"), run("ddp"))

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_fsdp_ext import summon_full_params, unshard
-from lightning_fsdp_ext.engine.comm import monitor
+from lightning_fsdp_ext.engine.comm import stalls as monitor
 from lightning_fsdp_ext.engine.comm.schedule import RanksDisagree
 from tests.harness import TRANSPORTS, distributed
 from tests.parity import (
@@ -116,8 +116,8 @@ def test_a_rank_whose_loss_reaches_no_parameter():
         loss = module(batch(index)).square().mean()
         if dist.get_rank() == index % 2:
             loss = torch.zeros((), requires_grad=True)
-        if hasattr(module.stem.weight, "_store"):
-            module.stem.weight._store.owner.expect_backward(loss)
+        if hasattr(module.stem.weight, "_storage"):
+            module.stem.weight._storage.owner.expect_backward(loss)
         loss.backward()
 
     assert_like_replicas(step)

@@ -32,7 +32,7 @@ from tests.parity import (
 )
 from tests.test_training import Odd
 
-SETTINGS = [{}, {"release_after_forward": False}, {"replicate": True}]
+SETTINGS = [{}, {"reshard_after_forward": False}, {"replicate": True}]
 
 
 def make():

@@ -124,7 +124,7 @@ def test_each_rank_holds_its_share():
     fitter.fit(module, loader())
     state = [value for values in fitter.optimizers[0].state.values() for value in values.values() if value.ndim]
     tensors = [*module.parameters(), *(param.grad for param in module.parameters()), *state]
-    storages = {tensor._store.piece.untyped_storage() for tensor in tensors}
+    storages = {tensor._storage.piece.untyped_storage() for tensor in tensors}
     share = 16 * sum(param.numel() for param in module.parameters()) / dist.get_world_size()
     assert sum(storage.nbytes() for storage in storages) == pytest.approx(share, rel=0.02)
 

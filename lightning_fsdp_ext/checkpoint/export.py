@@ -68,10 +68,10 @@ def export(source: Location, target: Location, dtype: torch.dtype | None, prefix
     copies: dict[object, Tensor] = {}  # a tied tensor is read once
     result = {}
     for name, tensor in tqdm(weights.items(), "Reading", unit="tensor"):
-        place = id(tensor) if isinstance(tensor, LazyTensor) else (tensor.data_ptr(), tensor.shape, tensor.stride())
-        if place not in copies:
-            copies[place] = read(tensor).to(dtype if dtype and tensor.is_floating_point() else tensor.dtype)
-        result[name] = copies[place]
+        identity = id(tensor) if isinstance(tensor, LazyTensor) else (tensor.data_ptr(), tensor.shape, tensor.stride())
+        if identity not in copies:
+            copies[identity] = read(tensor).to(dtype if dtype and tensor.is_floating_point() else tensor.dtype)
+        result[name] = copies[identity]
     pretrained.write(result, target)
 
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, as_plain, whole
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, as_plain, full_tensor
 
 from . import files
 from .files import Location
@@ -26,9 +26,9 @@ def consolidate(value: Any, keep: bool, snapshot: bool = False) -> Any:
     def on_host(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, ShardedTensor):
             return as_plain(tensor, tensor.detach().to("cpu", copy=True)) if keep and snapshot else tensor
-        key = tensor._store, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        key = tensor._storage, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
         if key not in gathered:  # tied weights are saved once
-            values = whole(tensor)
+            values = full_tensor(tensor)
             gathered[key] = values.cpu() if keep else values.new_empty(0)
         return as_plain(tensor, gathered[key].detach())
 

@@ -39,7 +39,7 @@ def obstacle(step: int) -> str | None:
     if world.size == 1:
         return torn
     # The store needs no other rank to answer. Equal rounds mean that no rank is ahead by a collective.
-    store = dist.distributed_c10d._get_process_group_store(world.messenger.group)
+    store = dist.distributed_c10d._get_process_group_store(world.control.group)
     key = f"save/{world.schedule.rounds}/{step}"
     verdict = f"{key}/verdict"
     if not torn and store.add(key, 1) == world.size:

@@ -89,9 +89,9 @@ class _Data:
         numel, dtype = entry.size.numel(), entry.properties.dtype
         if numel <= 1 or "_extra_state" in key:  # modules and optimizers keep these as they get them
             return self._range(key, slice(0, numel)).view(entry.size) if numel else torch.empty(entry.size, dtype=dtype)
-        places = [self._metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)] for chunk in entry.chunks]
-        place = tuple((info.relative_path, info.offset) for info in places)
-        return self._tied.setdefault(place, lazy(partial(self._range, key), entry.size, dtype))
+        stored = [self._metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)] for chunk in entry.chunks]
+        identity = tuple((info.relative_path, info.offset) for info in stored)
+        return self._tied.setdefault(identity, lazy(partial(self._range, key), entry.size, dtype))
 
     def _range(self, key: str, span: slice) -> Tensor:
         entry = self._metadata.state_dict_metadata[key]

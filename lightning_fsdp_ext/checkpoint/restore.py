@@ -34,12 +34,12 @@ def optimizer_state(saved: Any, optimizer: Optimizer, module: nn.Module) -> Any:
     if not keys.is_standard(saved):
         return saved
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    places = dict(zip(keys.members(saved), zip(names, params, strict=True), strict=False))  # torch checks the count
+    by_key = dict(zip(keys.members(saved), zip(names, params, strict=True), strict=False))  # torch checks the count
 
     def taken(key: Any, field: Any, value: Any) -> Any:
         if type(value) not in (Tensor, LazyTensor):
             return value
-        name, param = places.get(key, ("", None))
+        name, param = by_key.get(key, ("", None))
         if isinstance(param, ShardedTensor) and value.shape == param.shape:
             return value
         if param is not None and value.ndim and value.shape != param.shape and optim.is_elementwise(optimizer):

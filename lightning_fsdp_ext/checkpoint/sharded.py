@@ -68,10 +68,14 @@ class Save:
         tied: dict[object, _Pieces] = {}
         for key, path in self._paths.items():
             value = leaves[path]
-            if isinstance(value, ShardedTensor) and value._dense and (value._store.is_weight or not value._store.home):
-                if (value._store, value.shape) not in tied:
-                    tied[value._store, value.shape] = _own_pieces(value, snapshot)
-                self._values[key] = tied[value._store, value.shape]
+            if (
+                isinstance(value, ShardedTensor)
+                and value._dense
+                and (value._storage.is_weight or not value._storage.origin)
+            ):
+                if (value._storage, value.shape) not in tied:
+                    tied[value._storage, value.shape] = _own_pieces(value, snapshot)
+                self._values[key] = tied[value._storage, value.shape]
             else:
                 others[key] = value
         others, self._rest = full.consolidate((others, rest), is_first, snapshot)
@@ -173,12 +177,12 @@ def _leaves(rest: dict[str, Any], names: list[list[str]]) -> Iterator[tuple[KeyP
 
 
 def _own_pieces(tensor: ShardedTensor, snapshot: bool) -> _Pieces:
-    store = tensor._store
-    if store.mesh.replicas and store.mesh.replicas.rank:
+    storage = tensor._storage
+    if storage.mesh.replicas and storage.mesh.replicas.rank:
         return _Pieces(tensor.shape, tensor.dtype, {})
-    store.before_read()
-    piece = store.piece.to("cpu", copy=True) if snapshot else store.piece
-    own = boxes(tensor.shape, store.span)
+    storage.before_read()
+    piece = storage.piece.to("cpu", copy=True) if snapshot else storage.piece
+    own = boxes(tensor.shape, storage.span)
     parts = piece.split([math.prod(box.sizes) for box in own]) if own else ()
     return _Pieces(tensor.shape, tensor.dtype, {b: part.view(b.sizes) for b, part in zip(own, parts, strict=True)})
 

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from lightning_fsdp_ext.engine.comm.transport import Messenger
+from lightning_fsdp_ext.engine.comm.transport import ControlGroup
 from lightning_fsdp_ext.engine.comm.world import World
 
 _T = TypeVar("_T")
 _BACKLOG = 2  # copies in host memory; ModelCheckpoint saves its best and its last back to back
-_messengers: "weakref.WeakKeyDictionary[World, Messenger]" = weakref.WeakKeyDictionary()
+_controls: "weakref.WeakKeyDictionary[World, ControlGroup]" = weakref.WeakKeyDictionary()
 
 
 def open_world() -> World | None:
@@ -28,12 +28,12 @@ class Team:
 
     def __init__(self, background: bool = False) -> None:
         self._world = world = open_world() or (World.get() if dist.is_initialized() else None)
-        self._messenger = world.messenger if world else None
-        self.rank = world.messenger.rank if world else 0
+        self._control = world.control if world else None
+        self.rank = world.control.rank if world else 0
         if world and background:
-            if world not in _messengers:
-                _messengers[world] = Messenger(world._new_group([list(range(world.size))], "gloo"))
-            self._world, self._messenger = None, _messengers[world]
+            if world not in _controls:
+                _controls[world] = ControlGroup(world._new_group([list(range(world.size))], "gloo"))
+            self._world, self._control = None, _controls[world]
 
     def each(self, what: str, work: Callable[[], _T]) -> list[_T]:
         """Every rank's result."""
@@ -45,9 +45,9 @@ class Team:
         outcomes = [(result, error and _portable(error))]
         try:
             if self._world:
-                self._world.schedule.meet(what, remedy="Save and load checkpoints on all ranks together.")
-            if self._messenger and self._messenger.size > 1:
-                outcomes = self._messenger.collect(outcomes[0])
+                self._world.schedule.rendezvous(what, remedy="Save and load checkpoints on all ranks together.")
+            if self._control and self._control.size > 1:
+                outcomes = self._control.all_gather_object(outcomes[0])
         finally:
             if error:  # the first cause, also where it kept the ranks from meeting
                 raise error

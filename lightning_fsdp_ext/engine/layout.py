@@ -19,7 +19,7 @@ class Cut(NamedTuple):
         start = rank * self.shard_size - self.offset
         return slice(_clamp(start, self.numel), _clamp(start + self.shard_size, self.numel))
 
-    def place(self, rank: int) -> slice:
+    def in_shard(self, rank: int) -> slice:
         """The rank's piece, as a range of its shard."""
         start = self.offset - rank * self.shard_size
         return slice(_clamp(start, self.shard_size), _clamp(start + self.numel, self.shard_size))

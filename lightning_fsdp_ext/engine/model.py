@@ -15,20 +15,20 @@ from torch import Tensor, nn
 from .build import materialize, policy
 from .build.survey import is_cast_use, local_names, survey
 from .comm.world import World
-from .params.bucket import Bucket, Replicated
-from .params.flat import Dtypes, Flat
+from .params.bucket import Bucket, ReplicatedBucket
+from .params.flat import Dtypes, FlatBuffer
 from .params.gradients import Gradients
-from .params.sharded import Sharded
-from .params.storage import Storage
+from .params.memory import ShardMemory
+from .params.sharded import ShardedBucket
 from .params.unit import Unit
 from .params.weights import Weights
-from .runtime.aliases import Place
+from .runtime.aliases import Binding
 from .runtime.backward import Backward
-from .runtime.hooks import Checkpointed, Enter, Entry, Inert, Leave, Parameters, Runner, write_refused
+from .runtime.hooks import Checkpointed, Enter, Forward, HookedModule, Inert, Leave, Parameters, write_refused
 from .runtime.residency import Residency
 from .settings import Settings
-from .tensor.sharded import ShardedTensor, as_plain, exchange, register_with_torch, whole
-from .tensor.store import Home
+from .tensor.sharded import ShardedTensor, as_plain, full_tensor, register_with_torch, swap_contents
+from .tensor.storage import Origin
 
 _BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of about this size
 
@@ -59,37 +59,37 @@ class ShardedModel:
         plan = policy.plan(root, found.sharded, chosen)
         self.units: list[Unit] = []
         self.buckets: list[Bucket] = []
-        self._storage = Storage(self.mesh, settings.offload)
-        self._places: dict[Tensor, list[Place]] = {}  # more than one for a weight that is also gathered low
-        self._homes: dict[Home, list[Place]] = {}
+        self._memory = ShardMemory(self.mesh, settings.offload)
+        self._bindings: dict[Tensor, list[Binding]] = {}  # more than one for a weight that is also gathered low
+        self._origins: dict[Origin, list[Binding]] = {}
         with torch.inference_mode(False), torch.no_grad():
             for unit in plan.units:
                 self._shard(unit, found.cast)
             materialize.read_unsharded(root)
             self._prepare_modules(root)
             self.buckets += self._replicate(root)
-        low = self._gather_tied_low(plan.entries)
+        low = self._gather_tied_low(plan.hooked)
         with torch.inference_mode(False):
             self._start()
-        self._attach(root, plan.entries, low)
+        self._attach(root, plan.hooked, low)
         world.admit(self)
         materialize.initialise(root, blank, world, device)
 
     @property
     def stale(self) -> bool:
         """Whether the module must be sharded again to train, as after `unshard` or a change of dtype or device."""
-        return self.detached or self._runner.stale
+        return self.detached or self._forward.stale
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """A training or evaluation step, in which the module may be used in any way."""
-        depth, self.backward.new_step = len(self._runner.calls), True
+        depth, self.backward.new_step = len(self._forward.calls), True
         try:
             with self.world.compute():
                 try:
                     yield
                 finally:
-                    self._runner.unwind(depth)
+                    self._forward.unwind(depth)
         finally:
             self.backward.new_step = False
             self.backward.residency.end_pass()
@@ -109,11 +109,11 @@ class ShardedModel:
         if loss.requires_grad and self.buckets:
             loss.register_hook(lambda _: None if self.detached else self.backward.open())
 
-    def settle(self) -> None:
+    def finish_reduce(self) -> None:
         """Finish the reduces that an accumulation window has put off."""
         if not self.backward.is_open:
             for bucket in self.buckets:
-                bucket.settle()
+                bucket.finish_reduce()
 
     def sync_buffers(self) -> None:
         """Give every rank the buffers of rank zero."""
@@ -121,29 +121,29 @@ class ShardedModel:
         if (
             self._has_buffers
             and root is not None
-            and self.world.schedule.together("the broadcast of buffers", patient=True)
+            and self.world.schedule.try_rendezvous("the broadcast of buffers", patient=True)
         ):
             self.mesh.everyone.broadcast(_buffers(root))
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         """Free every gathered weight."""
-        self.backward.residency.release_all()
+        self.backward.residency.reshard_all()
         for unit in self.units:
-            unit.release()
+            unit.reshard()
         self.mesh.wait()
 
     def detach(self) -> None:
         """Take the hooks off the module. Its parameters stay sharded, and readable."""
-        self.rest()
+        self.reshard()
         self.detached = True
         self.backward.detach()
         while self._undo:
             self._undo.pop()()
-        for home in self._homes:
-            home.owner = None
+        for origin in self._origins:
+            origin.owner = None
         self.world.models.discard(self)
         # Shards are freed one by one as their parameters move on.
-        self.units, self.buckets, self._places, self._homes, self._names = [], [], {}, {}, {}
+        self.units, self.buckets, self._bindings, self._origins, self._names = [], [], {}, {}, {}
         self._start()
 
     def owns_any(self, params: Iterable[Tensor]) -> bool:
@@ -151,34 +151,34 @@ class ShardedModel:
 
     # What a sharded tensor tells its owner.
 
-    def before_read(self, home: Home) -> None:
-        if home.is_gradient and not self.backward.is_open:
-            bucket = self._homes[home][0].bucket
-            bucket.settle()
+    def before_read(self, origin: Origin) -> None:
+        if origin.is_gradient and not self.backward.is_open:
+            bucket = self._origins[origin][0].bucket
+            bucket.finish_reduce()
             bucket.reducing.wait()
 
-    def before_write(self, home: Home) -> None:
-        if home.is_gradient:
+    def before_write(self, origin: Origin) -> None:
+        if origin.is_gradient:
             self.mesh.shards.wait()
             return
-        for unit, weights, slot, _ in self._homes[home]:
+        for unit, weights, slot, _ in self._origins[origin]:
             if unit.running:
                 raise write_refused(slot)
-            unit.release(weights)
+            unit.reshard(weights)
 
-    def resident(self, home: Home, dtype: torch.dtype) -> Tensor | None:
+    def resident(self, origin: Origin, dtype: torch.dtype) -> Tensor | None:
         """A weight that is read outside its module's call, flattened, from its unit's buffer if that will do."""
-        for unit, weights, slot, _ in () if self.stale else reversed(self._homes[home]):
+        for unit, weights, slot, _ in () if self.stale else reversed(self._origins[origin]):
             if weights.dtype in (dtype, weights.shard.dtype):
                 self.backward.need(unit)
                 assert weights.buffer is not None
                 return weights.buffer.data[slot.cut.offset : slot.cut.offset + slot.cut.numel]
         return None
 
-    def after_conversion(self, home: Home) -> None:
-        self._runner.stale = True
-        param = self._homes[home][0].slot.param
-        if param.requires_grad and not home.is_gradient:
+    def after_conversion(self, origin: Origin) -> None:
+        self._forward.stale = True
+        param = self._origins[origin][0].slot.param
+        if param.requires_grad and not origin.is_gradient:
             self._undo.append(param.register_post_accumulate_grad_hook(_refuse_converted).remove)
 
     # Construction.
@@ -194,55 +194,59 @@ class ShardedModel:
     def _start(self) -> None:
         residency = Residency(self.units, self.world.schedule, self.settings)
         self.backward = Backward(self.buckets, residency, self.world, self.settings)
-        self._runner = Runner(self.world, self.backward, self.settings.cast_all)
+        self._forward = Forward(self.world, self.backward, self.settings.cast_all)
 
     def _shard(self, plan: policy.UnitPlan, cast: set[Tensor]) -> None:
         groups: dict[tuple[Dtypes, bool], dict[str, Tensor]] = defaultdict(dict)
         for param in plan.params:
             groups[self._dtypes(param, param in cast), param.requires_grad][self._names[param]] = param
-        storage, ranks = self._storage, self.mesh.shards.size
-        flats = [Flat(group, dtypes, ranks) for (dtypes, _), group in groups.items()]
-        unit = Unit(plan.name, [Weights(flat, storage) for flat in flats], storage)
+        memory, ranks = self._memory, self.mesh.shards.size
+        flats = [FlatBuffer(group, dtypes, ranks) for (dtypes, _), group in groups.items()]
+        unit = Unit(plan.name, [Weights(flat, memory) for flat in flats], memory)
         # Between nodes of several ranks, an all-to-all would send a node's gradients once for each of its ranks.
         node_size = self.settings.node_size or ranks
         all_to_all = node_size == 1 or node_size % ranks == 0
-        bucket = Sharded(plan.name, [Gradients(flat, storage) for flat in flats], storage, all_to_all)
+        bucket = ShardedBucket(plan.name, [Gradients(flat, memory) for flat in flats], memory, all_to_all)
         for weights, gradients in zip(unit.weights, bucket.gradients, strict=True):
             for slot in weights.flat.slots:
-                self._places[slot.param] = places = [Place(unit, weights, slot, bucket)]
-                for home in (weights.homes[slot], gradients.homes[slot]):
-                    self._homes[home], home.owner = places, weakref.ref(self)
+                self._bindings[slot.param] = bindings = [Binding(unit, weights, slot, bucket)]
+                for origin in (weights.origins[slot], gradients.origins[slot]):
+                    self._origins[origin], origin.owner = bindings, weakref.ref(self)
         self.units.append(unit)
         self.buckets.append(bucket)
 
-    def _gather_tied_low(self, entries: list[nn.Module]) -> set[tuple[nn.Module, str]]:
+    def _gather_tied_low(self, hooked: list[nn.Module]) -> set[tuple[nn.Module, str]]:
         """A head that is tied to an fp32 embedding gets a unit of its own in autocast's dtype. Returns those uses."""
-        low, boundaries, dtype = set(), set(entries), self.settings.compute_dtype
+        low, boundaries, dtype = set(), set(hooked), self.settings.compute_dtype
         before: set[Unit] = set()
-        for entry in entries if dtype else ():
-            uses = [(m, name, places) for m in policy.below(entry, boundaries) for name, places in self._own(m).items()]
+        for entry in hooked if dtype else ():
+            uses = [
+                (m, name, bindings) for m in policy.below(entry, boundaries) for name, bindings in self._own(m).items()
+            ]
             # A unit that is there anyway serves.
             at_hand = before | {
-                places[0].unit
-                for module, name, places in uses
-                if places[0].weights.dtype != torch.float32 or not is_cast_use(module, name)
+                bindings[0].unit
+                for module, name, bindings in uses
+                if bindings[0].weights.dtype != torch.float32 or not is_cast_use(module, name)
             }
-            before = {places[0].unit for _, _, places in uses}
-            for module, name, places in uses:
-                if dtype and places[0].unit not in at_hand:
+            before = {bindings[0].unit for _, _, bindings in uses}
+            for module, name, bindings in uses:
+                if dtype and bindings[0].unit not in at_hand:
                     low.add((module, name))
-                    if len(places) == 1:
-                        weights = places[0].weights.gathered_as(dtype)
-                        self.units.append(Unit(f"{places[0].unit.name} as a head", [weights], self._storage))
-                        places.append(places[0]._replace(unit=self.units[-1], weights=weights))
+                    if len(bindings) == 1:
+                        weights = bindings[0].weights.gathered_as(dtype)
+                        self.units.append(Unit(f"{bindings[0].unit.name} as a head", [weights], self._memory))
+                        bindings.append(bindings[0]._replace(unit=self.units[-1], weights=weights))
         return low
 
-    def _own(self, module: nn.Module) -> dict[str, list[Place]]:
-        return {name: self._places[p] for name, p in module._parameters.items() if p is not None and p in self._places}
+    def _own(self, module: nn.Module) -> dict[str, list[Binding]]:
+        return {
+            name: self._bindings[p] for name, p in module._parameters.items() if p is not None and p in self._bindings
+        }
 
     def _prepare_modules(self, root: nn.Module) -> None:
         for module in root.modules():
-            if isinstance(module, nn.RNNBase) and any(param in self._places for param in module.parameters()):
+            if isinstance(module, nn.RNNBase) and any(param in self._bindings for param in module.parameters()):
                 vars(module)["flatten_parameters"] = Inert()  # cuDNN would move the weights out of their buffer
                 self._on_detach(module, lambda module: vars(module).pop("flatten_parameters"))
             # Normalization kernels need their statistics in the dtype of their weights.
@@ -251,11 +255,11 @@ class ShardedModel:
                     if buffer.is_floating_point():
                         setattr(module, name, buffer.to(self.settings.buffer_dtype))
 
-    def _replicate(self, root: nn.Module) -> list[Replicated]:
+    def _replicate(self, root: nn.Module) -> list[ReplicatedBucket]:
         """Put all that is not sharded on the device, with rank zero's values."""
-        params = [param for param in self._names if param not in self._places]
+        params = [param for param in self._names if param not in self._bindings]
         for param in params:
-            make_whole(param)
+            unshard_parameter(param)
         root.to(self.mesh.device)
         buffers = _buffers(root)
         self._has_buffers = bool(buffers)
@@ -265,23 +269,23 @@ class ShardedModel:
             if param.numel():
                 key = self._dtypes(param, False), param.requires_grad, end // _BUCKET_BYTES
                 buckets[key][self._names[param]] = param
-        return [Replicated(group, key[0], self.mesh) for key, group in buckets.items()]
+        return [ReplicatedBucket(group, key[0], self.mesh) for key, group in buckets.items()]
 
     def _attach(self, root: nn.Module, modules: list[nn.Module], low: set[tuple[nn.Module, str]]) -> None:
         boundaries = set(modules)
         for module in root.modules():
-            if own := {name: places[(module, name) in low] for name, places in self._own(module).items()}:
+            if own := {name: bindings[(module, name) in low] for name, bindings in self._own(module).items()}:
                 cast = {name for name in own if is_cast_use(module, name)}
-                module._parameters = Parameters(module._parameters, self._runner, own, cast)
+                module._parameters = Parameters(module._parameters, self._forward, own, cast)
                 self._on_detach(module, _restore_parameters)
 
-        def entry(module: nn.Module) -> Entry:
-            return Entry(self._runner, list(dict.fromkeys(policy.below(module, boundaries))))
+        def entry(module: nn.Module) -> HookedModule:
+            return HookedModule(self._forward, list(dict.fromkeys(policy.below(module, boundaries))))
 
         for module in dict.fromkeys([root, *modules]):
-            hooked = entry(module) if module in boundaries else Entry(self._runner, [])
-            enter = module.register_forward_pre_hook(Enter(hooked, self), prepend=True)
-            leave = module.register_forward_hook(Leave(hooked, self), always_call=True)
+            called = entry(module) if module in boundaries else HookedModule(self._forward, [])
+            enter = module.register_forward_pre_hook(Enter(called, self), prepend=True)
+            leave = module.register_forward_hook(Leave(called, self), always_call=True)
             self._undo += [enter.remove, leave.remove]
         for module in map(root.get_submodule, self.settings.checkpointed):
             vars(module)["forward"] = Checkpointed(module, entry(module), self.mesh.device)
@@ -296,12 +300,12 @@ def models_of(module: nn.Module) -> list[ShardedModel]:
     return [model for model in World.live_models() if model.root() is module or model.owns_any(module.parameters())]
 
 
-def make_whole(param: Tensor) -> None:
+def unshard_parameter(param: Tensor) -> None:
     """Turn a sharded parameter into an ordinary one, gradient included."""
     if isinstance(param, ShardedTensor):
-        plain = as_plain(param, whole(param))
-        plain.grad = None if param.grad is None else whole(param.grad).to(param.dtype)
-        exchange(param, plain)
+        plain = as_plain(param, full_tensor(param))
+        plain.grad = None if param.grad is None else full_tensor(param.grad).to(param.dtype)
+        swap_contents(param, plain)
 
 
 def _buffers(root: nn.Module) -> list[Tensor]:
@@ -342,9 +346,9 @@ def _check_ranks_agree(root: nn.Module, world: World, settings: Settings) -> Non
         for name, t in tensors
     ]
     facts += [f"option {key}: {value}" for key, value in asdict(settings).items()]
-    meeting = world.schedule.meet("the start of a run", zlib.crc32("\n".join(facts).encode()))
-    if meeting.least != meeting.greatest:
-        first, *others = world.messenger.collect(facts)
+    spread = world.schedule.rendezvous("the start of a run", zlib.crc32("\n".join(facts).encode()))
+    if spread.least != spread.greatest:
+        first, *others = world.control.all_gather_object(facts)
         rank, theirs = next((rank, other) for rank, other in enumerate(others, 1) if other != first)
         ours, theirs = next(pair for pair in itertools.zip_longest(first, theirs) if pair[0] != pair[1])
         raise RuntimeError(

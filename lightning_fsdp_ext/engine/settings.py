@@ -14,7 +14,7 @@ class Settings:
     replicate: bool = False
     shards: int | None = None  # ranks that share one copy of the model; None is all
     node_size: int | None = None  # ranks on each node; None is all
-    release_after_forward: bool = True
+    reshard_after_forward: bool = True
     forward_prefetch: bool = True
     backward_prefetch: Literal["pre", "post"] | None = "pre"
     accumulate_locally: bool = False

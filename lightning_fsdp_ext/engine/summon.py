@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from .comm.transport import Transport
-from .model import make_whole, models_of
-from .tensor.sharded import ShardedTensor, cut_like, exchange, whole
+from .model import models_of, unshard_parameter
+from .tensor.sharded import ShardedTensor, cut_like, full_tensor, swap_contents
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -40,10 +40,10 @@ def summon_full_params(
         return
     mesh = models[0].mesh
     params = list(module.parameters(recurse))
-    together = writeback and mesh.world.schedule.together(f"summon_full_params on {len(params)} parameters")
+    together = writeback and mesh.world.schedule.try_rendezvous(f"summon_full_params on {len(params)} parameters")
     if with_grads:
         for model in models:
-            model.settle()
+            model.finish_reduce()
     shown = not rank0_only or mesh.everyone.rank == 0
     copies: list[_Copy] = []
     try:
@@ -67,14 +67,14 @@ def unshard(module: _Module) -> _Module:
     """
     models = models_of(module)
     if models:
-        models[0].world.schedule.together("unshard")  # ranks in step never need a piece that another has let go
+        models[0].world.schedule.try_rendezvous("unshard")  # ranks in step never need a piece that another has let go
     roots: list[nn.Module] = [root for model in models if (root := model.root()) is not None]
     for model in models:
-        model.settle()
+        model.finish_reduce()
         model.detach()
     with torch.inference_mode(False):
         for param in nn.ModuleList([module, *roots]).parameters():
-            make_whole(param)
+            unshard_parameter(param)
     return module
 
 
@@ -94,14 +94,14 @@ class _Copy:
             self._had_grad = other.grad is not None
             if shown:
                 self.other = other
-                exchange(param, other)
+                swap_contents(param, other)
                 if param.requires_grad:
                     self._node = get_gradient_edge(param).node
                     self._node.register_prehook(_refuse_backward)
 
     def put_away(self) -> None:
         if self.other is not None:
-            exchange(self.param, self.other)
+            swap_contents(self.param, self.other)
 
     def is_edited(self) -> bool:
         if self.other is None:
@@ -128,13 +128,13 @@ class _Copy:
 
 
 def _copied(tensor: Tensor, device: torch.device) -> Tensor:
-    return whole(tensor).to(device, copy=not isinstance(tensor, ShardedTensor))
+    return full_tensor(tensor).to(device, copy=not isinstance(tensor, ShardedTensor))
 
 
 def _differ(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None:
         return first is not second
-    first, second = (whole(tensor).cpu().reshape(-1).view(torch.uint8) for tensor in (first, second))
+    first, second = (full_tensor(tensor).cpu().reshape(-1).view(torch.uint8) for tensor in (first, second))
     return not torch.equal(first, second)
 
 

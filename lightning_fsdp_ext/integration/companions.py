@@ -8,7 +8,7 @@ import torch
 
 from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.optim import step as optim
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, cut_like, exchange
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, cut_like, swap_contents
 
 from .._lightning import Callback, LightningModule, Trainer, callbacks
 
@@ -53,7 +53,7 @@ def shard_averages(trainer: Trainer, module: LightningModule) -> None:
             for copy, param in zip(average.parameters() if average else (), module.parameters(), strict=False):
                 if isinstance(param, ShardedTensor) and copy.shape == param.shape:
                     with torch.inference_mode(False):
-                        exchange(copy, cut_like(copy, param, copy.device))
+                        swap_contents(copy, cut_like(copy, param, copy.device))
             if average and next(average.parameters(), module).device != module.device:
                 # Both copy each weight to the average's device. Done by all ranks as one write, that copy is a piece.
                 owner: Any = average if isinstance(callback, callbacks.WeightAveraging) else callback

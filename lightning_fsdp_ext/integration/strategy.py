@@ -149,7 +149,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         self._ignored = Selection("ignored_modules", ignored_modules)
         self._fixed: dict[str, Any] = {
             "replicate": self._sharding == "NO_SHARD",
-            "release_after_forward": self._sharding in ("FULL_SHARD", "HYBRID_SHARD"),
+            "reshard_after_forward": self._sharding in ("FULL_SHARD", "HYBRID_SHARD"),
             "backward_prefetch": _PREFETCH[options.mode("backward_prefetch", backward_prefetch, _PREFETCH)],
             "forward_prefetch": options.flag("forward_prefetch", forward_prefetch),
             "accumulate_locally": options.mode("accumulation", accumulation, ("sharded", "local")) == "local",
@@ -297,8 +297,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
         """Unlike DDP's, this leaves the model on its device, where its collectives run."""
         engine, self._engine, self._signals = self._engine, None, None
         if engine and not engine.world.failed:
-            engine.world.schedule.meet("the end of a run")
-            engine.rest()
+            engine.world.schedule.rendezvous("the end of a run")
+            engine.reshard()
         clipping.undo(self.precision_plugin)
         module = self.lightning_module
         if module is not None:

@@ -160,7 +160,7 @@ def test_full_file_is_cut_without_a_whole_copy(tmp_path):
 
 
 def _share(module):
-    return sum(param._store.piece.numel() for param in module.parameters())
+    return sum(param._storage.piece.numel() for param in module.parameters())
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])

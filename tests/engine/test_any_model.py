@@ -145,7 +145,7 @@ def test_weights_read_without_calling_their_module(in_step):
         return total + 0.1 * penalty * hidden.detach().abs().mean()
 
     def step(module, index):
-        engine = getattr(getattr(module.head.weight, "_store", None), "owner", None)
+        engine = getattr(getattr(module.head.weight, "_storage", None), "owner", None)
         with engine.step() if engine and in_step else torch.enable_grad():
             value = loss(module, index)
         value.backward()
@@ -340,7 +340,7 @@ def test_lora_gradient_memory_and_traffic_scale_with_the_adapters():
 def test_gradients_kept_past_zero_grad_keep_their_values():
     def step(module, index):
         run(module, index)
-        if not hasattr(module.head.weight, "_store"):
+        if not hasattr(module.head.weight, "_storage"):
             average_by_hand(module)
         kept = [module.head.weight.grad, module.stem.weight.grad.detach(), module.head.bias.grad[1:]]
         module.zero_grad()
@@ -372,6 +372,6 @@ def test_outer_saved_tensor_hooks_get_activations_and_no_weights():
         with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape) or [t.detach()], lambda p: p[0]):
             loss = loss_of(module, index)
         loss.backward()
-        assert shapes and (hasattr(module.head.weight, "_store") == all(shape[0] == 4 for shape in shapes))
+        assert shapes and (hasattr(module.head.weight, "_storage") == all(shape[0] == 4 for shape in shapes))
 
     assert_like_replicas(step)

@@ -29,7 +29,7 @@ from tests.parity import (
 MODES = [
     {"backward_prefetch": prefetch, **sharding}
     for prefetch in ("pre", "post", None)
-    for sharding in ({}, {"release_after_forward": False}, {"replicate": True})
+    for sharding in ({}, {"reshard_after_forward": False}, {"replicate": True})
 ]
 
 
@@ -105,7 +105,7 @@ def test_1_graphs_and_shards_are_freed_without_the_cycle_collector():
         del loss
         assert saved[0]() is None
         shards = [weakref.ref(each.shard.untyped_storage()) for unit in engine.units for each in unit.weights]
-        shards += [weakref.ref(param.grad._store.piece.untyped_storage()) for param in module.parameters()]
+        shards += [weakref.ref(param.grad._storage.piece.untyped_storage()) for param in module.parameters()]
         torch.distributed.barrier()
         del module, engine, optimizer
         assert [reference() for reference in shards] == [None] * len(shards)
@@ -148,7 +148,7 @@ def test_2_a_mistargeted_prefetch_is_released_and_never_served_stale():
         module.route = routes[index]
         run(module, index)
         if isinstance(module.head.weight, ShardedTensor):
-            assert gathered(module.head.weight._store.owner) == []
+            assert gathered(module.head.weight._storage.owner) == []
         # This leaves units gathered when the optimizer steps.
         with torch.no_grad():
             return module.blocks[0](module.stem(batch()))

@@ -106,7 +106,7 @@ def test_traffic_of_the_other_sharding_strategies():
         return [trace.nbytes(kind) / DEPTH for kind in ("gather", "reduce", "average")]
 
     weights, gradients = sizes(4, 4)
-    assert moved(release_after_forward=False) == [weights, gradients, 0]
+    assert moved(reshard_after_forward=False) == [weights, gradients, 0]
     assert moved(replicate=True) == [0, 0, gradients]
 
 
@@ -155,7 +155,7 @@ def test_a_fused_optimizer_updates_the_other_units_beside_the_last_reduce(fused)
         inner = optimizer.step
 
         def spied():
-            calls.append((len(optimizer.param_groups[0]["params"]), bool(params[0]._store.mesh.shards._pending)))
+            calls.append((len(optimizer.param_groups[0]["params"]), bool(params[0]._storage.mesh.shards._pending)))
             inner()
 
         optimizer.step = spied

@@ -22,7 +22,7 @@ def test_pieces_tile_tensors_and_shards(seed):
         assert [i for gap in layout.gaps() for i in gap] == [i for i, item in enumerate(flat) if item is None]
         for number, cut in enumerate(layout.cuts):
             values = [(number, index) for index in range(numels[number])]
-            pieces = [flat[rank * layout.shard_size :][cut.place(rank)] for rank in range(ranks)]
+            pieces = [flat[rank * layout.shard_size :][cut.in_shard(rank)] for rank in range(ranks)]
             assert pieces == [values[cut.span(rank)] for rank in range(ranks)]
             assert [item for piece in pieces for item in piece] == values
             assert list(cut.holders()) == [rank for rank in range(ranks) if pieces[rank]]

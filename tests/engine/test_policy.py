@@ -37,7 +37,7 @@ def test_small_neighbours_are_merged_up_to_the_limit():
     result = plan(lambda: Language(200, 96, 50))
     assert 6 <= len(result.units) <= 7
     assert all(unit.nbytes <= policy.MERGE_BYTES for unit in result.units)
-    assert sum(isinstance(module, Block) for module in result.entries) == 96
+    assert sum(isinstance(module, Block) for module in result.hooked) == 96
 
 
 def test_an_explicit_policy_is_followed_as_given():
@@ -69,4 +69,4 @@ def test_a_tied_parameter_has_one_owner_and_both_modules_are_entries():
 
     result = plan(make)
     assert "net.head" not in " ".join(names(result))
-    assert [type(result.entries[index]) for index in (0, -1)] == [nn.Embedding, nn.Linear]
+    assert [type(result.hooked[index]) for index in (0, -1)] == [nn.Embedding, nn.Linear]

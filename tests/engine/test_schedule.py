@@ -13,21 +13,21 @@ class Channel:
     def __init__(self, rank, barrier, board):
         self.rank, self.barrier, self.board, self.size = rank, barrier, board, len(board)
 
-    def collect(self, value):
+    def all_gather_object(self, value):
         self.board[self.rank] = value
         self.barrier.wait()
         values = list(self.board)
         self.barrier.wait()
         return values
 
-    def maximum(self, values):
+    def all_reduce_max(self, values):
         return list(map(max, *self.collect(values)))
 
 
 class Service:
     def __init__(self, schedule, launched):
         self.launched = launched
-        self.number = schedule.offer(self.launch, "a test")
+        self.number = schedule.register(self.launch, "a test")
 
     def launch(self, wanted, variant):
         self.launched.append(self.number)
@@ -42,7 +42,7 @@ def simulate(ranks, program, requests=12):
         schedule, launched = Schedule(Channel(rank, barrier, board)), []
         services = [Service(schedule, launched) for _ in range(requests)]
         result = program(rank, schedule)
-        schedule.meet("the end")
+        schedule.rendezvous("the end")
         del services
         return result, launched
 
@@ -63,12 +63,12 @@ def test_random_programs_agree_on_one_order_and_every_request_is_answered(seed):
                 if own.random() < 0.3:
                     order = own.sample(order, own.randint(0, 8))
                 for request in order:
-                    assert schedule.ask(request, backward=backward, context=backward) == (request, True)
+                    assert schedule.launch(request, backward=backward, context=backward) == (request, True)
                     if own.random() < 0.05:
-                        schedule.ask(own.randint(1, 12))
+                        schedule.launch(own.randint(1, 12))
                     if own.random() < 0.05:
-                        assert not schedule.together(f"alone on rank {rank}")
-                assert schedule.meet(f"step {step}", rank) == (0, schedule.channel.size - 1)
+                        assert not schedule.try_rendezvous(f"alone on rank {rank}")
+                assert schedule.rendezvous(f"step {step}", rank) == (0, schedule.channel.size - 1)
 
     simulate(2 + seed % 4, program)
 
@@ -78,8 +78,8 @@ def test_forecasts_make_alike_ranks_cheap_and_send_nothing_extra():
         for _ in range(5):
             before = schedule.rounds
             for request in range(1, 33):
-                schedule.ask(request, context="forward")
-            schedule.meet("step")
+                schedule.launch(request, context="forward")
+            schedule.rendezvous("step")
         return schedule.rounds - before
 
     rounds, order = simulate(3, program, requests=32)
@@ -90,8 +90,8 @@ def test_forecasts_make_alike_ranks_cheap_and_send_nothing_extra():
 def test_a_rank_that_is_behind_still_counts_as_together():
     def program(rank, schedule):
         for request in range(1, 1 + 3 * rank):
-            schedule.ask(request)
-        return schedule.together("a norm")
+            schedule.launch(request)
+        return schedule.try_rendezvous("a norm")
 
     assert simulate(3, program)[0] == (True, True, True)
 
@@ -99,6 +99,6 @@ def test_a_rank_that_is_behind_still_counts_as_together():
 def test_different_meetings_raise_on_every_rank_with_places_and_remedies():
     def program(rank, schedule):
         with pytest.raises(RanksDisagree, match=r"rank 0: a write. Write everywhere.\n  rank 1, 2: a barrier"):
-            schedule.meet("a barrier") if rank else schedule.meet("a write", remedy="Write everywhere.")
+            schedule.rendezvous("a barrier") if rank else schedule.rendezvous("a write", remedy="Write everywhere.")
 
     simulate(3, program)

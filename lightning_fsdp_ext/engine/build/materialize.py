@@ -29,9 +29,9 @@ def prepare(root: nn.Module, world: World) -> dict[str, int]:
     for tensor in map(tensors.__getitem__, blank):
         become(tensor, lazy(partial(_zeros, tensor.dtype), tensor.shape, tensor.dtype))
     common = [name for name, tensor in tensors.items() if is_common(tensor)]
-    meeting = world.schedule.meet("a look for meta tensors", zlib.crc32(repr((blank, common)).encode()))
-    if meeting.least != meeting.greatest:
-        blank = world.messenger.collect(blank)[0]
+    spread = world.schedule.rendezvous("a look for meta tensors", zlib.crc32(repr((blank, common)).encode()))
+    if spread.least != spread.greatest:
+        blank = world.control.all_gather_object(blank)[0]
         for name in common:
             tensors[name]._source.common = False
     return blank
@@ -55,8 +55,8 @@ def initialise(root: nn.Module, names: dict[str, int], world: World, device: tor
     for tensor in blank:
         _mark(_local(tensor))
     expected = {name: _writes(tensors[name]) + count for name, count in names.items()}
-    world.schedule.meet("the initialisers")
-    state = world.messenger.collect(torch.get_rng_state())[0]
+    world.schedule.rendezvous("the initialisers")
+    state = world.control.all_gather_object(torch.get_rng_state())[0]
     with torch.random.fork_rng([device] if device.type == "cuda" else []), world.write("the initialisers"):
         torch.set_rng_state(state)
         if device.type == "cuda":
@@ -71,14 +71,14 @@ def initialise(root: nn.Module, names: dict[str, int], world: World, device: tor
     if torch.equal(state, torch.get_rng_state()):  # so that training does not draw the same numbers again
         torch.set_rng_state(after)
     marked = [name for name in names if _is_marked(_local(tensors[name]))]
-    world.schedule.meet("the end of the initialisers")
-    if left := {name for theirs in world.messenger.collect(marked) for name in theirs}:
+    world.schedule.rendezvous("the end of the initialisers")
+    if left := {name for theirs in world.control.all_gather_object(marked) for name in theirs}:
         raise ValueError(
             f"Nothing gave values to these tensors from the meta device: {', '.join(sorted(left))}. Load them from a "
             "checkpoint, set them in their module's reset_parameters(), or create them with device='cpu'."
         )
     lost = [name for name, count in expected.items() if _writes(tensors[name]) < count]
-    if lost and world.messenger.rank == 0:
+    if lost and world.control.rank == 0:
         warnings.warn(
             f"Some writes to these tensors were lost on the meta device, and no initialiser repeats them: "
             f"{', '.join(lost)}. Move that code from __init__ to reset_parameters().",
@@ -145,7 +145,7 @@ def _zeros(dtype: torch.dtype, span: slice) -> Tensor:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    return tensor._store.piece if isinstance(tensor, ShardedTensor) else tensor.detach()
+    return tensor._storage.piece if isinstance(tensor, ShardedTensor) else tensor.detach()
 
 
 def _mark(values: Tensor) -> None:

@@ -29,7 +29,7 @@ class UnitPlan:
 @dataclass
 class Plan:
     units: list[UnitPlan]
-    entries: list[nn.Module]  # a call of one of these needs the weights below it, down to the next entry
+    hooked: list[nn.Module]  # a call of one of these needs the weights below it, down to the next entry
 
 
 def plan(root: nn.Module, sharded: Collection[Tensor], chosen: Collection[nn.Module] | None) -> Plan:
@@ -38,15 +38,15 @@ def plan(root: nn.Module, sharded: Collection[Tensor], chosen: Collection[nn.Mod
     leftovers = UnitPlan([""])
     planner.visit("", root, leftovers, in_sequence=False)
     units = [unit for unit in (leftovers, *planner.units) if unit.params]
-    return Plan(_merged(units) if chosen is None else units, list(planner.entries))
+    return Plan(_merged(units) if chosen is None else units, list(planner.hooked))
 
 
-def below(module: nn.Module, entries: Collection[nn.Module]) -> Iterator[nn.Module]:
+def below(module: nn.Module, hooked: Collection[nn.Module]) -> Iterator[nn.Module]:
     """`module` and its descendants, without those that belong to another entry."""
     yield module
     for child in module.children():
-        if child not in entries:
-            yield from below(child, entries)
+        if child not in hooked:
+            yield from below(child, hooked)
 
 
 def blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -71,7 +71,7 @@ class _Planner:
         self.unowned = set(sharded)
         self.chosen = chosen
         self.units: list[UnitPlan] = []
-        self.entries: dict[nn.Module, None] = {}
+        self.hooked: dict[nn.Module, None] = {}
         self.large = max(MERGE_BYTES, self._nbytes(root) // 4)
         self.no_split = {name for module in root.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
@@ -88,7 +88,7 @@ class _Planner:
         }
         own = [p for m in below(module, set(apart.values())) for p in m.parameters(recurse=False) if p in self.sharded]
         if own and _is_callable(module):
-            self.entries[module] = None
+            self.hooked[module] = None
         for param in own:
             if param in self.unowned:  # a tied parameter belongs to the first unit that names it
                 self.unowned.remove(param)

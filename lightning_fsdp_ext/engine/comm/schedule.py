@@ -29,12 +29,12 @@ class RanksDisagree(RuntimeError):
 class Channel(Protocol):
     size: int
 
-    def maximum(self, values: list[int]) -> list[int]: ...
+    def all_reduce_max(self, values: list[int]) -> list[int]: ...
 
-    def collect(self, value: Any) -> list[Any]: ...
+    def all_gather_object(self, value: Any) -> list[Any]: ...
 
 
-class Meeting(NamedTuple):
+class Spread(NamedTuple):
     """The outcome of a meeting: the least and the greatest of the values that the ranks brought."""
 
     least: int
@@ -67,7 +67,7 @@ class Schedule:
         self._plan: deque[tuple[int, Service]] = deque()
         self._history = _History()
 
-    def offer(self, service: Service, label: str, number: int | None = None) -> int:
+    def register(self, service: Service, label: str, number: int | None = None) -> int:
         """Give a method a request number for as long as its object lives. All ranks offer in the same order."""
         key = next(self._numbers) if number is None else number
         services, history = self._services, self._history
@@ -79,7 +79,7 @@ class Schedule:
         services[key] = weakref.WeakMethod(service, withdraw), label
         return key
 
-    def ask(self, request: int, *, backward: bool = False, context: Hashable = None) -> Any:
+    def launch(self, request: int, *, backward: bool = False, context: Hashable = None) -> Any:
         """Launch a request once all ranks are ready to, and return its result.
 
         With a `context`, what followed the request the last two times in that context is planned along with it.
@@ -100,26 +100,26 @@ class Schedule:
     def label(self, request: int) -> str:
         return self._services[_number(request)][1]
 
-    def meet(self, name: str, value: int = 0, *, remedy: str = "") -> Meeting:
+    def rendezvous(self, name: str, value: int = 0, *, remedy: str = "") -> Spread:
         """Serve the other ranks until all have come to the meeting of this name."""
-        meeting = self._meet(name, value, remedy, optional=0)
-        assert meeting is not None
-        return meeting
+        spread = self._rendezvous(name, value, remedy, optional=0)
+        assert spread is not None
+        return spread
 
-    def together(self, name: str, patient: bool = False) -> bool:
+    def try_rendezvous(self, name: str, patient: bool = False) -> bool:
         """Like `meet`, for work that a rank can also do alone: False if the others are waiting for something else.
 
         A `patient` rank keeps waiting while others go off alone.
         """
-        return self._meet(name, 0, "", optional=1 if patient else 2) is not None
+        return self._rendezvous(name, 0, "", optional=1 if patient else 2) is not None
 
     def end_forecast(self) -> None:
         """What comes next does not follow from what came last, as at the end of a step."""
         self._history.interrupt()
 
-    def _meet(self, name: str, value: int, remedy: str, optional: int) -> Meeting | None:
+    def _rendezvous(self, name: str, value: int, remedy: str, optional: int) -> Spread | None:
         if self.channel.size == 1:
-            return Meeting(value, value)
+            return Spread(value, value)
         self._history.interrupt()
         code = zlib.crc32(name.encode())
         word = _Word(0, optional, self.alarm, code, -code, value, -value)
@@ -132,9 +132,9 @@ class Schedule:
                     continue
                 if answer.name == -answer.minus_name:
                     self.agreed_alarm = answer.alarm
-                    return Meeting(-answer.minus_value, answer.value)
+                    return Spread(-answer.minus_value, answer.value)
                 if not answer.optional:
-                    raise RanksDisagree(_explain(self.channel.collect((name, remedy))))
+                    raise RanksDisagree(_explain(self.channel.all_gather_object((name, remedy))))
                 if optional == answer.optional:
                     return None
 
@@ -148,7 +148,7 @@ class Schedule:
             columns = padded + [-request for request in padded]
         else:
             columns = [_SILENT] * (2 * width)
-        values = self.channel.maximum([*columns, *word])
+        values = self.channel.all_reduce_max([*columns, *word])
         highs, lows, answer = values[:width], values[width : 2 * width], _Word(*values[2 * width :])
         if highs[0] != _SILENT:
             common = _common_prefix(highs, [-low for low in lows])
@@ -228,10 +228,10 @@ def _common_prefix(first: list[int], second: list[int]) -> list[int]:
     return [a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1] != 0, pairs)]
 
 
-def _explain(places: list[tuple[str, str]]) -> str:
+def _explain(whereabouts: list[tuple[str, str]]) -> str:
     ranks: dict[tuple[str, str], list[int]] = {}
-    for rank, place in enumerate(places):
-        ranks.setdefault(place, []).append(rank)
+    for rank, where in enumerate(whereabouts):
+        ranks.setdefault(where, []).append(rank)
     lines = ["The ranks wait at different points, so none can go on:"]
     for (name, remedy), members in ranks.items():
         lines.append(f"  rank {some_ranks(members)}: {name}. {remedy}".rstrip())

@@ -17,9 +17,8 @@ from ..layout import Cut
 
 _BUCKET_BYTES = 250 * 2**20
 # torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_all_to_all = dist.all_to_all_single
+_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 Step = Callable[[], object]
 
@@ -93,37 +92,37 @@ class Transport(Link):
         size = whole.numel() // self.size
         return whole[rank * size : (rank + 1) * size]
 
-    def gather(self, whole: Tensor, shard: Tensor) -> Handle:
+    def all_gather(self, whole: Tensor, shard: Tensor) -> Handle:
         """All-gather: fill `whole` with every rank's shard. This rank's may be in its place there already."""
-        return self._track(self._gather(whole, shard))
+        return self._track(self._all_gather(whole, shard))
 
-    def reduce(self, shard: Tensor, whole: Tensor, *then: Step) -> Handle:
+    def reduce_scatter(self, shard: Tensor, whole: Tensor, *then: Step) -> Handle:
         """Reduce-scatter: fill `shard` with this rank's part of the average of `whole`. `then` runs on completion."""
-        return self._track([*self._reduce(shard, whole), *then])
+        return self._track([*self._reduce_scatter(shard, whole), *then])
 
-    def exchange(self, received: Tensor, sent: Tensor, *then: Step) -> Handle:
+    def all_to_all(self, received: Tensor, sent: Tensor, *then: Step) -> Handle:
         """All-to-all: fill `received` with this rank's part of each rank's `sent`."""
         return self._track([*self._all_to_all(received, sent), *then])
 
-    def average(self, tensor: Tensor) -> Handle:
+    def all_reduce_mean(self, tensor: Tensor) -> Handle:
         """All-reduce: replace `tensor` by its average over the ranks."""
-        return self._track(self._average(tensor))
+        return self._track(self._all_reduce_mean(tensor))
 
     def wait(self) -> None:
         """Complete all that is in flight."""
         if self._pending:
             self._pending[-1].wait()
 
-    def combine(self, tensor: Tensor, op: Any) -> None:
+    def all_reduce(self, tensor: Tensor, op: Any) -> None:
         """Replace a small tensor by its sum or maximum over the ranks, now."""
         dist.all_reduce(tensor, op, self.group)
 
-    def assemble(self, piece: Tensor, cut: Cut) -> Tensor:
+    def all_gather_pieces(self, piece: Tensor, cut: Cut) -> Tensor:
         """One tensor, flattened, from its pieces, now."""
         whole = torch.zeros(cut.numel, dtype=piece.dtype, device=self.device)
         whole[cut.span(self.rank)] = piece
         # Pieces differ in size. A sum of bytes joins them in one collective, and is exact for any dtype.
-        self.combine(whole.view(torch.uint8), dist.ReduceOp.SUM)
+        self.all_reduce(whole.view(torch.uint8), dist.ReduceOp.SUM)
         return whole
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
@@ -131,16 +130,16 @@ class Transport(Link):
         if tensors and self.size > 1:
             dist._broadcast_coalesced(self.group, [tensor.detach() for tensor in tensors], _BUCKET_BYTES, 0)
 
-    def _gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
-        return [self._waiter(_all_gather(whole, shard, self.group, async_op=True))]
+    def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
+        return [self._waiter(_ALL_GATHER(whole, shard, self.group, async_op=True))]
 
-    def _reduce(self, shard: Tensor, whole: Tensor) -> list[Step]:
-        return [self._waiter(_reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
+    def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Step]:
+        return [self._waiter(_REDUCE_SCATTER(shard, whole, self._mean, self.group, async_op=True))]
 
     def _all_to_all(self, received: Tensor, sent: Tensor) -> list[Step]:
-        return [self._waiter(_all_to_all(received, sent, group=self.group, async_op=True))]
+        return [self._waiter(dist.all_to_all_single(received, sent, group=self.group, async_op=True))]
 
-    def _average(self, tensor: Tensor) -> list[Step]:
+    def _all_reduce_mean(self, tensor: Tensor) -> list[Step]:
         return [self._waiter(dist.all_reduce(tensor, self._mean, self.group, async_op=True))]
 
     def _track(self, steps: list[Step]) -> Handle:
@@ -157,12 +156,12 @@ class DirectTransport(Transport):
         super().__init__(group, device)
         self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
 
-    def combine(self, tensor: Tensor, op: Any) -> None:
+    def all_reduce(self, tensor: Tensor, op: Any) -> None:
         parts = tensor.expand(self.size, *tensor.shape).clone(memory_format=torch.contiguous_format)
         self._track(self._swap({p: parts[p] for p in self._peers}, dict.fromkeys(self._peers, tensor))).wait()
         tensor.copy_(parts.sum(0) if op == dist.ReduceOp.SUM else parts.amax(0))
 
-    def assemble(self, piece: Tensor, cut: Cut) -> Tensor:
+    def all_gather_pieces(self, piece: Tensor, cut: Cut) -> Tensor:
         whole = piece.new_empty(cut.numel)
         holders = cut.holders()
         receives = {peer: whole[cut.span(peer)] for peer in self._peers if peer in holders}
@@ -171,12 +170,12 @@ class DirectTransport(Transport):
         self._track(steps).wait()
         return whole
 
-    def _gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
+    def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
         steps = self._swap(self._parts(whole), dict.fromkeys(self._peers, shard))
         self.part(whole, self.rank).copy_(shard)  # free if it is there already
         return steps
 
-    def _reduce(self, shard: Tensor, whole: Tensor) -> list[Step]:
+    def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Step]:
         spares = [self.empty(shard.numel(), shard.dtype) for _ in self._peers[1:]]
         steps = self._swap(dict(zip(self._peers, [shard, *spares], strict=False)), self._parts(whole))
         return [*steps, partial(self._sum, shard, whole, spares)]
@@ -224,10 +223,10 @@ def patient_threads() -> Iterator[None]:
         yield
 
 
-class Messenger(Link):
+class ControlGroup(Link):
     """Small messages on a CPU group, so that agreeing never waits for a device."""
 
-    def maximum(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         """The largest of each value over the ranks."""
         message = torch.frombuffer(array("q", values), dtype=torch.int64)
         # Each pass doubles the ranks heard from. On busy cores this takes a quarter of the time of gloo's all-reduce.
@@ -241,7 +240,7 @@ class Messenger(Link):
             distance *= 2
         return message.tolist()
 
-    def collect(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every rank's value. Its cost grows with the world, so it is for explaining errors."""
         values = [None] * self.size
         dist.all_gather_object(values, value, self.group)

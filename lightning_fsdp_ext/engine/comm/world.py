@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 from . import intercept, transport
-from .monitor import Monitor
-from .schedule import Meeting, Schedule
-from .transport import Messenger, Transport
+from .schedule import Schedule, Spread
+from .stalls import StallMonitor
+from .transport import ControlGroup, Transport
 
 _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public in newer torch
 
@@ -50,13 +50,13 @@ class World:
         self.timeout = timeout
         self._own: set[dist.ProcessGroup] = set()
         backend = "fake" if dist.get_backend() == "fake" else "gloo"
-        self.messenger = Messenger(self._new_group([list(range(self.size))], backend))
-        self.schedule = Schedule(self.messenger)
+        self.control = ControlGroup(self._new_group([list(range(self.size))], backend))
+        self.schedule = Schedule(self.control)
         self._meshes: dict[tuple[torch.device, int], Mesh] = {}
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
         store = dist.PrefixStore("fsdp_ext", dist.distributed_c10d._get_default_store())
-        self._monitor = Monitor(self.schedule, store, dist.get_rank())
-        self.messenger.explain = self._monitor.explain
+        self._monitor = StallMonitor(self.schedule, store, dist.get_rank())
+        self.control.explain = self._monitor.explain
         self._watching = False
         self._unseen: RuntimeError | None = None
         self._computing = False
@@ -156,9 +156,9 @@ class World:
         self.before_write(name)
         self.writing = True
 
-    def before_write(self, name: str, value: int = 0) -> Meeting:
+    def before_write(self, name: str, value: int = 0) -> Spread:
         remedy = "Every rank holds a part of it, so make the same write on all ranks, or call unshard(model) first."
-        return self.schedule.meet(name, value, remedy=remedy)
+        return self.schedule.rendezvous(name, value, remedy=remedy)
 
     def _before_collective(self, group: dist.ProcessGroup, method: str) -> None:
         ours = threading.current_thread() is self._monitor.thread or in_backward()
@@ -167,7 +167,9 @@ class World:
                 self._leave()
         elif ours and not (self.failed or self.schedule.busy or group in self._own) and group.size() == self.size:
             try:
-                alive = self.schedule.meet(f"a collective outside the engine ({method})", len(self.models)).greatest
+                alive = self.schedule.rendezvous(
+                    f"a collective outside the engine ({method})", len(self.models)
+                ).greatest
             except RuntimeError as error:
                 # Lightning swallows exceptions around its broadcast before each batch.
                 self._unseen = error if method == "broadcast" else None
@@ -184,7 +186,7 @@ class World:
         self._stop_watching()
         if not self.failed and not hasattr(sys, "last_value") and self.is_open:
             with suppress(RuntimeError):  # a rank that failed reports that itself
-                self.schedule.meet("the end of the program")
+                self.schedule.rendezvous("the end of the program")
 
     def _stop_watching(self) -> None:
         self._watching = False

@@ -13,7 +13,7 @@ from torch.distributed import ReduceOp
 
 from ..comm.transport import Transport
 from ..model import models_of
-from ..tensor.sharded import ShardedTensor, whole
+from ..tensor.sharded import ShardedTensor, full_tensor
 
 BINS = 64
 # A CPU's float32 norm loses digits over longer runs. Elsewhere the limit keeps temporaries small and counts exact.
@@ -84,9 +84,9 @@ def _gradients(module: nn.Module, params: Mapping[str, Tensor]) -> dict[str, Ten
     grads = {name: param.grad for name, param in params.items() if param.grad is not None and param.numel()}
     if models := models_of(module):
         remedy = "Every rank must measure the same gradients, so set one to None on all ranks or on none."
-        models[0].world.schedule.meet(f"the statistics of {len(grads)} gradients", remedy=remedy)
+        models[0].world.schedule.rendezvous(f"the statistics of {len(grads)} gradients", remedy=remedy)
     for model in models:
-        model.settle()
+        model.finish_reduce()
         model.mesh.wait()
     return grads
 
@@ -102,14 +102,14 @@ class _Pieces:
         rows = []
         for row, tensor in enumerate(tensors):
             if isinstance(tensor, ShardedTensor) and tensor._dense:
-                self._sharded.setdefault(tensor._store.mesh.shards, []).append(row)
-                values = tensor._store.piece
+                self._sharded.setdefault(tensor._storage.mesh.shards, []).append(row)
+                values = tensor._storage.piece
             elif tensor.is_sparse:
                 values = tensor.detach().coalesce().values().reshape(-1)
                 if values.numel() < tensor.numel():
                     self._unstored[row] = tensor.numel() - values.numel()
             else:
-                values = whole(tensor).reshape(-1)
+                values = full_tensor(tensor).reshape(-1)
             if values.numel():
                 chunks = (values.abs() if values.is_complex() else values).split(
                     _CPU_CHUNK if values.is_cpu else _CHUNK
@@ -150,7 +150,7 @@ class _Pieces:
         for transport, rows in self._sharded.items():
             if transport.size > 1:
                 part = table[rows].to(transport.device)
-                transport.combine(part, op)
+                transport.all_reduce(part, op)
                 table[rows] = part.cpu()
         return table
 
@@ -170,10 +170,10 @@ def _histogram(values: Tensor, least: float, greatest: float) -> Tensor:
 
 def _on_host(values: Sequence[Tensor]) -> Tensor:
     """Stack small tensors as float64, with one copy from each device."""
-    places: dict[torch.device, list[int]] = {}
+    by_device: dict[torch.device, list[int]] = {}
     for index, value in enumerate(values):
-        places.setdefault(value.device, []).append(index)
+        by_device.setdefault(value.device, []).append(index)
     result = torch.empty(len(values), *(values[0].shape if values else ()), dtype=torch.float64)
-    for indices in places.values():
+    for indices in by_device.values():
         result[indices] = torch.stack([values[index] for index in indices]).cpu().double()
     return result

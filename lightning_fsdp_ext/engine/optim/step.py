@@ -76,7 +76,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
 
     def update_early(clip_value: float | None, params: list[Any]) -> None:
         for param in params if clip_value else ():
-            param.grad._store.piece.clamp_(-clip_value, clip_value)  # type: ignore[operator]
+            param.grad._storage.piece.clamp_(-clip_value, clip_value)  # type: ignore[operator]
         members = set(_params(optimizer))
         update([param for param in params if param in members])
 
@@ -89,7 +89,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
                     stack.enter_context(model.backward.lingering())
             loss = closure() if closure else None
         for model in models:
-            model.settle()
+            model.finish_reduce()
         return loss
 
     if apart:
@@ -118,8 +118,8 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         else:
             paused()
             loss = inner(**kwargs)
-    meeting = world.schedule.meet(f"the end of {_STEP}", world.written)
-    if meeting.least != meeting.greatest:
+    spread = world.schedule.rendezvous(f"the end of {_STEP}", world.written)
+    if spread.least != spread.greatest:
         raise RuntimeError(_divides_work(optimizer))
     return loss
 
@@ -169,9 +169,9 @@ def _without_idle(optimizer: Optimizer, params: list[Tensor]) -> list[Tensor]:
     """Most pieces lie on other ranks. Where a count of steps is all that this rank keeps of one, just count."""
     busy, idle, counts = [], [], []
     for param in params:
-        values = isinstance(param, ShardedTensor) and not param._store.piece.numel() and optimizer.state.get(param)
+        values = isinstance(param, ShardedTensor) and not param._storage.piece.numel() and optimizer.state.get(param)
         if values and all(type(value) is (Tensor if key == "step" else ShardedTensor) for key, value in values.items()):
-            param._store.before_write()  # type: ignore[attr-defined]
+            param._storage.before_write()  # type: ignore[attr-defined]
             idle.append(param)
             counts += [values["step"]] if "step" in values else []
         else:
@@ -191,7 +191,7 @@ def _batches(params: list[Tensor]) -> list[list[Tensor]]:
             if size >= _UPCAST_BYTES:
                 batches.append([])
                 size = 0
-            size += param.nbytes // param._store.mesh.shards.size
+            size += param.nbytes // param._storage.mesh.shards.size
         batches[-1].append(param)
     return batches
 
@@ -231,10 +231,10 @@ def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iter
     for param in params:
         piece, values = param, state.get(param)
         if isinstance(param, ShardedTensor) and param.grad is not None:
-            store = param._store
-            store.before_write()
-            piece = store.piece.data
-            grad = piece_of(param.grad, store).to(piece.device, piece.dtype if upcast else None)
+            storage = param._storage
+            storage.before_write()
+            piece = storage.piece.data
+            grad = piece_of(param.grad, storage).to(piece.device, piece.dtype if upcast else None)
             values = values and {key: _state_piece(values, key, param) for key in values}
             if pad and not piece.numel():
                 piece, grad = piece.new_zeros(1), grad.new_zeros(1)
@@ -265,10 +265,10 @@ def _state_piece(values: dict[str, Any], key: str, param: ShardedTensor) -> Any:
     if not isinstance(value, Tensor):
         return value
     if not value.ndim:  # torch loads a fused optimizer's step count onto the device that the parameter shows
-        return value.cpu() if param._store.piece.is_cpu else value
-    if not (isinstance(value, ShardedTensor) and value._store.is_cut_like(param._store)):
+        return value.cpu() if param._storage.piece.is_cpu else value
+    if not (isinstance(value, ShardedTensor) and value._storage.is_cut_like(param._storage)):
         value = values[key] = cut_like(value, param)
-    return value._store.piece
+    return value._storage.piece
 
 
 def _keep_state(values: dict[str, Any], local: dict[str, Any], param: Any) -> None:
@@ -276,8 +276,8 @@ def _keep_state(values: dict[str, Any], local: dict[str, Any], param: Any) -> No
         kept = values.get(key)
         if not _is_piece(value):
             values[key] = value
-        elif kept is None or kept._store.piece is not value:
-            values[key] = wrap(param._store.beside(value[: param._store.piece.numel()]), param.shape)
+        elif kept is None or kept._storage.piece is not value:
+            values[key] = wrap(param._storage.beside(value[: param._storage.piece.numel()]), param.shape)
 
 
 def _is_piece(value: Any) -> bool:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..comm.transport import DONE
 from ..comm.world import Mesh
-from .flat import Dtypes, Flat, dense
+from .flat import Dtypes, FlatBuffer, dense
 
 
 class Bucket:
     """Subclasses differ in where the average lives."""
 
-    def __init__(self, name: str, flats: Sequence[Flat], mesh: Mesh) -> None:
+    def __init__(self, name: str, flats: Sequence[FlatBuffer], mesh: Mesh) -> None:
         self.name = name
         self.flats = flats
         self.slots = [slot for flat in flats for slot in flat.slots]
@@ -21,18 +21,18 @@ class Bucket:
         self.unreduced = False  # some rank may hold gradients; all ranks agree on this and on the next
         self.unaveraged = False  # replicas may differ
         self.reducing = DONE
-        offer = mesh.world.schedule.offer
-        self.number = offer(self._reduce, f"the reduce of {name}")  # the same on every rank
-        self._settle_request = offer(self._settle, f"the reduce of {name}'s accumulated gradients")
+        register = mesh.world.schedule.register
+        self.number = register(self._reduce, f"the reduce of {name}")  # the same on every rank
+        self._finish_request = register(self._finish, f"the reduce of {name}'s accumulated gradients")
 
     def reduce_request(self) -> int | None:
         """What to ask the schedule for, if this rank has gradients that no reduce has taken yet."""
         raise NotImplementedError
 
-    def settle(self) -> None:
+    def finish_reduce(self) -> None:
         """Make the gradients so far readable, in the middle of an accumulation window."""
         if self.unreduced or self.unaveraged:
-            self.mesh.world.schedule.ask(self._settle_request)
+            self.mesh.world.schedule.launch(self._finish_request)
 
     def open(self) -> None:
         """Take up the gradients as the user left them. All ranks are here."""
@@ -56,7 +56,7 @@ class Bucket:
         """A reduce that takes whatever any rank may hold."""
         self._reduce(wanted, 0)
 
-    def _settle(self, wanted: bool, variant: int) -> None:
+    def _finish(self, wanted: bool, variant: int) -> None:
         if self.unreduced:
             self._reduce_all(wanted)
             self.mesh.wait()
@@ -66,11 +66,11 @@ class Bucket:
         self.unreduced = self.unaveraged = False
 
 
-class Replicated(Bucket):
+class ReplicatedBucket(Bucket):
     """Ordinary parameters, whole on every rank. Autograd accumulates their gradients, and a reduce averages a copy."""
 
     def __init__(self, params: dict[str, Tensor], dtypes: Dtypes, mesh: Mesh) -> None:
-        super().__init__(next(iter(params)), [Flat(params, dtypes, ranks=1)], mesh)
+        super().__init__(next(iter(params)), [FlatBuffer(params, dtypes, ranks=1)], mesh)
         self.holding = False
         self._mean: Tensor | None = None
 
@@ -101,5 +101,5 @@ class Replicated(Bucket):
         for slot in self.slots:
             if slot.param.grad is not None:
                 mean.as_strided(*slot.geometry).copy_(dense(slot, slot.param.grad))
-        self.reducing = self.mesh.everyone.average(mean)
+        self.reducing = self.mesh.everyone.all_reduce_mean(mean)
         self.holding = False

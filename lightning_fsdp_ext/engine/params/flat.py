@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..layout import Cut, Layout
-from ..tensor.sharded import whole
+from ..tensor.sharded import full_tensor
 
 
 class Dtypes(NamedTuple):
@@ -28,7 +28,7 @@ class Slot:
         self.node: torch.autograd.graph.Node | None = None  # where autograd delivers the gradient
 
 
-class Flat:
+class FlatBuffer:
     """Where some parameters lie. It holds no values."""
 
     def __init__(self, params: dict[str, Tensor], dtypes: Dtypes, ranks: int) -> None:
@@ -48,4 +48,4 @@ class Flat:
 def dense(slot: Slot, grad: Tensor) -> Tensor:
     if grad.layout is not torch.strided:
         raise RuntimeError(f"{slot.name} got a sparse gradient, which cannot be sharded. Use sparse=False.")
-    return whole(grad) if grad.requires_grad or type(grad) is not Tensor else grad
+    return full_tensor(grad) if grad.requires_grad or type(grad) is not Tensor else grad

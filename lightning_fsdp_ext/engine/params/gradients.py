@@ -9,28 +9,28 @@ from torch import Tensor
 from ..comm.world import Mesh
 from ..memory import alias
 from ..tensor.sharded import piece_of, wrap
-from ..tensor.store import Home, Store
-from .flat import Flat, Slot, dense
-from .storage import Storage
+from ..tensor.storage import Origin, ShardedStorage
+from .flat import FlatBuffer, Slot, dense
+from .memory import ShardMemory
 
 
 class Gradients:
-    def __init__(self, flat: Flat, storage: Storage) -> None:
-        mesh = storage.mesh
+    def __init__(self, flat: FlatBuffer, memory: ShardMemory) -> None:
+        mesh = memory.mesh
         self.flat = flat
         # The narrowest in which they can travel.
         self.low_dtype = min(flat.dtypes.reduce, flat.dtypes.compute, key=lambda dtype: dtype.itemsize)
         self.held: dict[Slot, Tensor] = {}  # whole, and this rank's own
         self.shard: Tensor | None = None  # None while there is nothing to keep
         self._slots, self._layout, self._dtypes = flat.slots, flat.layout, flat.dtypes
-        self._storage = storage
+        self._memory = memory
         self._summed: set[Slot] = set()  # held in memory of our own, and not in autograd's tensor
         self._touched: set[Slot] = set()
         self._nothing = torch.empty(0, dtype=flat.dtypes.gradient, device=mesh.device)
         self._shown = [_Shown(slot, self._nothing, mesh) for slot in flat.slots]
-        self.homes = {slot: shown.home for slot, shown in zip(flat.slots, self._shown, strict=True)}
-        places = [cut.place(mesh.shards.rank) for cut in flat.layout.cuts]
-        self._pieces = [((place.stop - place.start,), (1,), place.start) for place in places]
+        self.origins = {slot: shown.origin for slot, shown in zip(flat.slots, self._shown, strict=True)}
+        parts = [cut.in_shard(mesh.shards.rank) for cut in flat.layout.cuts]
+        self._pieces = [((part.stop - part.start,), (1,), part.start) for part in parts]
         *gaps, tail = flat.layout.gaps()
         padding = [index for gap in gaps for index in gap]
         self._padding = torch.tensor(padding, dtype=torch.int64, device=mesh.device) if padding else None
@@ -86,9 +86,9 @@ class Gradients:
         """The shard for a reduce to store in, and whether it is new, so that there is nothing to add to."""
         if self.shard is not None:
             return self.shard, False
-        self.shard = shard = self._storage.new_shard(self._layout.shard_size, self._dtypes.gradient)
+        self.shard = shard = self._memory.new_shard(self._layout.shard_size, self._dtypes.gradient)
         for shown, geometry in zip(self._shown, self._pieces, strict=True):
-            shown.tensor._store.piece = alias(shard, *geometry)
+            shown.tensor._storage.piece = alias(shard, *geometry)
         return shard, True
 
     def present(self) -> list[bool]:
@@ -125,11 +125,11 @@ class Gradients:
             if self.shard is None:
                 self.claim()[0].zero_()
             shown.disown_if_kept()
-            store = shown.tensor._store
+            storage = shown.tensor._storage
             if grad is None:
-                store.piece.zero_()
+                storage.piece.zero_()
             else:
-                store.piece.copy_(piece_of(grad, store))
+                storage.piece.copy_(piece_of(grad, storage))
                 slot.param.grad = shown.tensor
 
     def drop(self) -> None:
@@ -149,7 +149,7 @@ class Gradients:
             self.shard = None
             for shown in self._shown:
                 shown.disown_if_kept()
-                shown.tensor._store.piece = self._nothing
+                shown.tensor._storage.piece = self._nothing
 
 
 def _sum(grad: Tensor, earlier: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -164,16 +164,16 @@ class _Shown:
     """The tensor that a parameter shows as `.grad`, reused from step to step."""
 
     def __init__(self, slot: Slot, piece: Tensor, mesh: Mesh) -> None:
-        self.tensor = wrap(Store(piece, slot.cut, mesh), slot.param.shape)
-        self.home = Home(f"the gradient of {slot.name}", is_gradient=True, anchor=id(self.tensor))
-        self.tensor._store.settle_in(self.home)
+        self.tensor = wrap(ShardedStorage(piece, slot.cut, mesh), slot.param.shape)
+        self.origin = Origin(f"the gradient of {slot.name}", is_gradient=True, anchor=id(self.tensor))
+        self.tensor._storage.register(self.origin)
 
     def disown_if_kept(self) -> None:
         """A gradient that the user kept past `zero_grad()` keeps its values, as it does in torch."""
         # Two references each: the attribute, and the argument of the call.
-        if sys.getrefcount(self.tensor) > 2 or sys.getrefcount(self.tensor._store) > 2:
-            old = self.tensor._store
+        if sys.getrefcount(self.tensor) > 2 or sys.getrefcount(self.tensor._storage) > 2:
+            old = self.tensor._storage
             new = old.beside(old.piece)
             old.hand_over(new)
             self.tensor = wrap(new, self.tensor.shape)
-            self.home.anchor = id(self.tensor)
+            self.origin.anchor = id(self.tensor)

@@ -14,8 +14,8 @@ from torch import Tensor
 from ..comm.transport import named
 from .bucket import Bucket
 from .gradients import Gradients
+from .memory import ShardMemory
 from .packing import WORD, Packing
-from .storage import Storage
 
 _LOW = 1
 
@@ -26,19 +26,19 @@ class _Plan(NamedTuple):
     all_to_all: bool
 
 
-class Sharded(Bucket):
+class ShardedBucket(Bucket):
     """A request's variant has one bit for each flat buffer to reduce, and `_LOW` if the low dtype holds all of them.
 
     So ranks agree on the dtypes as they agree on the order. A rank whose gradients the low dtype cannot hold serves
     that request with zeros, and then asks for the other.
     """
 
-    def __init__(self, name: str, gradients: list[Gradients], storage: Storage, all_to_all: bool) -> None:
+    def __init__(self, name: str, gradients: list[Gradients], memory: ShardMemory, all_to_all: bool) -> None:
         """`all_to_all` says whether that collective suits the links between the shards."""
-        super().__init__(name, [each.flat for each in gradients], storage.mesh)
+        super().__init__(name, [each.flat for each in gradients], memory.mesh)
         self.gradients = gradients
         self.promised = 0  # gradients that the graphs of its calls have yet to give
-        self._storage = storage
+        self._memory = memory
         self._all_to_all = all_to_all
         self._bits = {each: 2 << index for index, each in enumerate(gradients)}
         self._trainable = self._ever_trainable = 0
@@ -87,7 +87,7 @@ class Sharded(Bucket):
     def average(self) -> None:
         for each in self.gradients if self.mesh.replicas else ():
             if each.shard is not None:
-                self._storage.average_over_replicas(each.shard)
+                self._memory.average_over_replicas(each.shard)
 
     def wait_for_reduce(self) -> None:
         with named("wait for reduce", self.name):
@@ -115,16 +115,16 @@ class Sharded(Bucket):
             if rows is None:
                 rows = packing.pack([each.move_to for each in chosen], transport.empty)
             shards, new = zip(*(each.claim() for each in chosen), strict=True)
-            store = partial(_store, plan, self._storage, shards, new)
+            accumulate = partial(_accumulate, plan, self._memory, shards, new)
             if all_to_all:
                 received = transport.empty(transport.size * packing.row, WORD)
-                then = partial(store, received.view(transport.size, -1))
-                self.reducing = transport.exchange(received, rows.view(WORD), then)
-            elif single and new[0] and self._storage.serves_as(shards[0], dtype):
-                self.reducing = transport.reduce(shards[0], rows.view(dtype))
+                then = partial(accumulate, received.view(transport.size, -1))
+                self.reducing = transport.all_to_all(received, rows.view(WORD), then)
+            elif single and new[0] and self._memory.serves_as(shards[0], dtype):
+                self.reducing = transport.reduce_scatter(shards[0], rows.view(dtype))
             else:
                 mean = transport.empty(packing.row, WORD)
-                self.reducing = transport.reduce(mean.view(dtype), rows.view(dtype), partial(store, mean))
+                self.reducing = transport.reduce_scatter(mean.view(dtype), rows.view(dtype), partial(accumulate, mean))
 
     def _plan(self, chosen: list[Gradients], low: bool) -> _Plan:
         transport, sizes = self.mesh.shards, [each.flat.layout.shard_size for each in chosen]
@@ -140,12 +140,12 @@ class Sharded(Bucket):
         return [each for each, bit in self._bits.items() if bit & variant]
 
 
-def _store(plan: _Plan, storage: Storage, shards: Sequence[Tensor], new: Sequence[bool], rows: Tensor) -> None:
+def _accumulate(plan: _Plan, memory: ShardMemory, shards: Sequence[Tensor], new: Sequence[bool], rows: Tensor) -> None:
     """Add to the gradient shards what a reduce brought: the average, or a row from each rank."""
     for index, part, values in plan.packing.pairs(shards, rows):
         if plan.all_to_all:
             dtype = plan.gradients[index].flat.dtypes.reduce
-            if new[index] and storage.serves_as(part, dtype):
+            if new[index] and memory.serves_as(part, dtype):
                 torch.mean(values, 0, dtype=dtype, out=part)
                 continue
             values = values.mean(0, dtype=dtype)

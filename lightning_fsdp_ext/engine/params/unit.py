@@ -3,33 +3,33 @@
 from torch import Tensor
 
 from ..comm.transport import DONE, named
+from .memory import ShardMemory
 from .packing import WORD, Packing
-from .storage import Storage
 from .weights import Weights
 
 
 class Unit:
     """A request's variant has one bit for each flat buffer to gather, since the frozen ones may be there already."""
 
-    def __init__(self, name: str, weights: list[Weights], storage: Storage) -> None:
+    def __init__(self, name: str, weights: list[Weights], memory: ShardMemory) -> None:
         self.name = name
         self.weights = weights
         self.running = 0  # calls in progress that use it
         self.gathered_bytes = sum(each.flat.layout.size * each.dtype.itemsize for each in weights)
-        self._storage = storage
-        self._transport = storage.mesh.shards
-        self._number = storage.mesh.world.schedule.offer(self._gather, f"the gather of {name}")
+        self._memory = memory
+        self._transport = memory.mesh.shards
+        self._number = memory.mesh.world.schedule.register(self._gather, f"the gather of {name}")
         self._bits = {each: 1 << index for index, each in enumerate(weights)}
         self._absent = self._all = sum(self._bits.values())  # those that are neither gathered nor on their way
         self._gathering = DONE
         self._arriving: tuple[list[Weights], Packing, Tensor] | None = None
         self._plans: dict[int, tuple[list[Weights], Packing]] = {}
 
-    def gather_request(self) -> int | None:
+    def all_gather_request(self) -> int | None:
         """What to ask the schedule for, if any weights are absent."""
         return self._number + self._absent if self._absent else None
 
-    def wait_for_gather(self) -> None:
+    def wait_for_all_gather(self) -> None:
         if self._arriving:
             (chosen, packing, rows), self._arriving = self._arriving, None
             with named("wait for gather", self.name):
@@ -37,11 +37,11 @@ class Unit:
                 for each, buffer in zip(chosen, packing.unpack(rows, self._transport.empty), strict=True):
                     each.buffer = buffer
 
-    def release(self, only: Weights | None = None) -> None:
+    def reshard(self, only: Weights | None = None) -> None:
         """Let go of gathered weights. One that escaped its forward, as an output or on a ctx, stays valid."""
         bits = self._bits[only] if only else self._all
         if bits & ~self._absent:
-            self.wait_for_gather()
+            self.wait_for_all_gather()
             self._absent |= bits
             for each in [only] if only else self.weights:
                 each.buffer = None
@@ -56,16 +56,16 @@ class Unit:
         shards = [each.shard for each in chosen]
         with named("gather", self.name):
             rows = transport.empty(transport.size * packing.row, WORD)
-            if len(shards) == 1 and self._storage.serves_as(shards[0], chosen[0].dtype):
+            if len(shards) == 1 and self._memory.serves_as(shards[0], chosen[0].dtype):
                 row = shards[0].view(WORD)
             else:
                 row = transport.part(rows, transport.rank)
                 for _, part, in_row in packing.pairs(shards, row):
                     in_row.copy_(part)
-            handle = transport.gather(rows, row)
+            handle = transport.all_gather(rows, row)
         if not wanted:
             handle.wait()
             return
-        self.wait_for_gather()
+        self.wait_for_all_gather()
         self._gathering, self._arriving = handle, (chosen, packing, rows)
         self._absent &= ~variant

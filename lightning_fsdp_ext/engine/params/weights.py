@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 from ..tensor.lazy import is_common
-from ..tensor.sharded import ShardedTensor, exchange, piece_of, wrap
-from ..tensor.store import Home, Store
-from .flat import Flat, Slot
-from .storage import Storage
+from ..tensor.sharded import ShardedTensor, piece_of, swap_contents, wrap
+from ..tensor.storage import Origin, ShardedStorage
+from .flat import FlatBuffer, Slot
+from .memory import ShardMemory
 
 
 class Weights:
-    def __init__(self, flat: Flat, storage: Storage) -> None:
+    def __init__(self, flat: FlatBuffer, memory: ShardMemory) -> None:
         """Takes the parameters over: they become sharded tensors that start from rank zero's values."""
         self.flat = flat
         self.dtype = flat.dtypes.compute
         self.buffer: Tensor | None = None
-        self._mesh = storage.mesh
-        self.shard = storage.new_shard(flat.layout.shard_size, flat.dtypes.master).zero_()
-        self.homes = {slot: self._take_over(slot) for slot in flat.slots}
+        self._mesh = memory.mesh
+        self.shard = memory.new_shard(flat.layout.shard_size, flat.dtypes.master).zero_()
+        self.origins = {slot: self._take_over(slot) for slot in flat.slots}
 
     def gathered_as(self, dtype: torch.dtype) -> "Weights":
         """The same shard, with a buffer of its own in another dtype."""
@@ -33,22 +33,22 @@ class Weights:
         assert self.buffer is not None
         rank = self._mesh.shards.rank
         gathered = self.buffer[slot.cut.offset :][slot.cut.span(rank)]
-        master = self.shard[slot.cut.place(rank)].to(gathered)
+        master = self.shard[slot.cut.in_shard(rank)].to(gathered)
         return not torch.equal(gathered.view(torch.uint8), master.view(torch.uint8))
 
-    def _take_over(self, slot: Slot) -> Home:
+    def _take_over(self, slot: Slot) -> Origin:
         param, mesh = slot.param, self._mesh
-        store = Store(self.shard.data[slot.cut.place(mesh.shards.rank)], slot.cut, mesh, mesh.device)
+        storage = ShardedStorage(self.shard.data[slot.cut.in_shard(mesh.shards.rank)], slot.cut, mesh, mesh.device)
         values = param
         if not (isinstance(param, ShardedTensor) or is_common(param)):
             values = param.detach().to(mesh.device, memory_format=torch.contiguous_format, copy=True)
             mesh.everyone.broadcast([values])
-        store.piece.copy_(piece_of(values, store))
-        home = Home(slot.name, is_gradient=False, anchor=id(param))
-        store.settle_in(home)
+        storage.piece.copy_(piece_of(values, storage))
+        origin = Origin(slot.name, is_gradient=False, anchor=id(param))
+        storage.register(origin)
         grad = param.grad
-        exchange(param, wrap(store, param.shape))
+        swap_contents(param, wrap(storage, param.shape))
         param.grad_dtype = None  # type: ignore[attr-defined]  # whole gradients and stored ones may differ in dtype
         # A parameter that was resized through `.data` still has the gradient of its old shape.
         param.grad = grad.to(mesh.device) if grad is not None and grad.shape == param.shape else None
-        return home
+        return origin

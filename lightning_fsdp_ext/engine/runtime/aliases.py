@@ -13,7 +13,7 @@ from torch import Tensor
 from ..comm.world import in_backward
 from ..memory import alias
 from ..params.flat import Slot
-from ..params.sharded import Sharded
+from ..params.sharded import ShardedBucket
 from ..params.unit import Unit
 from ..params.weights import Weights
 from ..tensor.sharded import INTERNAL, user_attributes
@@ -22,33 +22,33 @@ from .backward import Backward, will_accumulate
 _MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
 
 
-class Place(NamedTuple):
+class Binding(NamedTuple):
     """Where a weight is gathered, and where its gradient goes."""
 
     unit: Unit
     weights: Weights
     slot: Slot
-    bucket: Sharded
+    bucket: ShardedBucket
 
 
 class _Gathered(torch.autograd.Function):
     """Makes the aliases of one call descend from their parameters."""
 
     @staticmethod
-    def forward(ctx: Any, backward: Backward, places: list[Place], *params: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, backward: Backward, bindings: list[Binding], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.engine = backward, places
+        ctx.engine = backward, bindings
         if not in_backward():  # the graph of a recompute is seldom run
-            for place in places:
-                place.bucket.promised += 1
-        return tuple([alias(weights.buffer, *slot.geometry) for _, weights, slot, _ in places])  # type: ignore[arg-type]
+            for binding in bindings:
+                binding.bucket.promised += 1
+        return tuple([alias(weights.buffer, *slot.geometry) for _, weights, slot, _ in bindings])  # type: ignore[arg-type]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        backward, places = ctx.engine
+        backward, bindings = ctx.engine
         passed: list[Tensor | None] = [None] * len(grads)
-        taken: dict[Sharded, list[tuple[Slot, Tensor]]] = {}
-        for index, ((_, weights, slot, bucket), grad) in enumerate(zip(places, grads, strict=True)):
+        taken: dict[ShardedBucket, list[tuple[Slot, Tensor]]] = {}
+        for index, ((_, weights, slot, bucket), grad) in enumerate(zip(bindings, grads, strict=True)):
             if grad is None:
                 continue
             # Where nobody else is to see a gradient, it goes to the reduce in the dtype that it has.
@@ -61,18 +61,18 @@ class _Gathered(torch.autograd.Function):
         return None, None, *passed
 
 
-def aliases_of(backward: Backward, places: list[Place]) -> dict[Slot, Tensor]:
+def aliases_of(backward: Backward, bindings: list[Binding]) -> dict[Slot, Tensor]:
     if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():  # the module may turn gradients on
         with torch.inference_mode(False), torch.enable_grad():
-            return aliases_of(backward, places)
+            return aliases_of(backward, bindings)
     aliases, trainable = {}, []
-    for place in places:
-        if place.slot.param.requires_grad:
-            trainable.append(place)
+    for binding in bindings:
+        if binding.slot.param.requires_grad:
+            trainable.append(binding)
         else:
-            aliases[place.slot] = alias(place.weights.buffer, *place.slot.geometry)  # type: ignore[arg-type]
+            aliases[binding.slot] = alias(binding.weights.buffer, *binding.slot.geometry)  # type: ignore[arg-type]
     if trainable:
-        slots = [place.slot for place in trainable]
+        slots = [binding.slot for binding in trainable]
         aliases.update(zip(slots, _Gathered.apply(backward, trainable, *[slot.param for slot in slots]), strict=True))
     for slot, weight in aliases.items():
         if not INTERNAL.issuperset(vars(slot.param)):
@@ -80,14 +80,14 @@ def aliases_of(backward: Backward, places: list[Place]) -> dict[Slot, Tensor]:
     return aliases
 
 
-def saving(backward: Backward, places: list[Place]) -> AbstractContextManager[Any]:
+def saving(backward: Backward, bindings: list[Binding]) -> AbstractContextManager[Any]:
     """Saved-tensor hooks for one call. They hold addresses only, since they live as long as the graph."""
-    if not places or not torch.is_grad_enabled():
+    if not bindings or not torch.is_grad_enabled():
         return nullcontext()
     outer = torch._C._autograd._top_saved_tensors_default_hooks(True)
     spans = [
         (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, unit, weights)
-        for unit, weights in {place[:2] for place in places}
+        for unit, weights in {binding[:2] for binding in bindings}
         if (buffer := weights.buffer) is not None
     ]
 

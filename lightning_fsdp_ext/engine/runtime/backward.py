@@ -18,9 +18,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from ..comm.world import World, in_backward
-from ..params.bucket import Bucket, Replicated
+from ..params.bucket import Bucket, ReplicatedBucket
 from ..params.flat import Slot
-from ..params.sharded import Sharded
+from ..params.sharded import ShardedBucket
 from ..params.unit import Unit
 from ..settings import Settings
 from .residency import Residency
@@ -38,7 +38,7 @@ class Backward:
         self.update: Callable[[list[Tensor]], None] | None = None  # steps parameters, under step_in_backward
         self.new_step = False  # no unit was needed since the step began
         self._may_linger = False
-        self._sharded = [bucket for bucket in buckets if isinstance(bucket, Sharded)]
+        self._sharded = [bucket for bucket in buckets if isinstance(bucket, ShardedBucket)]
         self._world = world
         self._local = settings.accumulate_locally
         self._gradients = {s: each for b in self._sharded for each in b.gradients for s in each.flat.slots}
@@ -46,9 +46,9 @@ class Backward:
         self._open = False
         self._awaited: dict[Bucket, set[Slot]] = {}
         self._last: Bucket | None = None
-        self._reducing: Sharded | None = None
-        self._finished: list[Sharded] = []  # reduced, and this rank has no more for them
-        self._updated: set[Sharded] = set()
+        self._reducing: ShardedBucket | None = None
+        self._finished: list[ShardedBucket] = []  # reduced, and this rank has no more for them
+        self._updated: set[ShardedBucket] = set()
         self._task = -1
         self._handles: list[RemovableHandle] = []
         for number, bucket in enumerate(self.buckets):
@@ -79,8 +79,8 @@ class Backward:
         if self._open:
             return
         cleared = _digest([slot.param.grad is None for slot in self._gradients])
-        meeting = self._world.schedule.meet("the start of backward", cleared, remedy=_EQUAL_COUNTS)
-        if meeting.least != meeting.greatest:
+        spread = self._world.schedule.rendezvous("the start of backward", cleared, remedy=_EQUAL_COUNTS)
+        if spread.least != spread.greatest:
             raise RuntimeError("Some ranks cleared gradients that others kept. Call zero_grad() alike on all ranks.")
         self._open, self._last, self._reducing = True, None, None
         self._awaited.clear()
@@ -94,7 +94,7 @@ class Backward:
         every = (each for bucket in self._sharded for each in bucket.gradients)
         cleared = [each for each in every if each.shard is not None and each.are_cleared]
         name = f"freeing the gradients of {len(cleared)} flat buffers"
-        if cleared and self._world.schedule.together(name):
+        if cleared and self._world.schedule.try_rendezvous(name):
             self.buckets[0].mesh.wait()
             for each in cleared:
                 each.drop()
@@ -130,7 +130,7 @@ class Backward:
                 "reentrant checkpoint. Use one backward with use_reentrant=False, or turn step_in_backward off."
             )
 
-    def add(self, bucket: Sharded, grads: list[tuple[Slot, Tensor]]) -> None:
+    def add(self, bucket: ShardedBucket, grads: list[tuple[Slot, Tensor]]) -> None:
         """Take the gradients of one call's gathered weights. Other uses of those weights may have more to come."""
         self._turn_to(bucket)
         for_long = not self._reduces(bucket)
@@ -144,7 +144,7 @@ class Backward:
         """Autograd has no more for this parameter in the current graph."""
         if bucket is not self._last or not self.is_open:
             self._turn_to(bucket)
-        if isinstance(bucket, Replicated):
+        if isinstance(bucket, ReplicatedBucket):
             bucket.holding = True
         elif slot.param._post_accumulate_grad_hooks:
             raise RuntimeError(
@@ -166,7 +166,7 @@ class Backward:
         slot.node = get_gradient_edge(param.requires_grad_()).node  # a frozen parameter may be thawed later
         param.requires_grad_(trainable)
         # A sharded parameter's gradient is taken before autograd stores it, and a replicated one's is noted after.
-        register = slot.node.register_prehook if isinstance(bucket, Sharded) else slot.node.register_hook
+        register = slot.node.register_prehook if isinstance(bucket, ShardedBucket) else slot.node.register_hook
         self._handles.append(register(hook))
 
     def _context(self, backward: bool) -> Hashable:
@@ -185,7 +185,7 @@ class Backward:
         self.refuse_updated([bucket])
         # Unused parameters never arrive. Once backward moves on, their unit does not wait for them.
         for other, awaited in list(self._awaited.items()):
-            if other is not bucket and isinstance(other, Sharded) and not any(map(will_accumulate, awaited)):
+            if other is not bucket and isinstance(other, ShardedBucket) and not any(map(will_accumulate, awaited)):
                 self._complete(other)
         if bucket not in self._awaited:
             self._awaited[bucket] = {slot for slot in bucket.slots if slot.param.requires_grad}
@@ -194,7 +194,7 @@ class Backward:
     def _complete(self, bucket: Bucket) -> None:
         del self._awaited[bucket]
         self._last = None
-        if not isinstance(bucket, Sharded):
+        if not isinstance(bucket, ShardedBucket):
             self._reduce(bucket)
             return
         self.residency.after_gradients(bucket.flats[0], self._context(True))
@@ -208,25 +208,25 @@ class Backward:
 
     def _reduces(self, bucket: Bucket) -> bool:
         """Replicated gradients wait for the window's end, as under DDP: reducing them sooner frees nothing."""
-        return self.sync or (isinstance(bucket, Sharded) and not self._local)
+        return self.sync or (isinstance(bucket, ShardedBucket) and not self._local)
 
     def _reduce(self, bucket: Bucket) -> None:
         request = bucket.reduce_request() if self._reduces(bucket) else None
         if request is None:
             return
-        if isinstance(bucket, Sharded):
+        if isinstance(bucket, ShardedBucket):
             # The last reduce has had this unit's backward to overlap with, and its buffers make room for this one's.
             if self._reducing:
                 self._reducing.wait_for_reduce()
             self._reducing = bucket
-        self._world.schedule.ask(request, backward=True, context=self._context(True))
+        self._world.schedule.launch(request, backward=True, context=self._context(True))
 
-    def _update_early(self, bucket: Sharded) -> None:
+    def _update_early(self, bucket: ShardedBucket) -> None:
         """Step a unit that every rank is done with. Where ranks differ, it waits for the ordinary step."""
         if not self.update or bucket in self._awaited:
             return
         present = bucket.present()
-        if self._world.schedule.together(f"the update of {bucket.name} #{bucket.number}:{_digest(present):x}"):
+        if self._world.schedule.try_rendezvous(f"the update of {bucket.name} #{bucket.number}:{_digest(present):x}"):
             bucket.wait_for_reduce()  # it may have served another since
             bucket.publish(iter(present))
             bucket.average()
@@ -239,7 +239,7 @@ class Backward:
 
     def _end(self) -> None:
         try:
-            self.residency.release_all()
+            self.residency.reshard_all()
             if self._open:
                 self._close()
         finally:
@@ -251,8 +251,8 @@ class Backward:
         for bucket in reversed(self.buckets):
             self._reduce(bucket)
         present = [flag for bucket in self.buckets for flag in bucket.present()]
-        meeting = self._world.schedule.meet("the end of backward", _digest(present), remedy=_EQUAL_COUNTS)
-        anywhere = iter(present if meeting.least == meeting.greatest else self._world.messenger.maximum(present))
+        spread = self._world.schedule.rendezvous("the end of backward", _digest(present), remedy=_EQUAL_COUNTS)
+        anywhere = iter(present if spread.least == spread.greatest else self._world.control.all_reduce_max(present))
         mesh = self.buckets[0].mesh
         if mesh.replicas or not self._may_linger:
             mesh.wait()

@@ -12,30 +12,30 @@ from torch.utils.checkpoint import checkpoint
 from ..comm.world import World, in_backward
 from ..params.flat import Slot
 from ..tensor.sharded import ShardedTensor
-from .aliases import Place, aliases_of, saving
+from .aliases import Binding, aliases_of, saving
 from .backward import Backward
 from .promoting import Promoting
 
-Use = tuple[Place, Tensor]
+Use = tuple[Binding, Tensor]
 
 
-class Runner:
+class Forward:
     """What the entries of one model share."""
 
     def __init__(self, world: World, backward: Backward, cast_all: bool) -> None:
         self.world = world
         self.cast_all = cast_all
         self.backward = backward
-        self.calls: list[tuple[Entry, AbstractContextManager[None]]] = []
+        self.calls: list[tuple[HookedModule, AbstractContextManager[None]]] = []
         self.again: list[Use] = []  # the further aliases that were made in the innermost call
         self.stale = False  # some parameter was converted and has left its flat buffer
 
-    def usable(self, places: list[Place]) -> list[Place]:
+    def usable(self, bindings: list[Binding]) -> list[Binding]:
         """Those to gather. Summoned parameters are whole already, and the other cases read the sharded tensor."""
         if self.stale or torch._C._are_functorch_transforms_active():
             return []
-        self.backward.refuse_updated(place.bucket for place in places)
-        return [place for place in places if type(place.slot.param) is ShardedTensor]
+        self.backward.refuse_updated(binding.bucket for binding in bindings)
+        return [binding for binding in bindings if type(binding.slot.param) is ShardedTensor]
 
     def unwind(self, depth: int) -> None:
         """Leave the calls that an interrupt skipped."""
@@ -51,12 +51,14 @@ class Parameters(dict[str, Any]):
     is asked for.
     """
 
-    def __init__(self, parameters: dict[str, Any], runner: Runner, places: dict[str, Place], cast: set[str]) -> None:
+    def __init__(
+        self, parameters: dict[str, Any], forward: Forward, bindings: dict[str, Binding], cast: set[str]
+    ) -> None:
         """`cast` names the weights that autocast casts as the module uses them."""
         super().__init__(parameters)
-        self.places = places
+        self.bindings = bindings
         self.shadows: dict[str, Tensor] = {}
-        self._runner = runner
+        self._forward = forward
         self._cast = cast
 
     def __getitem__(self, name: str) -> Any:
@@ -64,20 +66,20 @@ class Parameters(dict[str, Any]):
         if shadow is not None:
             if name in self._cast and _is_autocast_to(shadow.dtype, shadow.device.type):
                 return shadow if torch.compiler.is_compiling() else self._once(name, shadow)
-            if self._runner.cast_all:
+            if self._forward.cast_all:
                 return shadow if torch.compiler.is_compiling() else shadow.as_subclass(Promoting)
         param = dict.__getitem__(self, name)
         if torch.compiler.is_compiling() or not (in_backward() and torch.is_grad_enabled()):
             return param
-        place = self.places.get(name)
-        if place is None or place.slot.param is not param or not self._runner.usable([place]):
+        binding = self.bindings.get(name)
+        if binding is None or binding.slot.param is not param or not self._forward.usable([binding]):
             return param
-        dtype = place.weights.dtype
+        dtype = binding.weights.dtype
         plain = dtype == param.dtype or (name in self._cast and _is_autocast_to(dtype, param.device.type))
-        if not (plain or self._runner.cast_all):
+        if not (plain or self._forward.cast_all):
             return param
-        self._runner.backward.need(place.unit)
-        weight = aliases_of(self._runner.backward, [place])[place.slot]
+        self._forward.backward.need(binding.unit)
+        weight = aliases_of(self._forward.backward, [binding])[binding.slot]
         return weight if plain else weight.as_subclass(Promoting)
 
     def _once(self, name: str, shadow: Tensor) -> Tensor:
@@ -85,50 +87,50 @@ class Parameters(dict[str, Any]):
         if not (vars(shadow).get("_used") and shadow.requires_grad and torch.is_grad_enabled()):
             shadow._used = True  # type: ignore[attr-defined]
             return shadow
-        place = self.places[name]
-        another = aliases_of(self._runner.backward, [place])[place.slot]
-        self._runner.again.append((place, another))
+        binding = self.bindings[name]
+        another = aliases_of(self._forward.backward, [binding])[binding.slot]
+        self._forward.again.append((binding, another))
         return another
 
     def __reduce__(self) -> Any:
         return dict, (), None, None, iter(self.items())
 
 
-class Entry:
+class HookedModule:
     """A module whose call needs weights. It refers to modules weakly, so a deleted model is freed at once."""
 
-    def __init__(self, runner: Runner, modules: list[nn.Module]) -> None:
-        self.runner = runner
+    def __init__(self, forward: Forward, modules: list[nn.Module]) -> None:
+        self.forward = forward
         self._names = [
-            (weakref.ref(module), name, place)
+            (weakref.ref(module), name, binding)
             for module in modules
             if isinstance(module._parameters, Parameters)
-            for name, place in module._parameters.places.items()
+            for name, binding in module._parameters.bindings.items()
         ]
-        self._places = list(dict.fromkeys(place for _, _, place in self._names))
+        self._bindings = list(dict.fromkeys(binding for _, _, binding in self._names))
         self._rnns = [weakref.ref(module) for module in modules if isinstance(module, nn.RNNBase)]
         self._compared: set[tuple[bool, bool]] = set()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        runner = self.runner
-        places = runner.usable(self._places)
-        units = dict.fromkeys(place.unit for place in places)
+        forward = self.forward
+        bindings = forward.usable(self._bindings)
+        units = dict.fromkeys(binding.unit for binding in bindings)
         shadowed: list[tuple[dict[str, Any], str, Tensor | None]] = []
         for unit in units:
             unit.running += 1
-        outside, runner.again = runner.again, []
+        outside, forward.again = forward.again, []
         try:
-            with runner.world.compute():
+            with forward.world.compute():
                 for unit in units:
-                    runner.backward.need(unit)
-                aliases = aliases_of(runner.backward, places)
+                    forward.backward.need(unit)
+                aliases = aliases_of(forward.backward, bindings)
                 self._shadow(aliases, shadowed)
-                with saving(runner.backward, places):
+                with saving(forward.backward, bindings):
                     yield
-            self._refuse_writes(places, aliases, runner.again)
+            self._refuse_writes(bindings, aliases, forward.again)
         finally:
-            runner.again = outside
+            forward.again = outside
             for unit in units:
                 unit.running -= 1
             for shadows, name, outer in shadowed:
@@ -150,18 +152,18 @@ class Entry:
                 shadowed.append((shadows, name, shadows.get(name)))
                 shadows[name] = aliases[slot]
 
-    def _refuse_writes(self, places: list[Place], aliases: dict[Slot, Tensor], again: list[Use]) -> None:
+    def _refuse_writes(self, bindings: list[Binding], aliases: dict[Slot, Tensor], again: list[Use]) -> None:
         # A write through .data bumps no version. Comparing waits for the device, so only a mode's first call does it.
-        module = self._names[0][0]() if places else None
+        module = self._names[0][0]() if bindings else None
         mode = module is not None and module.training, torch.is_grad_enabled()
         compare = mode not in self._compared
-        for (unit, weights, slot, _), alias in [(place, aliases[place.slot]) for place in places] + again:
+        for (unit, weights, slot, _), alias in [(binding, aliases[binding.slot]) for binding in bindings] + again:
             rebound = not torch._C._is_alias_of(alias, weights.buffer)  # type: ignore[attr-defined]
             thawed = alias.is_leaf and alias.requires_grad
             if alias._version or rebound or thawed or (compare and weights.differs_from_shard(slot)):
-                unit.release(weights)
+                unit.reshard(weights)
                 raise write_refused(slot)
-        if places:
+        if bindings:
             self._compared.add(mode)
 
 
@@ -183,7 +185,7 @@ class Inert:
 
 
 class Enter(Inert):
-    def __init__(self, entry: Entry, model: object) -> None:
+    def __init__(self, entry: HookedModule, model: object) -> None:
         self.entry = entry
         self._model = model  # the module keeps its engine alive
 
@@ -191,13 +193,13 @@ class Enter(Inert):
     def __call__(self, *args: Any) -> None:
         call = self.entry.running()
         call.__enter__()
-        self.entry.runner.calls.append((self.entry, call))
+        self.entry.forward.calls.append((self.entry, call))
 
 
 class Leave(Enter):
     @torch._disable_dynamo
     def __call__(self, *args: Any) -> None:
-        calls = self.entry.runner.calls
+        calls = self.entry.forward.calls
         if calls and calls[-1][0] is self.entry:  # torch also calls this hook when entering failed
             calls.pop()[1].__exit__(None, None, None)
 
@@ -205,7 +207,7 @@ class Leave(Enter):
 class Checkpointed:
     """A module's forward under activation checkpointing, set on the instance so that no name changes."""
 
-    def __init__(self, module: nn.Module, entry: Entry, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, entry: HookedModule, device: torch.device) -> None:
         self._module = weakref.ref(module)
         with torch.inference_mode(False):
             self._marker = torch.empty(0, device=device)

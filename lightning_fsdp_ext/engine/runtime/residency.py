@@ -7,7 +7,7 @@ there for backward.
 from collections.abc import Hashable
 
 from ..comm.schedule import Schedule
-from ..params.flat import Flat
+from ..params.flat import FlatBuffer
 from ..params.unit import Unit
 from ..settings import Settings
 
@@ -37,9 +37,9 @@ class Residency:
             prefetch = self._settings.backward_prefetch == "pre" if backward else self._settings.forward_prefetch
             if upcoming and prefetch:
                 self._gather(upcoming, context)
-        elif unit.gather_request():
+        elif unit.all_gather_request():
             self._gather(unit, context)
-        unit.wait_for_gather()
+        unit.wait_for_all_gather()
 
     def before_backward(self, context: Hashable) -> None:
         """Memory peaks now, so keep only what backward needed first last time. That may not be forward's last unit."""
@@ -48,20 +48,20 @@ class Residency:
         self.end_pass()
         if first := self._backward_start.get(self._forward_end):
             wanted = first, self._next.get((True, None, first))
-            for unit in list(self._gathered) if self._settings.release_after_forward else ():
+            for unit in list(self._gathered) if self._settings.reshard_after_forward else ():
                 if unit not in wanted:
-                    self._release(unit)
+                    self._reshard(unit)
             if self._settings.backward_prefetch == "pre":
                 self._gather(first, context)
 
-    def after_gradients(self, flat: Flat, context: Hashable) -> None:
+    def after_gradients(self, flat: FlatBuffer, context: Hashable) -> None:
         """The backward of the flat buffer's unit is over, and its reduce is about to start."""
         if self._settings.backward_prefetch == "post" and self._backward and self._position:
             unit = self._position[2]
             if unit.weights[0].flat is not flat:
                 return
             upcoming = self._next.get(self._position)
-            self._release(unit)
+            self._reshard(unit)
             if upcoming:
                 self._gather(upcoming, context)
 
@@ -72,11 +72,11 @@ class Residency:
             self._forward_end = None if self._backward else self._position
         self._position = self._current = None
 
-    def release_all(self) -> None:
+    def reshard_all(self) -> None:
         """Release all but the units within the budget."""
         self.end_pass()
         for unit in list(self._gathered):
-            self._release(unit)
+            self._reshard(unit)
 
     def _advance(self, unit: Unit, backward: bool) -> Unit | None:
         """Record the order, release what is no longer wanted, and return the unit that came next last time."""
@@ -85,13 +85,13 @@ class Residency:
         if self._position:
             self._next[self._position] = unit
         else:
-            self._cold = any(pinned.gather_request() for pinned in self._pinned)
+            self._cold = any(pinned.all_gather_request() for pinned in self._pinned)
             if backward:
                 self._backward_start[self._forward_end] = unit
         previous, self._current, self._backward = self._current, unit, backward
         self._position = backward, previous, unit
         kept = upcoming = self._next.get(self._position)
-        if self._settings.release_after_forward:
+        if self._settings.reshard_after_forward:
             unwanted = list(self._gathered)
         else:
             unwanted = [previous] if backward and previous else []
@@ -100,19 +100,19 @@ class Residency:
             kept = previous
         for other in unwanted:
             if other is not unit and other is not kept:
-                self._release(other)
+                self._reshard(other)
         return upcoming
 
     def _gather(self, unit: Unit, context: Hashable) -> None:
         if unit not in self._pinned:
             self._gathered[unit] = None
-        if request := unit.gather_request():
-            self._schedule.ask(request, backward=self._backward, context=(context, self._cold))
+        if request := unit.all_gather_request():
+            self._schedule.launch(request, backward=self._backward, context=(context, self._cold))
 
-    def _release(self, unit: Unit) -> None:
+    def _reshard(self, unit: Unit) -> None:
         if unit in self._gathered and not unit.running:
             del self._gathered[unit]
-            unit.release()
+            unit.reshard()
 
 
 def _within_budget(units: list[Unit], budget: int) -> set[Unit]:

@@ -10,8 +10,8 @@ from torch.distributed import ReduceOp, Work
 
 from . import ops
 from .ops import Kind, Op
-from .sharded import ShardedTensor, before_writes, piece_of, shaped, view_of, whole, wrap
-from .store import ALONE, Store
+from .sharded import ShardedTensor, before_writes, full_tensor, piece_of, shaped, view_of, wrap
+from .storage import ALONE, ShardedStorage
 
 _HOST = torch.device("cpu")
 
@@ -31,23 +31,23 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if op.kind is Kind.RESHAPE:
         raise RuntimeError(f"{op.name}() cannot change a sharded tensor's layout. Call unshard(model) first.")
     for operand in operands:
-        operand._store.before_read()
-    world = operands[0]._store.mesh.world
+        operand._storage.before_read()
+    world = operands[0]._storage.mesh.world
     computing = world.computing
     if written:
         sources = [] if world.writing else list(_plain_sources(op, named))
         for target, source in sources:
             # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
-            if not target._store.home and (source.ndim or computing):
-                target._store.make_local()
-        before_writes([tensor._store for tensor in written], _inputs(func, named, written[0], sources))
+            if not target._storage.origin and (source.ndim or computing):
+                target._storage.make_local()
+        before_writes([tensor._storage for tensor in written], _inputs(func, named, written[0], sources))
 
     def call(values: dict[str, Any]) -> Any:
         return func(*(values[name] for name in op.arguments[: len(args)]), **{name: values[name] for name in kwargs})
 
     # While a model computes, what comes of a weight is this rank's own business, as under DDP: it may be the place
     # where a fused loss sums this rank's gradient.
-    own = computing and any(operand._store.is_weight for operand in operands)
+    own = computing and any(operand._storage.is_weight for operand in operands)
     # So is a copy to the host, as with `.cpu()`, unless all ranks make it in an optimizer's step or the like.
     own |= op.name == "_to_copy" and named.get("device") == _HOST and not world.writing
     if written or not own:
@@ -89,13 +89,15 @@ def _columns(op: Op, named: dict[str, Any]) -> dict[str, Any]:
 
 def _on_view(func: Any, base: ShardedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Views stay lazy, so that a write through one reaches the shard and autograd saves no whole weight."""
-    store = base._store
+    storage = base._storage
     if func is torch.ops.aten.detach.default:
-        return view_of(store, base)
-    result = func(shaped(torch.empty(store.cut.numel, dtype=store.piece.dtype, device="meta"), base), *args, **kwargs)
+        return view_of(storage, base)
+    result = func(
+        shaped(torch.empty(storage.cut.numel, dtype=storage.piece.dtype, device="meta"), base), *args, **kwargs
+    )
     if isinstance(result, (list, tuple)):
-        return [view_of(store, view) for view in result]
-    return func(whole(base), *args, **kwargs) if result.is_conj() or result.is_neg() else view_of(store, result)
+        return [view_of(storage, view) for view in result]
+    return func(full_tensor(base), *args, **kwargs) if result.is_conj() or result.is_neg() else view_of(storage, result)
 
 
 def _on_pieces(call: Callable[..., Any], op: Op, named: dict[str, Any], computing: bool) -> Any:
@@ -111,20 +113,20 @@ def _on_pieces(call: Callable[..., Any], op: Op, named: dict[str, Any], computin
         local = [[tensor.to(row[0].dtype) for tensor in row] for row in local]
     for key, column in zip(columns, zip(*local, strict=True), strict=True):
         rest[key] = list(column) if op.on_lists else column[0]
-    store = _sharded(leads)[0]._store
-    if rest.get("device") == store.device:
-        rest["device"] = store.piece.device
-    if store.piece.device != store.device and op.on_lists:
+    storage = _sharded(leads)[0]._storage
+    if rest.get("device") == storage.device:
+        rest["device"] = storage.piece.device
+    if storage.piece.device != storage.device and op.on_lists:
         result = _row_by_row(call, op, rest, list(columns))
     else:
         result = call({"memory_format": None, **rest})
     if op.name == ops.UNSCALE:  # all ranks must skip the same steps
-        store.mesh.shards.combine(named["found_inf"], ReduceOp.MAX)
+        storage.mesh.shards.all_reduce(named["found_inf"], ReduceOp.MAX)
     if op.written:
         return _returned(op, named) if op.returned else None
 
     def wrapped(piece: Tensor, lead: ShardedTensor | None) -> Tensor:
-        return piece if lead is None else wrap(lead._store.beside(piece), lead.shape)
+        return piece if lead is None else wrap(lead._storage.beside(piece), lead.shape)
 
     if op.on_lists:
         return [wrapped(piece, lead) for piece, lead in zip(result, leads, strict=True)]
@@ -164,38 +166,38 @@ def _lead(row: Sequence[Tensor], targets: list[int], computing: bool) -> Any:
 def _alike(tensor: Tensor, lead: ShardedTensor) -> bool:
     if not isinstance(tensor, ShardedTensor):
         return False
-    return tensor._dense and tensor._store.is_cut_like(lead._store) and tensor.shape == lead.shape
+    return tensor._dense and tensor._storage.is_cut_like(lead._storage) and tensor.shape == lead.shape
 
 
 def _operand(tensor: Tensor, lead: ShardedTensor | None) -> Tensor:
     if lead is None:
         return tensor
     if isinstance(tensor, ShardedTensor) and (tensor is lead or _alike(tensor, lead)):
-        local = tensor._store.piece
+        local = tensor._storage.piece
     else:
-        local = piece_of(whole(tensor).expand(lead.shape), lead._store) if tensor.ndim else whole(tensor)
+        local = piece_of(full_tensor(tensor).expand(lead.shape), lead._storage) if tensor.ndim else full_tensor(tensor)
     # What shows the lead's device follows its piece to the host.
-    return local.to(lead._store.piece.device) if tensor.device == lead.device else local
+    return local.to(lead._storage.piece.device) if tensor.device == lead.device else local
 
 
 def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], operands: list[ShardedTensor]) -> Any:
     first, dims = operands[0], named.get("dim")
-    mesh = first._store.mesh
+    mesh = first._storage.mesh
     dims = [dims] if isinstance(dims, int) else dims
     partial = bool(dims) and len(dims or ()) < first.ndim
     # Partial results travel as float64, which holds neither of these dtypes.
     if partial or not all(t._dense and t.dtype != torch.int64 and not t.is_complex() for t in operands):
         return NotImplemented
-    if not mesh.world.is_open or any(t._store.mesh is not mesh or t._store.is_local for t in operands):
+    if not mesh.world.is_open or any(t._storage.mesh is not mesh or t._storage.is_local for t in operands):
         return NotImplemented
-    name = f"{op.name} of {first._store.label}" + (f" and {len(operands) - 1} more" if op.on_lists else "")
-    details = [t._store.label for t in operands], [value for key, value in named.items() if key != "self"]
+    name = f"{op.name} of {first._storage.label}" + (f" and {len(operands) - 1} more" if op.on_lists else "")
+    details = [t._storage.label for t in operands], [value for key, value in named.items() if key != "self"]
     name += f" #{zlib.crc32(repr(details).encode()):x}"
-    if not all(t._store.home for t in operands):
-        mesh.world.schedule.meet(name, remedy=ALONE)
-    elif not mesh.world.schedule.together(name):
+    if not all(t._storage.origin for t in operands):
+        mesh.world.schedule.rendezvous(name, remedy=ALONE)
+    elif not mesh.world.schedule.try_rendezvous(name):
         return NotImplemented
-    values = iter(ops.reduce(op.name, named, [t._store.piece for t in operands], mesh.shards).unbind())
+    values = iter(ops.reduce(op.name, named, [t._storage.piece for t in operands], mesh.shards).unbind())
     # torch itself reduces a list's plain tensors, and a stand-in gives each other result its dtype and shape.
     results = call(
         {**named, "self": _mapped(lambda t: torch.empty((1,) * t.ndim, dtype=t.dtype, device=t.device), named["self"])}
@@ -207,25 +209,25 @@ def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], opera
 
 
 def _on_whole(call: Callable[..., Any], op: Op, named: dict[str, Any], written: list[Any], computing: bool) -> Any:
-    changed = {tensor._store: None for tensor in written}
-    flats: dict[Store, Tensor] = {}
+    changed = {tensor._storage: None for tensor in written}
+    flats: dict[ShardedStorage, Tensor] = {}
 
     def gathered(tensor: ShardedTensor) -> Tensor:
-        store = tensor._store
-        if store not in flats:
+        storage = tensor._storage
+        if storage not in flats:
             resident = None
-            if computing and not changed and store.home and store.is_weight and (owner := store.owner):
+            if computing and not changed and storage.origin and storage.is_weight and (owner := storage.owner):
                 # Autocast's cast of a weight that is gathered in that very dtype needs no master copy.
-                cast = named.get("dtype") if op.name == "_to_copy" and tensor.dtype == store.piece.dtype else None
-                resident = owner.resident(store.home, cast or store.piece.dtype)
-            flats[store] = store.whole() if resident is None else resident
-        return shaped(flats[store], tensor)
+                cast = named.get("dtype") if op.name == "_to_copy" and tensor.dtype == storage.piece.dtype else None
+                resident = owner.resident(storage.origin, cast or storage.piece.dtype)
+            flats[storage] = storage.all_gather() if resident is None else resident
+        return shaped(flats[storage], tensor)
 
     result = call({key: _mapped(gathered, value) for key, value in named.items()})
     if op.name.startswith("c10d::"):  # the user's own collective must finish before its result is kept
         Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-    for store in changed:
-        store.piece.copy_(flats[store][store.span])
+    for storage in changed:
+        storage.piece.copy_(flats[storage][storage.span])
     return _returned(op, named) if op.returned else result
 
 

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..layout import extent
 from . import ops
-from .sharded import as_plain, exchange
+from .sharded import as_plain, swap_contents
 
 Reader = Callable[[slice], Tensor]  # a range of the flattened values; the result is never written to
 _from_file = WeakIdKeyDictionary()  # plain tensors that all ranks have loaded alike, with their versions then
@@ -144,7 +144,7 @@ def become(tensor: Tensor, values: Tensor) -> None:
     """Give a parameter or buffer other contents. It stays the same object, so ties survive."""
     is_parameter = isinstance(tensor, nn.Parameter)
     with torch.inference_mode(False):
-        exchange(tensor, nn.Parameter(values, False) if is_parameter else values)
+        swap_contents(tensor, nn.Parameter(values, False) if is_parameter else values)
     if is_parameter and isinstance(tensor, LazyTensor):
         tensor._is_param = True  # type: ignore[attr-defined]
 

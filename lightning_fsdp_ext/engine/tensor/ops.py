@@ -143,10 +143,10 @@ def reduce(name: str, named: dict[str, Any], pieces: list[Tensor], transport: Tr
         results, missing = iter(partial.unbind()), values[0]
         values = torch.stack([next(results) if piece.numel() else missing for piece in pieces])
     if reduction.combine == "sum":
-        transport.combine(values, ReduceOp.SUM)
+        transport.all_reduce(values, ReduceOp.SUM)
     else:
         # A collective's maximum may drop a NaN, so it travels as a flag.
         both = torch.stack([values.masked_fill(values.isnan(), -math.inf), values.isnan()])
-        transport.combine(both, ReduceOp.MAX)
+        transport.all_reduce(both, ReduceOp.MAX)
         values = both[0].masked_fill(both[1] > 0, math.nan)
     return reduction.after(values * sign)

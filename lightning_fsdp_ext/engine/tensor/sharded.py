@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._foreach_utils import _foreach_supported_types
 
-from .store import Store
+from .storage import ShardedStorage
 
-INTERNAL = frozenset({"_store", "_dense", "_source", "_is_param"})  # attributes that are not the user's
+INTERNAL = frozenset({"_storage", "_dense", "_source", "_is_param"})  # attributes that are not the user's
 _COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
 
 
 class ShardedTensor(Tensor):
     """Sizes and strides over a store. It has no storage of its own."""
 
-    _store: Store
+    _storage: ShardedStorage
     _dense: bool  # it shows the whole store in order, so it can be worked on piece by piece
     dispatch: ClassVar[Callable[..., Any]]  # set by the module of that name, which builds on this one
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -34,7 +34,7 @@ class ShardedTensor(Tensor):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        return view_of(self._store, self)
+        return view_of(self._storage, self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -50,11 +50,11 @@ class ShardedTensor(Tensor):
         return array
 
     def tolist(self) -> Any:
-        return whole(self).tolist()
+        return full_tensor(self).tolist()
 
     def data_ptr(self) -> int:
         raise RuntimeError(
-            f"{self._store.label} is sharded, so it has no memory to point to. Use it inside its module's forward or "
+            f"{self._storage.label} is sharded, so it has no memory to point to. Use it inside its module's forward or "
             "inside summon_full_params(module), or list its module in ignored_modules."
         )
 
@@ -62,20 +62,22 @@ class ShardedTensor(Tensor):
         return self.data_ptr()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        span = self._store.span
+        span = self._storage.span
         return (
             f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}', "
-            f"requires_grad={self.requires_grad}, piece={span.start}:{span.stop} of {self._store.cut.numel})"
+            f"requires_grad={self.requires_grad}, piece={span.start}:{span.stop} of {self._storage.cut.numel})"
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return as_plain(self, whole(self).cpu()).__reduce_ex__(protocol)  # a whole model may not fit on the device
+        return as_plain(self, full_tensor(self).cpu()).__reduce_ex__(
+            protocol
+        )  # a whole model may not fit on the device
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # The copy of a model has no engine, so its weights are whole. The copy of a temporary can stay sharded.
-        if self._store.home is None and not isinstance(self, nn.Parameter):
+        if self._storage.origin is None and not isinstance(self, nn.Parameter):
             return self.detach().clone().requires_grad_(self.requires_grad)
-        plain = as_plain(self, whole(self))
+        plain = as_plain(self, full_tensor(self))
         vars(plain).update(copy.deepcopy(vars(plain), memo))
         return plain
 
@@ -83,7 +85,7 @@ class ShardedTensor(Tensor):
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return whole(tensor)
+        return full_tensor(tensor)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
@@ -108,33 +110,33 @@ def register_with_torch() -> torch.library.Library:
     return library
 
 
-def wrap(store: Store, shape: Sequence[int]) -> ShardedTensor:
+def wrap(storage: ShardedStorage, shape: Sequence[int]) -> ShardedTensor:
     """A tensor that shows the whole store."""
-    return _make(store, True, shape, dtype=store.piece.dtype)
+    return _make(storage, True, shape, dtype=storage.piece.dtype)
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """The values of any tensor as a plain one, outside autograd. A plain tensor is not copied."""
     if not isinstance(tensor, ShardedTensor):
         return tensor.detach()
-    tensor._store.before_read()
-    values = shaped(tensor._store.whole(), tensor).data
+    tensor._storage.before_read()
+    values = shaped(tensor._storage.all_gather(), tensor).data
     return values if tensor._dense else values.clone()
 
 
-def piece_of(tensor: Tensor, like: Store) -> Tensor:
+def piece_of(tensor: Tensor, like: ShardedStorage) -> Tensor:
     """The part of `tensor` that matches the piece of `like`. It is free if the two are cut alike."""
-    if isinstance(tensor, ShardedTensor) and tensor._dense and tensor._store.is_cut_like(like):
-        tensor._store.before_read()
-        return tensor._store.piece
-    return whole(tensor).reshape(-1)[like.span]
+    if isinstance(tensor, ShardedTensor) and tensor._dense and tensor._storage.is_cut_like(like):
+        tensor._storage.before_read()
+        return tensor._storage.piece
+    return full_tensor(tensor).reshape(-1)[like.span]
 
 
 def cut_like(tensor: Tensor, other: ShardedTensor, device: torch.device | None = None) -> ShardedTensor:
     """A sharded copy of `tensor`, cut like `other`, and by default on its device."""
-    store = other._store
-    place = store.piece.device if device in (None, store.device) else device
-    return wrap(store.beside(piece_of(tensor, store).to(place, copy=True)), other.shape)
+    storage = other._storage
+    target = storage.piece.device if device in (None, storage.device) else device
+    return wrap(storage.beside(piece_of(tensor, storage).to(target, copy=True)), other.shape)
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -149,7 +151,7 @@ def as_plain(tensor: Tensor, values: Tensor) -> Tensor:
     return plain
 
 
-def exchange(param: Tensor, other: Tensor) -> None:
+def swap_contents(param: Tensor, other: Tensor) -> None:
     """Swap the contents and gradients of two leaves. `param` keeps its identity, flags, attributes and hooks."""
     other.requires_grad_(param.requires_grad)
     held = [{key: vars(tensor).pop(key) for key in INTERNAL if key in vars(tensor)} for tensor in (param, other)]
@@ -165,80 +167,86 @@ def exchange(param: Tensor, other: Tensor) -> None:
             setattr(param, hooks, getattr(param, hooks))  # registers them with the new contents
 
 
-def _make(store: Store, dense: bool, shape: Sequence[int], **geometry: Any) -> ShardedTensor:
+def _make(storage: ShardedStorage, dense: bool, shape: Sequence[int], **geometry: Any) -> ShardedTensor:
     if torch.is_inference_mode_enabled():  # autograd cannot make an inference tensor the view of a normal one
         with torch.inference_mode(False):
-            return _make(store, dense, shape, **geometry)
-    tensor = Tensor._make_wrapper_subclass(ShardedTensor, shape, device=store.device, **geometry)
+            return _make(storage, dense, shape, **geometry)
+    tensor = Tensor._make_wrapper_subclass(ShardedTensor, shape, device=storage.device, **geometry)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
-    tensor._store, tensor._dense = store, dense
+    tensor._storage, tensor._dense = storage, dense
     return tensor
 
 
-def view_of(store: Store, like: Tensor) -> ShardedTensor:
+def view_of(storage: ShardedStorage, like: Tensor) -> ShardedTensor:
     offset = like.storage_offset()
-    dense = like.is_contiguous() and not offset and (like.numel(), like.dtype) == (store.cut.numel, store.piece.dtype)
-    return _make(store, dense, like.shape, strides=like.stride(), storage_offset=offset, dtype=like.dtype)
+    dense = (
+        like.is_contiguous() and not offset and (like.numel(), like.dtype) == (storage.cut.numel, storage.piece.dtype)
+    )
+    return _make(storage, dense, like.shape, strides=like.stride(), storage_offset=offset, dtype=like.dtype)
 
 
 def shaped(flat: Tensor, like: ShardedTensor) -> Tensor:
     """What `like` shows of its store's values."""
-    if like.dtype != like._store.piece.dtype:
+    if like.dtype != like._storage.piece.dtype:
         flat = flat.view(like.dtype)
     return flat.as_strided(like.shape, like.stride(), int(flat.storage_offset()) + int(like.storage_offset()))
 
 
 def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
     """`tensor.data = value`. As in torch, earlier aliases keep the old values."""
-    old = tensor._store
-    source = value._store if isinstance(value, ShardedTensor) and value._dense else None
+    old = tensor._storage
+    source = value._storage if isinstance(value, ShardedTensor) and value._dense else None
     if value.shape != tensor.shape or not tensor._dense:
         raise RuntimeError(f"Cannot give {old.label} another shape while it is sharded. Call unshard(model) first.")
     if source is old:
         return
-    home = old.home if old.home and old.home.anchor == id(tensor) else None
+    origin = old.origin if old.origin and old.origin.anchor == id(tensor) else None
     adoptable = source and source.is_cut_like(old) and source.piece.device == old.piece.device
-    if source is None or not adoptable or (home and source.home) or value.device != tensor.device:
-        source = cut_like(value, tensor, value.device)._store
+    if source is None or not adoptable or (origin and source.origin) or value.device != tensor.device:
+        source = cut_like(value, tensor, value.device)._storage
     converted = (value.dtype, value.device) != (tensor.dtype, tensor.device)
-    if home:
+    if origin:
         if isinstance(value, ShardedTensor) or not _is_moved_alone(tensor, value):
             before_writes([old], [] if isinstance(value, ShardedTensor) else [value])
         piece, owner = source.piece, old.owner
         old.hand_over(source)
         source.piece = piece if converted else source.piece.copy_(piece)
-    tensor._store = source
+    tensor._storage = source
     if converted:
         torch._C.TensorBase.data.__set__(tensor, wrap(source, tensor.shape))  # type: ignore[attr-defined]
-        if home and owner:
-            owner.after_conversion(home)
+        if origin and owner:
+            owner.after_conversion(origin)
 
 
 def _is_moved_alone(tensor: ShardedTensor, value: Tensor) -> bool:
     """Whether only some ranks assign values that the tensor has already, as in `module.cpu()` on rank zero."""
-    world = tensor._store.mesh.world
-    if world.writing or value.dtype != tensor.dtype or world.schedule.together(f"setting {tensor._store.label}"):
+    world = tensor._storage.mesh.world
+    if (
+        world.writing
+        or value.dtype != tensor.dtype
+        or world.schedule.try_rendezvous(f"setting {tensor._storage.label}")
+    ):
         return False
-    return torch.equal(whole(tensor).cpu(), value.cpu())
+    return torch.equal(full_tensor(tensor).cpu(), value.cpu())
 
 
-def before_writes(stores: list[Store], inputs: Iterable[Tensor | float] = ()) -> None:
+def before_writes(storages: list[ShardedStorage], inputs: Iterable[Tensor | float] = ()) -> None:
     """Meet the other ranks if a model's shards are about to change, from these plain `inputs` among others."""
-    world = stores[0].mesh.world
-    homed = [store for store in stores if store.home]
+    world = storages[0].mesh.world
+    in_model = [storage for storage in storages if storage.origin]
     if world.writing:
-        world.written += sum(zlib.crc32(store.label.encode()) for store in stores if not store.is_local)
-    elif homed:
-        meeting = world.before_write(f"a write to {homed[0].label}", _fingerprint(inputs))
-        if meeting.greatest - meeting.least > 1:
+        world.written += sum(zlib.crc32(storage.label.encode()) for storage in storages if not storage.is_local)
+    elif in_model:
+        spread = world.before_write(f"a write to {in_model[0].label}", _fingerprint(inputs))
+        if spread.greatest - spread.least > 1:
             warnings.warn(
-                f"The ranks wrote different values to {homed[0].label}, which is sharded. Under DDP each would keep "
+                f"The ranks wrote different values to {in_model[0].label}, which is sharded. Under DDP each would keep "
                 "its own, but here each keeps only its piece of them. Broadcast or reduce the values before you write "
                 "them, seed random fills alike, or list the module in ignored_modules.",
                 stacklevel=2,
             )
-    for store in homed:
-        store.before_write()
+    for storage in in_model:
+        storage.before_write()
 
 
 def _fingerprint(inputs: Iterable[Tensor | float]) -> int:

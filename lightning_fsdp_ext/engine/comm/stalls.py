@@ -29,7 +29,7 @@ _LIBRARIES = (
 )
 
 
-class Monitor:
+class StallMonitor:
     def __init__(self, schedule: Schedule, store: dist.Store, rank: int) -> None:
         self.thread = threading.current_thread()  # the one that trains
         self.timeout = float("inf")
@@ -55,10 +55,10 @@ class Monitor:
         with suppress(RuntimeError):  # the store may have gone with the rank that served it
             for rank in range(self._schedule.channel.size):
                 if rank != self._rank:
-                    place = self._store.get(str(rank)).decode() if self._store.check([str(rank)]) else ""
-                    ranks[place or "has not said where it is"].append(rank)
+                    where = self._store.get(str(rank)).decode() if self._store.check([str(rank)]) else ""
+                    ranks[where or "has not said where it is"].append(rank)
         lines = [f"Rank {self._rank} waits for {self._schedule.waiting_for}."]
-        return "\n".join(lines + [f"  Rank {some_ranks(members)} {place}." for place, members in ranks.items()])
+        return "\n".join(lines + [f"  Rank {some_ranks(members)} {where}." for where, members in ranks.items()])
 
     def _watch(self) -> None:
         activity, since, published, reported = -1, 0.0, "", False
@@ -67,10 +67,10 @@ class Monitor:
                 activity, since, reported = self._schedule.activity, time.monotonic(), False
             idle = time.monotonic() - since
             # Every rank goes quiet in a stall, so each says where it is before any of them needs to know.
-            waiting, place = self._look() if idle >= min(PATIENCE, self.timeout) / 3 else (False, "")
-            if place != published:
+            waiting, where = self._look() if idle >= min(PATIENCE, self.timeout) / 3 else (False, "")
+            if where != published:
                 with suppress(RuntimeError):
-                    self._store.set(str(self._rank), published := place)
+                    self._store.set(str(self._rank), published := where)
             if waiting and idle >= PATIENCE and not reported:
                 reported = True
                 log.warning(f"fsdp_ext has made no progress for {idle:.0f} s. {self.explain()}")
@@ -82,8 +82,8 @@ class Monitor:
         # On CUDA the wait may be on autograd's thread.
         waiting = any(frame.f_code.co_filename == os.path.join(_ENGINE, "transport.py") for frame in frames.values())
         own = _own_frames(frames.get(self.thread.ident or 0))
-        place = f"in {' < '.join(own[:3])}" if own else "in a library"
-        return waiting, f"waits for {self._schedule.waiting_for}, {place}" if waiting else f"is {place}"
+        where = f"in {' < '.join(own[:3])}" if own else "in a library"
+        return waiting, f"waits for {self._schedule.waiting_for}, {where}" if waiting else f"is {where}"
 
 
 def _own_frames(frame: FrameType | None) -> list[str]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..comm.world import Mesh
 
 
-class Storage(NamedTuple):
+class ShardMemory(NamedTuple):
     """Copies to and from an offloaded shard all block, so the host never touches one that is in flight."""
 
     mesh: Mesh
@@ -28,7 +28,7 @@ class Storage(NamedTuple):
         replicas = self.mesh.replicas
         assert replicas is not None
         staged = shard.to(self.mesh.device, copy=self.offloaded)
-        handle = replicas.average(staged)
+        handle = replicas.all_reduce_mean(staged)
         if self.offloaded:
             handle.wait()
             shard.copy_(staged)

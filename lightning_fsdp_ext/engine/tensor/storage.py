@@ -19,17 +19,17 @@ ALONE = (
 class Owner(Protocol):
     """The model whose weights and gradients lie in stores."""
 
-    def before_read(self, home: "Home") -> None: ...
+    def before_read(self, origin: "Origin") -> None: ...
 
-    def before_write(self, home: "Home") -> None: ...
+    def before_write(self, origin: "Origin") -> None: ...
 
-    def resident(self, home: "Home", dtype: torch.dtype) -> Tensor | None: ...
+    def resident(self, origin: "Origin", dtype: torch.dtype) -> Tensor | None: ...
 
-    def after_conversion(self, home: "Home") -> None: ...
+    def after_conversion(self, origin: "Origin") -> None: ...
 
 
 @dataclass(eq=False)
-class Home:
+class Origin:
     """A place in a model's shards. Every rank has it under the same request, so one rank can read it alone."""
 
     label: str
@@ -39,17 +39,17 @@ class Home:
     owner: "weakref.ref[Owner] | None" = None
 
 
-class Store:
+class ShardedStorage:
     """A store without a home is a temporary, such as `p.grad.abs()` or an optimizer's state."""
 
-    __slots__ = ("__weakref__", "cut", "device", "home", "is_local", "mesh", "piece")
+    __slots__ = ("__weakref__", "cut", "device", "is_local", "mesh", "origin", "piece")
 
     def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, device: torch.device | None = None) -> None:
         self.piece = piece
         self.device = device or piece.device  # what its tensors show, also while the piece is offloaded to the host
         self.cut = cut
         self.mesh = mesh
-        self.home: Home | None = None
+        self.origin: Origin | None = None
         self.is_local = False  # the piece is the whole, and this rank's own
 
     @property
@@ -58,50 +58,52 @@ class Store:
 
     @property
     def is_weight(self) -> bool:
-        return self.home is not None and not self.home.is_gradient
+        return self.origin is not None and not self.origin.is_gradient
 
     @property
     def owner(self) -> Owner | None:
-        return self.home.owner() if self.home and self.home.owner else None
+        return self.origin.owner() if self.origin and self.origin.owner else None
 
     @property
     def label(self) -> str:
-        return self.home.label if self.home else f"a sharded temporary of {self.cut.numel} elements @{self.cut.offset}"
+        return (
+            self.origin.label if self.origin else f"a sharded temporary of {self.cut.numel} elements @{self.cut.offset}"
+        )
 
-    def beside(self, piece: Tensor) -> "Store":
+    def beside(self, piece: Tensor) -> "ShardedStorage":
         """A temporary that is cut like this store, and is offloaded like it if its piece lies in the same place."""
-        store = Store(piece, self.cut, self.mesh, self.device if piece.device == self.piece.device else None)
-        store.is_local = self.is_local
-        return store
+        storage = ShardedStorage(piece, self.cut, self.mesh, self.device if piece.device == self.piece.device else None)
+        storage.is_local = self.is_local
+        return storage
 
     def make_local(self) -> None:
         """Stop being sharded, so as to hold values that differ from rank to rank."""
         if not self.is_local and self.mesh.shards.size > 1:
-            self.piece, self.cut, self.is_local = self.whole(), Cut(0, self.cut.numel, self.cut.numel), True
+            self.piece, self.cut, self.is_local = self.all_gather(), Cut(0, self.cut.numel, self.cut.numel), True
 
-    def is_cut_like(self, other: "Store") -> bool:
+    def is_cut_like(self, other: "ShardedStorage") -> bool:
         return self.cut == other.cut and self.mesh.shards is other.mesh.shards and self.is_local == other.is_local
 
-    def settle_in(self, home: Home) -> None:
-        self.home = home
-        home.request = self.mesh.world.schedule.offer(self._assemble, f"a read of {home.label}", home.request)
+    def register(self, origin: Origin) -> None:
+        self.origin = origin
+        origin.request = self.mesh.world.schedule.register(self._assemble, f"a read of {origin.label}", origin.request)
 
-    def hand_over(self, successor: "Store") -> None:
+    def hand_over(self, successor: "ShardedStorage") -> None:
         """Leave the home to another store, which takes this one's memory. This one goes on with a copy."""
-        assert self.home is not None
-        successor.settle_in(self.home)
-        successor.piece, self.piece, self.home = self.piece, self.piece.clone(), None
+        assert self.origin is not None
+        successor.register(self.origin)
+        successor.piece, self.piece, self.origin = self.piece, self.piece.clone(), None
 
     def before_read(self) -> None:
-        if self.home and (owner := self.owner):
-            owner.before_read(self.home)
+        if self.origin and (owner := self.owner):
+            owner.before_read(self.origin)
 
     def before_write(self) -> None:
         """The caller has met the other ranks."""
-        if self.home and (owner := self.owner):
-            owner.before_write(self.home)
+        if self.origin and (owner := self.owner):
+            owner.before_write(self.origin)
 
-    def whole(self) -> Tensor:
+    def all_gather(self) -> Tensor:
         """A new flat tensor with all the values."""
         world = self.mesh.world
         if self.is_local or self.mesh.shards.size == 1:
@@ -111,11 +113,11 @@ class Store:
                 f"Cannot read {self.label}: its pieces are on other ranks, and the process group was destroyed. Save "
                 "the model, or call unshard(model) on all ranks, before destroy_process_group()."
             )
-        if self.home and self.home.request:
-            return world.schedule.ask(self.home.request)
-        world.schedule.meet(f"a gather of {self.label}", remedy=ALONE)
+        if self.origin and self.origin.request:
+            return world.schedule.launch(self.origin.request)
+        world.schedule.rendezvous(f"a gather of {self.label}", remedy=ALONE)
         return self._assemble()
 
     def _assemble(self, wanted: bool = True, variant: int = 0) -> Tensor:
         self.mesh.shards.wait()  # a reduce may still be writing the piece
-        return self.mesh.shards.assemble(self.piece.to(self.mesh.device), self.cut).to(self.device)
+        return self.mesh.shards.all_gather_pieces(self.piece.to(self.mesh.device), self.cut).to(self.device)
