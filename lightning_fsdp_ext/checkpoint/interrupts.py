@@ -8,10 +8,8 @@ import time
 import traceback
 from types import FrameType
 
-import torch.distributed as dist
-
 from lightning_fsdp_ext import engine
-from lightning_fsdp_ext.engine.comm.world import in_backward
+from lightning_fsdp_ext.engine.torch_compat import in_backward, store_of
 
 from .team import open_world
 
@@ -39,7 +37,7 @@ def obstacle(step: int) -> str | None:
     if world.size == 1:
         return torn
     # The store needs no other rank to answer. Equal rounds mean that no rank is ahead by a collective.
-    store = dist.distributed_c10d._get_process_group_store(world.control.group)
+    store = store_of(world.control.group)
     key = f"save/{world.schedule.rounds}/{step}"
     verdict = f"{key}/verdict"
     if not torn and store.add(key, 1) == world.size:

@@ -8,8 +8,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_fsdp_ext.engine.torch_compat import CHECKPOINTED_CHILD, COMPILED_CHILD, MODULE_VERSIONS
+
 # What torch.compile and torch's checkpoint wrapper put into the names of their children.
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
+_WRAPPER = re.compile(rf"(?<![^.])({COMPILED_CHILD}|{CHECKPOINTED_CHILD})(\.|$)")
 
 
 def bare(key: str) -> str:
@@ -87,6 +89,6 @@ def _renamed(state_dict: Any, rename: Callable[[str], str]) -> Any:
     if all(rename(key) == key for key in state_dict):
         return state_dict
     result: Any = OrderedDict((rename(key), value) for key, value in state_dict.items())
-    if hasattr(state_dict, "_metadata"):
-        result._metadata = OrderedDict((rename(key), value) for key, value in state_dict._metadata.items())
+    if (versions := getattr(state_dict, MODULE_VERSIONS, None)) is not None:
+        setattr(result, MODULE_VERSIONS, OrderedDict((rename(key), value) for key, value in versions.items()))
     return result

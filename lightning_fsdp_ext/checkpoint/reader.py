@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from lightning_fsdp_ext.engine.layout import boxes
 from lightning_fsdp_ext.engine.tensor.lazy import lazy
+from lightning_fsdp_ext.engine.torch_compat import EXTRA_STATE, MODULE_VERSIONS, set_element
 
 from . import full, keys
 from .files import METADATA, Location
@@ -40,7 +40,7 @@ def read(folder: Location, weights_only: bool | None) -> dict[str, Any]:
     # ModelParallelStrategy says "state_dict".
     checkpoint["state_dict"] = OrderedDict(nested.pop("model", None) or nested.pop("state_dict", {}))
     if header.get("module_versions") is not None:
-        checkpoint["state_dict"]._metadata = header["module_versions"]
+        setattr(checkpoint["state_dict"], MODULE_VERSIONS, header["module_versions"])
     count = header.get("optimizers", sum(bool(re.fullmatch(r"optimizer_\d+", key)) for key in nested) or None)
     if count is not None:
         states = [nested[f"optimizer_{index}"] for index in range(count)]
@@ -87,7 +87,7 @@ class _Data:
         if isinstance(entry, dcp.BytesStorageMetadata):
             return self._load(dcp.MetadataIndex(key), self._weights_only)
         numel, dtype = entry.size.numel(), entry.properties.dtype
-        if numel <= 1 or "_extra_state" in key:  # modules and optimizers keep these as they get them
+        if numel <= 1 or EXTRA_STATE in key:  # modules and optimizers keep these as they get them
             return self._range(key, slice(0, numel)).view(entry.size) if numel else torch.empty(entry.size, dtype=dtype)
         stored = [self._metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)] for chunk in entry.chunks]
         identity = tuple((info.relative_path, info.offset) for info in stored)

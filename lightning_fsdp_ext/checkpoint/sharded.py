@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from lightning_fsdp_ext.engine.layout import Box, boxes
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
+from lightning_fsdp_ext.engine.torch_compat import MODULE_VERSIONS, StorageInfo
 
 from . import files, full, keys
 from .files import METADATA, Location
@@ -61,7 +61,7 @@ class Save:
         self._header = {
             "version": VERSION,
             "optimizers": len(checkpoint["optimizer_states"]) if "optimizer_states" in checkpoint else None,
-            "module_versions": getattr(checkpoint.get("state_dict"), "_metadata", None),
+            "module_versions": getattr(checkpoint.get("state_dict"), MODULE_VERSIONS, None),
         }
         self._values: dict[str, Any] = {}
         others = {}
@@ -139,10 +139,10 @@ class Save:
         storage = {}
         for key in self._paths:
             value = self._values[key]
-            found: dict[Any, _StorageInfo] = {}
+            found: dict[Any, StorageInfo] = {}
             for file in written:
                 for box, extent in file.extents.get(key, {}).items():
-                    found.setdefault(box, _StorageInfo(file.name, *extent))
+                    found.setdefault(box, StorageInfo(file.name, *extent))
                 if None in found or (found and sum(math.prod(box.sizes) for box in found) == value.shape.numel()):
                     break
             else:

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp.wrap import _Policy as TorchPolicy
+from torch.distributed.fsdp.wrap import CustomPolicy
 
 from lightning_fsdp_ext.engine.build.policy import blocks, uncompiled
+from lightning_fsdp_ext.engine.torch_compat import chosen_by
 
+TorchPolicy: Any = CustomPolicy.__base__  # what torch's wrap policies have in common
 # Strings come first, so that LightningCLI leaves names as they are.
 Policy = str | list[str] | type[nn.Module] | Iterable[Any] | TorchPolicy | Callable[..., Any]
 
@@ -58,7 +60,7 @@ class Selection:
                 raise ValueError(f"{self.key} lists a {type(item).__name__} that is not part of the model.")
             return [item]
         if isinstance(item, TorchPolicy):
-            return item._run_policy(root, ignored_modules=set(), root_kwargs={})
+            return chosen_by(item, root)
         if "recurse" in inspect.signature(item).parameters:
             chosen: list[nn.Module] = []
             _ask_recursively(item, root, chosen)

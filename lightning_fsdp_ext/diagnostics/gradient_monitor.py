@@ -14,6 +14,7 @@ from lightning_fsdp_ext.diagnostics.heat_map import HeatMap, require_matplotlib
 from lightning_fsdp_ext.engine.build import policy
 from lightning_fsdp_ext.engine.optim import statistics
 from lightning_fsdp_ext.engine.optim.statistics import Statistics
+from lightning_fsdp_ext.engine.torch_compat import scaler_states
 
 from .._lightning import Callback, LightningModule, TensorBoardLogger, Trainer, get_filesystem, rank_zero_warn
 
@@ -185,7 +186,7 @@ def _scale(trainer: Trainer, optimizer: Optimizer | None = None) -> float:
     scaler = _scaler(trainer)
     if scaler is None:
         return 1.0
-    stage = scaler._per_optimizer_states.get(id(optimizer), {}).get("stage")
+    stage = scaler_states(scaler).get(id(optimizer), {}).get("stage")
     return 1.0 if stage is OptState.UNSCALED else scaler.get_scale()
 
 

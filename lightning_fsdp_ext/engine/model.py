@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .build import materialize, policy
-from .build.survey import is_cast_use, local_names, survey
+from .build.survey import is_cast_use, survey
 from .comm.world import World
 from .params.bucket import Bucket, ReplicatedBucket
 from .params.flat import Dtypes, FlatBuffer
@@ -27,8 +27,9 @@ from .runtime.backward import Backward
 from .runtime.hooks import Checkpointed, Enter, Forward, HookedModule, Inert, Leave, Parameters, write_refused
 from .runtime.residency import Residency
 from .settings import Settings
-from .tensor.sharded import ShardedTensor, as_plain, full_tensor, register_with_torch, swap_contents
+from .tensor.sharded import ShardedTensor, as_plain, full_tensor, patch_torch, swap_contents
 from .tensor.storage import Origin
+from .torch_compat import PARAMETERS, NormBase, ignored_by_ddp, own_parameters
 
 _BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of about this size
 
@@ -53,7 +54,7 @@ class ShardedModel:
         self._names = found.names
         for earlier in models_of(root):
             earlier.detach()
-        register_with_torch()
+        patch_torch()
 
         chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
         plan = policy.plan(root, found.sharded, chosen)
@@ -241,7 +242,9 @@ class ShardedModel:
 
     def _own(self, module: nn.Module) -> dict[str, list[Binding]]:
         return {
-            name: self._bindings[p] for name, p in module._parameters.items() if p is not None and p in self._bindings
+            name: self._bindings[p]
+            for name, p in own_parameters(module).items()
+            if p is not None and p in self._bindings
         }
 
     def _prepare_modules(self, root: nn.Module) -> None:
@@ -250,7 +253,7 @@ class ShardedModel:
                 vars(module)["flatten_parameters"] = Inert()  # cuDNN would move the weights out of their buffer
                 self._on_detach(module, lambda module: vars(module).pop("flatten_parameters"))
             # Normalization kernels need their statistics in the dtype of their weights.
-            if self.settings.buffer_dtype and not isinstance(module, nn.modules.batchnorm._NormBase):
+            if self.settings.buffer_dtype and not isinstance(module, NormBase):
                 for name, buffer in list(module.named_buffers(recurse=False)):
                     if buffer.is_floating_point():
                         setattr(module, name, buffer.to(self.settings.buffer_dtype))
@@ -276,7 +279,7 @@ class ShardedModel:
         for module in root.modules():
             if own := {name: bindings[(module, name) in low] for name, bindings in self._own(module).items()}:
                 cast = {name for name in own if is_cast_use(module, name)}
-                module._parameters = Parameters(module._parameters, self._forward, own, cast)
+                setattr(module, PARAMETERS, Parameters(own_parameters(module), self._forward, own, cast))
                 self._on_detach(module, _restore_parameters)
 
         def entry(module: nn.Module) -> HookedModule:
@@ -309,7 +312,7 @@ def unshard_parameter(param: Tensor) -> None:
 
 
 def _buffers(root: nn.Module) -> list[Tensor]:
-    local = local_names(root)
+    local = ignored_by_ddp(root)
     return [buffer for name, buffer in root.named_buffers() if name not in local]
 
 
@@ -319,7 +322,7 @@ def _if_alive(reference: "weakref.ref[nn.Module]", action: Callable[[nn.Module],
 
 
 def _restore_parameters(module: nn.Module) -> None:
-    module._parameters = dict(module._parameters.items())
+    setattr(module, PARAMETERS, dict(own_parameters(module).items()))
 
 
 def _restore_forward(module: nn.Module) -> None:
@@ -339,7 +342,7 @@ def _refuse_converted(param: Tensor) -> None:
 
 def _check_ranks_agree(root: nn.Module, world: World, settings: Settings) -> None:
     """Ranks that cut different models would exchange bytes of equal size and train on garbage."""
-    local = local_names(root)
+    local = ignored_by_ddp(root)
     tensors = [item for item in (*root.named_parameters(), *root.named_buffers()) if item[0] not in local]
     facts = [
         f"{name}: {t.dtype}, {'lazy' if nn.parameter.is_lazy(t) else list(t.shape)}, requires_grad={t.requires_grad}"

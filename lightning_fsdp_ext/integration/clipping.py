@@ -10,9 +10,9 @@ from typing import Any
 
 from torch.amp.grad_scaler import OptState
 
-from .._lightning import LightningModule, Precision
+from lightning_fsdp_ext.engine.torch_compat import UNSCALES_IN_STEP, scaler_states
 
-_FUSED = "_step_supports_amp_scaling"
+from .._lightning import LightningModule, Precision
 
 
 def allow(plugin: Precision, module: LightningModule) -> None:
@@ -33,7 +33,7 @@ def unscaling(closure: Callable[[], Any], optimizer: Any, module: LightningModul
     trainer = module.trainer
     hook = getattr(module.configure_gradient_clipping, "__func__", None)
     stock = hook is LightningModule.configure_gradient_clipping
-    if not (stock and trainer.gradient_clip_val and trainer.scaler and getattr(optimizer, _FUSED, False)):
+    if not (stock and trainer.gradient_clip_val and trainer.scaler and getattr(optimizer, UNSCALES_IN_STEP, False)):
         return closure
 
     def unscaled_closure() -> Any:
@@ -47,19 +47,19 @@ def unscaling(closure: Callable[[], Any], optimizer: Any, module: LightningModul
 
 def _clip(plugin: Precision, optimizer: Any, clip_val: float = 0.0, *args: Any, **kwargs: Any) -> None:
     clip = partial(type(plugin).clip_gradients, plugin, optimizer, clip_val, *args, **kwargs)
-    if not (clip_val > 0 and getattr(optimizer, _FUSED, False)):
+    if not (clip_val > 0 and getattr(optimizer, UNSCALES_IN_STEP, False)):
         return clip()
     if scaler := getattr(plugin, "scaler", None):
         _unscale(scaler, optimizer)
-    setattr(optimizer, _FUSED, False)
+    setattr(optimizer, UNSCALES_IN_STEP, False)
     try:
         clip()
     finally:
-        setattr(optimizer, _FUSED, True)
+        setattr(optimizer, UNSCALES_IN_STEP, True)
 
 
 def _unscale(scaler: Any, optimizer: Any) -> None:
     # The scaler has no scale yet, and the optimizer no gradient, if the step returned no loss.
     has_gradients = any(param.grad is not None for group in optimizer.param_groups for param in group["params"])
-    if scaler.is_enabled() and has_gradients and scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
+    if scaler.is_enabled() and has_gradients and scaler_states(scaler)[id(optimizer)]["stage"] is OptState.READY:
         scaler.unscale_(optimizer)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..comm.world import World
 from ..tensor.lazy import LazyTensor, become, is_common, lazy, read
 from ..tensor.sharded import ShardedTensor
+from ..torch_compat import INITIALISERS, own_buffers, own_parameters, version
 
 _MARK = 0xA5  # each byte of a blank tensor whose dtype has no NaN
 
@@ -87,7 +88,7 @@ def initialise(root: nn.Module, names: dict[str, int], world: World, device: tor
 
 
 def _writes(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else version(tensor)
 
 
 def _tensors(module: nn.Module) -> dict[str, Any]:
@@ -103,7 +104,7 @@ def _initialisers(
     for child in module.children():
         if child not in seen:
             yield from _initialisers(child, inherited, seen)
-    if own := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
+    if own := next(filter(None, (_method(module, name) for name in INITIALISERS)), None):
         yield module, own
     if inherited:
         yield module, partial(inherited, module)
@@ -123,7 +124,7 @@ def _method(module: nn.Module, name: str, *args: Any) -> Any:
 @contextmanager
 def _only(module: nn.Module, wanted: set[Tensor]) -> Iterator[None]:
     """Hide all other tensors behind meta ones, since an initialiser would overwrite loaded weights too."""
-    tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+    tables: list[Any] = [table for part in module.modules() for table in (own_parameters(part), own_buffers(part))]
     slots = [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor is not None]
     for table, key, tensor in slots:
         if tensor not in wanted:

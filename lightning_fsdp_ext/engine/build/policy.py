@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from ..torch_compat import COMPILED_CHILD
+
 MERGE_BYTES = 10 * 2**20  # below this, a collective's fixed cost outweighs its bytes
 _SEQUENCES = (nn.ModuleList, nn.Sequential)
 
@@ -61,7 +63,7 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside a `torch.compile` wrapper, or the module itself."""
-    return dict(module.named_children()).get("_orig_mod", module)
+    return dict(module.named_children()).get(COMPILED_CHILD, module)
 
 
 class _Planner:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..layout import extent
-from ..memory import users
 from ..settings import Settings
 from ..tensor.lazy import LazyTensor
 from ..tensor.sharded import ShardedTensor
+from ..torch_compat import REPARAMETRIZED, NormBase, has_python_dispatch, ignored_by_ddp, storage_users
 
 # Autocast casts all the weights of these layers before it uses them, so gathering them low changes no number.
 _CAST_LAYERS = (
@@ -36,7 +36,7 @@ class Survey:
 def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
     _refuse_unsupported(root)
     result = Survey()
-    local = local_names(root)
+    local = ignored_by_ddp(root)
     result.names = {param: name for name, param in root.named_parameters() if name not in local}
     whole: set[Tensor] = {param for name in settings.ignored for param in root.get_submodule(name).parameters()}
     reasons: dict[str, list[str]] = defaultdict(list)
@@ -56,7 +56,7 @@ def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
         result.notices = [f"Not sharded, as {why}: {_some(names)}" for why, names in reasons.items()]
     # Moving to another device ends an alias under DDP too. spectral_norm renews its alias of `weight_orig`.
     aliased = [result.names[p] for p in _aliased(result.names) if p in result.sharded and p.device == device]
-    if aliased := [name for name in aliased if not name.endswith("_orig")]:
+    if aliased := [name for name in aliased if not name.endswith(REPARAMETRIZED)]:
         result.warnings.append(
             f"Other tensors share the memory of {_some(aliased)}, as those from .data, detach() or state_dict() do. "
             "Under DDP they would follow training, but sharding leaves them with today's values. Keep the parameter "
@@ -68,11 +68,6 @@ def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
     return result
 
 
-def local_names(root: nn.Module) -> set[str]:
-    """Parameters and buffers that the model asks DDP to leave alone."""
-    return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
-
-
 def _with_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
     plain = (t for t in tensors if type(t) in (Tensor, nn.Parameter) and t.layout is torch.strided)
     return [tensor for tensor in plain if not tensor.is_meta and tensor.numel()]
@@ -82,7 +77,7 @@ def _aliased(params: Iterable[Tensor]) -> list[Tensor]:
     """Those whose storage has more users than the parameters that lie in it."""
     storages = {param: param.untyped_storage() for param in _with_memory(params)}
     counts = Counter(storage.data_ptr() for storage in storages.values())
-    return [param for param, storage in storages.items() if users(storage) > counts[storage.data_ptr()]]
+    return [param for param, storage in storages.items() if storage_users(storage) > counts[storage.data_ptr()]]
 
 
 def _sharing_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -106,7 +101,7 @@ def is_cast_use(module: nn.Module, name: str) -> bool:
 
 def _keeps_statistics(module: nn.Module) -> bool:
     """Batch normalization's kernels need weights in the dtype of the running statistics."""
-    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+    return isinstance(module, NormBase) and module.track_running_stats
 
 
 def _why_whole(module: nn.Module, param: Tensor) -> str | None:
@@ -130,7 +125,7 @@ def _refuse_unsupported(root: nn.Module) -> None:
     for name, param in root.named_parameters():
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{name} is a lazy parameter with no shape yet. Run one forward before the Trainer does.")
-        has_dispatch = torch._C._dispatch_keys(param).has(torch.DispatchKey.Python)
+        has_dispatch = has_python_dispatch(param)
         if (
             (has_dispatch and not isinstance(param, (ShardedTensor, LazyTensor)))
             or param.is_quantized

@@ -13,12 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
+from .. import torch_compat
 from ..layout import Cut
 
 _BUCKET_BYTES = 250 * 2**20
-# torch 2.13 renamed these two.
-_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 Step = Callable[[], object]
 
@@ -128,13 +126,13 @@ class Transport(Link):
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite the tensors with those of the group's first rank, now."""
         if tensors and self.size > 1:
-            dist._broadcast_coalesced(self.group, [tensor.detach() for tensor in tensors], _BUCKET_BYTES, 0)
+            torch_compat.broadcast_coalesced(self.group, [tensor.detach() for tensor in tensors], _BUCKET_BYTES, 0)
 
     def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
-        return [self._waiter(_ALL_GATHER(whole, shard, self.group, async_op=True))]
+        return [self._waiter(torch_compat.all_gather(whole, shard, self.group, async_op=True))]
 
     def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Step]:
-        return [self._waiter(_REDUCE_SCATTER(shard, whole, self._mean, self.group, async_op=True))]
+        return [self._waiter(torch_compat.reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
 
     def _all_to_all(self, received: Tensor, sent: Tensor) -> list[Step]:
         return [self._waiter(dist.all_to_all_single(received, sent, group=self.group, async_op=True))]
@@ -206,7 +204,7 @@ def choose(group: dist.ProcessGroup, device: torch.device) -> Transport:
 
 def named(action: str, unit: str) -> AbstractContextManager[Any]:
     """A range in the profiler's trace, if the profiler is on."""
-    return record_function(f"fsdp_ext: {action} {unit}") if torch.autograd._profiler_enabled() else nullcontext()
+    return record_function(f"fsdp_ext: {action} {unit}") if torch_compat.is_profiling() else nullcontext()
 
 
 @contextmanager

@@ -16,12 +16,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..torch_compat import default_store, in_backward, outside_custom_function, set_timeout
 from . import intercept, transport
 from .schedule import Schedule, Spread
 from .stalls import StallMonitor
 from .transport import ControlGroup, Transport
-
-_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public in newer torch
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +53,7 @@ class World:
         self.schedule = Schedule(self.control)
         self._meshes: dict[tuple[torch.device, int], Mesh] = {}
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
-        store = dist.PrefixStore("fsdp_ext", dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore("fsdp_ext", default_store())
         self._monitor = StallMonitor(self.schedule, store, dist.get_rank())
         self.control.explain = self._monitor.explain
         self._watching = False
@@ -73,7 +72,7 @@ class World:
         if timeout is not None and timeout != world.timeout:
             world.timeout = timeout
             for group in world._own:
-                _set_timeout(timeout, group)
+                set_timeout(timeout, group)
         if timeout is not None:
             world._monitor.timeout = timeout.total_seconds()
         world.failed, world._unseen = False, None
@@ -121,7 +120,7 @@ class World:
         if self.writing:
             return False
         # Forward-mode gradients are off inside a custom autograd Function.
-        return self._computing or in_backward() or not torch._C._is_fwd_grad_enabled()
+        return self._computing or in_backward() or not outside_custom_function()
 
     @contextmanager
     def compute(self) -> Iterator[None]:
@@ -199,7 +198,3 @@ class World:
             group, _ = dist.new_subgroups_by_enumeration(partition, self.timeout, backend)
         self._own.add(group)
         return group
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1

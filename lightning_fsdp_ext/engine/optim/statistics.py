@@ -14,6 +14,7 @@ from torch.distributed import ReduceOp
 from ..comm.transport import Transport
 from ..model import models_of
 from ..tensor.sharded import ShardedTensor, full_tensor
+from ..torch_compat import foreach_norm
 
 BINS = 64
 # A CPU's float32 norm loses digits over longer runs. Elsewhere the limit keeps temporaries small and counts exact.
@@ -120,7 +121,7 @@ class _Pieces:
 
     def squares(self) -> Tensor:
         wide = torch.float64 if any(chunk.dtype == torch.float64 for chunk in self._chunks) else torch.float32
-        norms = torch._foreach_norm(self._chunks, 2, dtype=wide) if self._chunks else []
+        norms = foreach_norm(self._chunks, 2, dtype=wide) if self._chunks else []
         return self._summed(_on_host(norms).square())
 
     def nonzero(self) -> Tensor:

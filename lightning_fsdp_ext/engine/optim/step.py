@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim import optimizer as torch_optimizer
 
 from ..comm.world import World
 from ..tensor.lazy import LazyTensor
 from ..tensor.sharded import ShardedTensor, cut_like, piece_of, wrap
+from ..torch_compat import foreach_add_, has_step_hooks
 
 # By the package and the name of the class that defines `step`.
 _ELEMENTWISE = {
@@ -62,7 +62,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
     models = [model for model in World.live_models() if model.owns_any(_params(optimizer))]
 
     # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
-    apart = (on_pieces or (package == "torch" and name != "LBFGS")) and not _has_hooks(optimizer)
+    apart = (on_pieces or (package == "torch" and name != "LBFGS")) and not has_step_hooks(optimizer)
     # The temporaries of any other would come on top of the reduce's buffers.
     beside_reduce = apart and package == "torch" and all(group.get("fused") for group in optimizer.param_groups)
 
@@ -139,12 +139,7 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 def can_step_in_parts(optimizer: Optimizer) -> bool:
     """Whether stepping some parameters now and the rest later is known to equal one step."""
     package, name = _author(optimizer)
-    return package == "torch" and name in _ELEMENTWISE[package] and not _has_hooks(optimizer)
-
-
-def _has_hooks(optimizer: Optimizer) -> bool:
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or torch_optimizer._global_optimizer_pre_hooks or torch_optimizer._global_optimizer_post_hooks)
+    return package == "torch" and name in _ELEMENTWISE[package] and not has_step_hooks(optimizer)
 
 
 def _author(optimizer: Optimizer) -> tuple[str, str]:
@@ -177,7 +172,7 @@ def _without_idle(optimizer: Optimizer, params: list[Tensor]) -> list[Tensor]:
         else:
             busy.append(param)
     if counts:
-        torch._foreach_add_(counts, 1)
+        foreach_add_(counts, 1)
     torch.autograd.graph.increment_version(idle)
     return busy
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..comm.world import Mesh
-from ..memory import alias
 from ..tensor.sharded import piece_of, wrap
 from ..tensor.storage import Origin, ShardedStorage
+from ..torch_compat import alias, foreach_copy_, foreach_zero_
 from .flat import FlatBuffer, Slot, dense
 from .memory import ShardMemory
 
@@ -71,9 +71,9 @@ class Gradients:
         if not (held and self.fit(buffer.dtype)):
             buffer.zero_()
             return
-        torch._foreach_copy_([alias(buffer, *slot.geometry) for slot in held], list(held.values()))
+        foreach_copy_([alias(buffer, *slot.geometry) for slot in held], list(held.values()))
         if len(held) < len(self._slots):
-            torch._foreach_zero_([alias(buffer, *slot.geometry) for slot in self._slots if slot not in held])
+            foreach_zero_([alias(buffer, *slot.geometry) for slot in self._slots if slot not in held])
         if self._padding is not None:
             buffer.index_fill_(0, self._padding, 0)
         if self._tail:

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..comm.world import in_backward
-from ..memory import alias
 from ..params.flat import Slot
 from ..params.sharded import ShardedBucket
 from ..params.unit import Unit
 from ..params.weights import Weights
 from ..tensor.sharded import INTERNAL, user_attributes
+from ..torch_compat import alias, gradient_hooks, in_backward, saved_tensors_hooks_in_force, version
 from .backward import Backward, will_accumulate
 
 _MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
@@ -52,7 +51,7 @@ class _Gathered(torch.autograd.Function):
             if grad is None:
                 continue
             # Where nobody else is to see a gradient, it goes to the reduce in the dtype that it has.
-            if slot.param.requires_grad and not slot.param._backward_hooks and will_accumulate(slot):
+            if slot.param.requires_grad and not gradient_hooks(slot.param) and will_accumulate(slot):
                 taken.setdefault(bucket, []).append((slot, grad))
             else:
                 passed[index] = grad.to(weights.shard.dtype)
@@ -84,7 +83,7 @@ def saving(backward: Backward, bindings: list[Binding]) -> AbstractContextManage
     """Saved-tensor hooks for one call. They hold addresses only, since they live as long as the graph."""
     if not bindings or not torch.is_grad_enabled():
         return nullcontext()
-    outer = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    outer = saved_tensors_hooks_in_force()
     spans = [
         (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, unit, weights)
         for unit, weights in {binding[:2] for binding in bindings}
@@ -100,20 +99,20 @@ def saving(backward: Backward, bindings: list[Binding]) -> AbstractContextManage
             if start <= address < end and tensor.dtype == weights.dtype:
                 offset = int(tensor.storage_offset())
                 slot = weights.flat.slot_at(offset)
-                return unit, weights, slot, slot.param._version, (tuple(tensor.shape), tensor.stride(), offset)
+                return unit, weights, slot, version(slot.param), (tuple(tensor.shape), tensor.stride(), offset)
         # Detached, or a saved output would keep its own graph alive.
-        return (outer[0](tensor),) if outer else (tensor.detach(), tensor._version)
+        return (outer[0](tensor),) if outer else (tensor.detach(), version(tensor))
 
     def unpack(packed: tuple[Any, ...]) -> Tensor:
         # Hooks switch off autograd's check for tensors that changed since they were saved, so it is made here.
         if len(packed) == 2:
-            if packed[0]._version != packed[1]:
+            if version(packed[0]) != packed[1]:
                 raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(packed[0].shape)}.")
             return packed[0]
         if outer and len(packed) == 1:
             return outer[1](packed[0])
-        unit, weights, slot, version, geometry = packed
-        if slot.param._version != version:
+        unit, weights, slot, saved_version, geometry = packed
+        if version(slot.param) != saved_version:
             raise RuntimeError(f"{_MODIFIED}: {slot.name}. Run backward before the optimizer step that changes it.")
         backward.need(unit)
         return alias(weights.buffer, *geometry)

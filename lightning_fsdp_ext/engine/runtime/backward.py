@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from ..comm.world import World, in_backward
+from ..comm.world import World
 from ..params.bucket import Bucket, ReplicatedBucket
 from ..params.flat import Slot
 from ..params.sharded import ShardedBucket
 from ..params.unit import Unit
 from ..settings import Settings
+from ..torch_compat import backward_id, backward_will_run, call_after_backward, in_backward, post_accumulate_hooks
 from .residency import Residency
 
 _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
@@ -146,7 +146,7 @@ class Backward:
             self._turn_to(bucket)
         if isinstance(bucket, ReplicatedBucket):
             bucket.holding = True
-        elif slot.param._post_accumulate_grad_hooks:
+        elif post_accumulate_hooks(slot.param):
             raise RuntimeError(
                 f"{slot.name} has a post-accumulate-grad hook, but a sharded parameter never accumulates this rank's "
                 "own gradient. Use register_hook for that gradient, or on_after_backward for the averaged one."
@@ -177,8 +177,8 @@ class Backward:
         if self._callback() is None:
             callback = partial(self._end)
             self._callback, self._open = weakref.ref(callback), False
-            self._task = torch._C._current_graph_task_id()
-            Variable._execution_engine.queue_callback(callback)
+            self._task = backward_id()
+            call_after_backward(callback)
 
     def _turn_to(self, bucket: Bucket) -> None:
         self.open()
@@ -204,7 +204,7 @@ class Backward:
                 if earlier is not bucket:
                     self._update_early(earlier)
             # A nested backward, as in reentrant checkpointing, cannot tell whether the outer one has more to come.
-            self._finished = [bucket] if torch._C._current_graph_task_id() == self._task else []
+            self._finished = [bucket] if backward_id() == self._task else []
 
     def _reduces(self, bucket: Bucket) -> bool:
         """Replicated gradients wait for the window's end, as under DDP: reducing them sooner frees nothing."""
@@ -269,7 +269,7 @@ class Backward:
 def will_accumulate(slot: Slot) -> bool:
     """Whether the running backward is going to deliver this parameter's gradient to `.grad`."""
     try:
-        return torch._C._will_engine_execute_node(slot.node)  # type: ignore[arg-type]
+        return backward_will_run(slot.node)
     except RuntimeError:  # torch.autograd.grad asks for this very parameter
         return False
 

@@ -9,9 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..comm.world import World, in_backward
+from ..comm.world import World
 from ..params.flat import Slot
 from ..tensor.sharded import ShardedTensor
+from ..torch_compat import (
+    in_backward,
+    in_functorch_transform,
+    never_compiled,
+    own_parameters,
+    refresh_rnn_weights,
+    share_memory,
+    version,
+)
 from .aliases import Binding, aliases_of, saving
 from .backward import Backward
 from .promoting import Promoting
@@ -32,7 +41,7 @@ class Forward:
 
     def usable(self, bindings: list[Binding]) -> list[Binding]:
         """Those to gather. Summoned parameters are whole already, and the other cases read the sharded tensor."""
-        if self.stale or torch._C._are_functorch_transforms_active():
+        if self.stale or in_functorch_transform():
             return []
         self.backward.refuse_updated(binding.bucket for binding in bindings)
         return [binding for binding in bindings if type(binding.slot.param) is ShardedTensor]
@@ -104,8 +113,8 @@ class HookedModule:
         self._names = [
             (weakref.ref(module), name, binding)
             for module in modules
-            if isinstance(module._parameters, Parameters)
-            for name, binding in module._parameters.bindings.items()
+            if isinstance(own_parameters(module), Parameters)
+            for name, binding in own_parameters(module).bindings.items()
         ]
         self._bindings = list(dict.fromkeys(binding for _, _, binding in self._names))
         self._rnns = [weakref.ref(module) for module in modules if isinstance(module, nn.RNNBase)]
@@ -140,15 +149,15 @@ class HookedModule:
                     shadows[name] = outer
             for reference in self._rnns:  # their own list of weights would keep the gathered buffer alive
                 if rnn := reference():
-                    rnn._update_flat_weights()
+                    refresh_rnn_weights(rnn)
 
     def _shadow(self, aliases: dict[Slot, Tensor], shadowed: list[tuple[dict[str, Any], str, Tensor | None]]) -> None:
         for reference, name, (_, weights, slot, _) in self._names:
             module = reference()
             # The user may have put another tensor there, as torch.func.functional_call does.
-            if module is not None and slot in aliases and module._parameters.get(name) is slot.param:
+            if module is not None and slot in aliases and own_parameters(module).get(name) is slot.param:
                 exact = weights.dtype == weights.shard.dtype
-                shadows = vars(module) if exact else module._parameters.shadows  # type: ignore[attr-defined]
+                shadows = vars(module) if exact else own_parameters(module).shadows
                 shadowed.append((shadows, name, shadows.get(name)))
                 shadows[name] = aliases[slot]
 
@@ -158,9 +167,9 @@ class HookedModule:
         mode = module is not None and module.training, torch.is_grad_enabled()
         compare = mode not in self._compared
         for (unit, weights, slot, _), alias in [(binding, aliases[binding.slot]) for binding in bindings] + again:
-            rebound = not torch._C._is_alias_of(alias, weights.buffer)  # type: ignore[attr-defined]
+            rebound = not share_memory(alias, weights.buffer)
             thawed = alias.is_leaf and alias.requires_grad
-            if alias._version or rebound or thawed or (compare and weights.differs_from_shard(slot)):
+            if version(alias) or rebound or thawed or (compare and weights.differs_from_shard(slot)):
                 unit.reshard(weights)
                 raise write_refused(slot)
         if bindings:
@@ -189,7 +198,7 @@ class Enter(Inert):
         self.entry = entry
         self._model = model  # the module keeps its engine alive
 
-    @torch._disable_dynamo
+    @never_compiled
     def __call__(self, *args: Any) -> None:
         call = self.entry.running()
         call.__enter__()
@@ -197,7 +206,7 @@ class Enter(Inert):
 
 
 class Leave(Enter):
-    @torch._disable_dynamo
+    @never_compiled
     def __call__(self, *args: Any) -> None:
         calls = self.entry.forward.calls
         if calls and calls[-1][0] is self.entry:  # torch also calls this hook when entering failed

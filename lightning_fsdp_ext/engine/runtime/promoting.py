@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..torch_compat import tree_leaves, tree_map_only, without_torch_function
 
 
 class Promoting(Tensor):
@@ -16,7 +16,7 @@ class Promoting(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             try:
                 return func(*args, **(kwargs or {}))
             except RuntimeError:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
+from ..torch_compat import TO_COPY, UNSCALE
 from . import ops
 from .ops import Kind, Op
 from .sharded import ShardedTensor, before_writes, full_tensor, piece_of, shaped, view_of, wrap
@@ -49,7 +50,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # where a fused loss sums this rank's gradient.
     own = computing and any(operand._storage.is_weight for operand in operands)
     # So is a copy to the host, as with `.cpu()`, unless all ranks make it in an optimizer's step or the like.
-    own |= op.name == "_to_copy" and named.get("device") == _HOST and not world.writing
+    own |= op.name == TO_COPY and named.get("device") == _HOST and not world.writing
     if written or not own:
         result = NotImplemented
         if op.kind is Kind.ELEMENTWISE:
@@ -120,7 +121,7 @@ def _on_pieces(call: Callable[..., Any], op: Op, named: dict[str, Any], computin
         result = _row_by_row(call, op, rest, list(columns))
     else:
         result = call({"memory_format": None, **rest})
-    if op.name == ops.UNSCALE:  # all ranks must skip the same steps
+    if op.name == UNSCALE:  # all ranks must skip the same steps
         storage.mesh.shards.all_reduce(named["found_inf"], ReduceOp.MAX)
     if op.written:
         return _returned(op, named) if op.returned else None
@@ -218,7 +219,7 @@ def _on_whole(call: Callable[..., Any], op: Op, named: dict[str, Any], written: 
             resident = None
             if computing and not changed and storage.origin and storage.is_weight and (owner := storage.owner):
                 # Autocast's cast of a weight that is gathered in that very dtype needs no master copy.
-                cast = named.get("dtype") if op.name == "_to_copy" and tensor.dtype == storage.piece.dtype else None
+                cast = named.get("dtype") if op.name == TO_COPY and tensor.dtype == storage.piece.dtype else None
                 resident = owner.resident(storage.origin, cast or storage.piece.dtype)
             flats[storage] = storage.all_gather() if resident is None else resident
         return shaped(flats[storage], tensor)

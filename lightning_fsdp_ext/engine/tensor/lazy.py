@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..layout import extent
+from ..torch_compat import PARAMETER_MARK, TO_COPY, tree_map_only, version, without_torch_function, wrapper_tensor
 from . import ops
 from .sharded import as_plain, swap_contents
 
@@ -41,7 +41,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             if func is Tensor.copy_ and args[0].device.type == "meta":
                 return _defer_copy(*args[:2])
             return func(*args, **(kwargs or {}))
@@ -57,7 +57,7 @@ class LazyTensor(Tensor):
             if not isinstance(views, Tensor) or views.dtype == first.dtype:
                 return tree_map_only(Tensor, lambda view: _view(first._source, view, type(first)), views)
         # Converting a model must not read it.
-        if op.name == "_to_copy" and isinstance(first, nn.Parameter) and is_common(first):
+        if op.name == TO_COPY and isinstance(first, nn.Parameter) and is_common(first):
             dtype, device = kwargs.get("dtype", first.dtype), kwargs.get("device", first.device)
             if dtype != first.dtype and device == first.device:
                 return lazy(_reader(first), first.shape, dtype)
@@ -131,13 +131,13 @@ def note_common(tensors: Iterable[Any]) -> None:
     """All ranks have these tensors from the same file."""
     for tensor in tensors:
         if type(tensor) is Tensor:
-            _from_file[tensor] = tensor._version
+            _from_file[tensor] = version(tensor)
 
 
 def is_common(tensor: Any) -> bool:
     if isinstance(tensor, LazyTensor):
         return tensor._source.common and tensor._source.values is None
-    return type(tensor) is Tensor and tensor in _from_file and _from_file[tensor] == tensor._version
+    return type(tensor) is Tensor and tensor in _from_file and _from_file[tensor] == version(tensor)
 
 
 def become(tensor: Tensor, values: Tensor) -> None:
@@ -146,7 +146,7 @@ def become(tensor: Tensor, values: Tensor) -> None:
     with torch.inference_mode(False):
         swap_contents(tensor, nn.Parameter(values, False) if is_parameter else values)
     if is_parameter and isinstance(tensor, LazyTensor):
-        tensor._is_param = True  # type: ignore[attr-defined]
+        setattr(tensor, PARAMETER_MARK, True)
 
 
 def _can_defer(target: Tensor, values: Any) -> bool:
@@ -175,8 +175,7 @@ def _reader(tensor: Tensor) -> Reader:
 def _view(source: Source, like: Tensor, kind: type[LazyTensor]) -> LazyTensor:
     geometry: dict[str, Any] = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
     with torch.inference_mode(False):
-        tensor = Tensor._make_wrapper_subclass(kind, like.shape, device=torch.device("cpu"), **geometry)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+        tensor = wrapper_tensor(kind, like.shape, device=torch.device("cpu"), **geometry)
     tensor._source = source
     return tensor
 

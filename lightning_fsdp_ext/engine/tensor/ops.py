@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.distributed import ReduceOp
 
 from ..comm.transport import Transport
+from ..torch_compat import FOREACH, FUSED_STEPS, TO_COPY, UNSCALE, OpOverload, foreach_norm, overload_name, schema_of
 
 
 class Kind(enum.Enum):
@@ -33,24 +33,23 @@ class Op(NamedTuple):
     on_lists: bool
 
 
-UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _ELEMENTWISE = {
-    *("_to_copy", "clone", "copy", "fill", "zero", "masked_fill", "floor_divide"),
+    *(TO_COPY, "clone", "copy", "fill", "zero", "masked_fill", "floor_divide"),
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 }
-_ON_LISTS = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_", UNSCALE}
-_NOT_ELEMENTWISE = {"equal", "_foreach_mm", "_foreach_powsum"}
+_ON_LISTS = {*FUSED_STEPS, UNSCALE}
+_NOT_ELEMENTWISE = {"equal", f"{FOREACH}mm", f"{FOREACH}powsum"}
 _FACTORIES = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
 
 
 @cache
 def describe(func: OpOverload) -> Op:
-    schema = func._schema
+    schema = schema_of(func)
     name = schema.name.removeprefix("aten::")
     written = tuple(arg.name for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write)
     if func.namespace == "c10d" and name.endswith("_"):  # their schemas do not say that they write
         written = (schema.arguments[0].name,)
-    on_lists = name.startswith("_foreach_") or name in _ON_LISTS
+    on_lists = name.startswith(FOREACH) or name in _ON_LISTS
     if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         kind = Kind.COMPOSITE
     elif torch.Tag.inplace_view in func.tags:
@@ -74,7 +73,7 @@ def _is_pointwise(name: str, func: OpOverload) -> bool:
     if torch.Tag.nondeterministic_seeded in func.tags:
         return False
     # Some in-place variants lack the tag of their functional twin.
-    twin = getattr(getattr(torch.ops.aten, name, None), func._overloadname, func)
+    twin = getattr(getattr(torch.ops.aten, name, None), overload_name(func), func)
     return name in _ELEMENTWISE or torch.Tag.pointwise in (*func.tags, *twin.tags)
 
 
@@ -101,7 +100,7 @@ def _norm(named: dict[str, Any]) -> Reduction:
 
     def local(pieces: list[Tensor]) -> Sequence[Tensor]:
         dtypes = {_wide(piece) for piece in pieces} | {named.get("dtype")}
-        return torch._foreach_norm(pieces, order, dtype=torch.float64 if torch.float64 in dtypes else torch.float32)
+        return foreach_norm(pieces, order, dtype=torch.float64 if torch.float64 in dtypes else torch.float32)
 
     if math.isinf(order):
         return Reduction(local, "max" if order > 0 else "min")
@@ -119,11 +118,11 @@ def _sum(named: dict[str, Any], count: int = 1) -> Reduction:
 
 _REDUCTIONS: dict[str, Callable[[dict[str, Any]], Reduction]] = {
     "linalg_vector_norm": _norm,
-    "_foreach_norm": _norm,
+    f"{FOREACH}norm": _norm,
     "sum": _sum,
     "mean": lambda named: _sum(named, named["self"].numel()),
     "count_nonzero": lambda _: _each(torch.count_nonzero, "sum"),
-    **dict.fromkeys(("max", "amax", "_foreach_max"), lambda _: _each(torch.max, "max")),
+    **dict.fromkeys(("max", "amax", f"{FOREACH}max"), lambda _: _each(torch.max, "max")),
     **dict.fromkeys(("min", "amin"), lambda _: _each(torch.min, "min")),
     "any": lambda _: _each(torch.any, "max"),
     "all": lambda _: _each(torch.all, "min"),

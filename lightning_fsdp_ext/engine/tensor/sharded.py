@@ -6,16 +6,18 @@ import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._foreach_utils import _foreach_supported_types
 
+from .. import patches
+from ..torch_compat import PARAMETER_MARK, never_compiled, no_torch_function, set_data, swap_tensors, wrapper_tensor
 from .storage import ShardedStorage
 
-INTERNAL = frozenset({"_storage", "_dense", "_source", "_is_param"})  # attributes that are not the user's
+INTERNAL = frozenset({"_storage", "_dense", "_source", PARAMETER_MARK})  # attributes that are not the user's
 _COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
 
 
@@ -25,10 +27,10 @@ class ShardedTensor(Tensor):
     _storage: ShardedStorage
     _dense: bool  # it shows the whole store in order, so it can be worked on piece by piece
     dispatch: ClassVar[Callable[..., Any]]  # set by the module of that name, which builds on this one
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
-    @torch._disable_dynamo
+    @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return cls.dispatch(func, args, kwargs or {})
 
@@ -93,21 +95,12 @@ class _Whole(torch.autograd.Function):
 
 
 @cache
-def register_with_torch() -> torch.library.Library:
-    """Done when the first model is sharded, so that importing changes nothing. The result must stay alive."""
-    # torch's clipping then uses one list operation, and so one all-reduce, instead of one for each gradient.
-    _foreach_supported_types.append(ShardedTensor)
-    check = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def may_rebind(tensor: Tensor, value: Tensor) -> bool:
-        # torch would allow it, and leave `tensor` with no memory.
-        if isinstance(value, ShardedTensor) and not isinstance(tensor, ShardedTensor):
-            raise RuntimeError("A sharded tensor cannot become the .data of an ordinary one. Use t.data.copy_(value).")
-        return check._op_dk(torch.DispatchKey.CompositeImplicitAutograd, tensor, value)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(check, may_rebind, "PythonTLSSnapshot")  # a key that only tensor subclasses have
-    return library
+def patch_torch() -> ExitStack:
+    """Done when the first model is sharded, and left in place: sharded tensors may outlive their model."""
+    stack = ExitStack()
+    stack.enter_context(patches.list_operators_for(ShardedTensor))
+    stack.enter_context(patches.guarded_data(ShardedTensor))
+    return stack
 
 
 def wrap(storage: ShardedStorage, shape: Sequence[int]) -> ShardedTensor:
@@ -158,21 +151,16 @@ def swap_contents(param: Tensor, other: Tensor) -> None:
     vars(param).update(held[1])
     vars(other).update(held[0])
     param.__class__, other.__class__ = type(other), type(param)
-    # Unlike torch.utils.swap_tensors, this accepts the references that RNNs and weight norm keep.
-    torch._C._swap_tensor_impl(param, other)
+    swap_tensors(param, other)
     if isinstance(param, ShardedTensor):
-        param._is_param = True  # type: ignore[attr-defined]
-    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if getattr(param, hooks) is not None:
-            setattr(param, hooks, getattr(param, hooks))  # registers them with the new contents
+        setattr(param, PARAMETER_MARK, True)
 
 
 def _make(storage: ShardedStorage, dense: bool, shape: Sequence[int], **geometry: Any) -> ShardedTensor:
     if torch.is_inference_mode_enabled():  # autograd cannot make an inference tensor the view of a normal one
         with torch.inference_mode(False):
             return _make(storage, dense, shape, **geometry)
-    tensor = Tensor._make_wrapper_subclass(ShardedTensor, shape, device=storage.device, **geometry)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    tensor = wrapper_tensor(ShardedTensor, shape, device=storage.device, **geometry)
     tensor._storage, tensor._dense = storage, dense
     return tensor
 
@@ -213,7 +201,7 @@ def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
         source.piece = piece if converted else source.piece.copy_(piece)
     tensor._storage = source
     if converted:
-        torch._C.TensorBase.data.__set__(tensor, wrap(source, tensor.shape))  # type: ignore[attr-defined]
+        set_data(tensor, wrap(source, tensor.shape))
         if origin and owner:
             owner.after_conversion(origin)
 

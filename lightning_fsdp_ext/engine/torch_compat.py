@@ -1,0 +1,137 @@
+"""Every private name of torch's that the package uses, each behind one that says what it is for.
+
+`tests/test_private_names.py` checks that torch still has them, and that no other module uses any.
+"""
+
+# ruff: noqa: F401
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
+from torch._ops import OpOverload
+from torch.distributed.checkpoint._traverse import set_element
+from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
+from torch.optim import optimizer as optimizers
+from torch.utils._foreach_utils import _foreach_supported_types as types_with_foreach
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# Tensors and their memory.
+
+# `buffer.as_strided(shape, strides, offset).data` in a third of the time: no view, and a version counter of its own.
+# Some versions of torch refuse a torch.Size here.
+alias: Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor] = _reinterpret_tensor
+share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
+version = attrgetter("_version")  # counts in-place writes
+foreach_add_, foreach_copy_, foreach_zero_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_zero_
+foreach_norm = torch._foreach_norm
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def swap_tensors(first: Tensor, second: Tensor) -> None:
+    """Unlike torch's own, it accepts the references that RNNs and weight norm keep. `first` keeps its hooks."""
+    torch._C._swap_tensor_impl(first, second)
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(first, hooks) is not None:
+            setattr(first, hooks, getattr(first, hooks))  # registers them with the new contents
+
+
+# Tensor subclasses and operators.
+
+PARAMETER_MARK = "_is_param"  # the attribute that makes a subclass's instance count as an nn.Parameter
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+never_compiled = torch._disable_dynamo
+schema_of, overload_name = attrgetter("_schema"), attrgetter("_overloadname")
+TO_COPY, UNSCALE, FOREACH = "_to_copy", "_amp_foreach_non_finite_check_and_unscale_", "_foreach_"
+FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+can_set_data = torch.ops.aten._has_compatible_shallow_copy_type.default  # asked before `tensor.data = value`
+torch_can_set_data = partial(can_set_data._op_dk, torch.DispatchKey.CompositeImplicitAutograd)  # its stock kernel
+
+
+def wrapper_tensor(kind: type[Tensor], shape: Sequence[int], **geometry: Any) -> Any:
+    """An instance of a subclass with no memory of its own, which refuses to give C++ a pointer."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, **geometry)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def set_data(tensor: Tensor, value: Tensor) -> None:
+    """`tensor.data = value`, past a subclass's own setter."""
+    torch._C.TensorBase.data.__set__(tensor, value)  # type: ignore[attr-defined]
+
+
+def has_python_dispatch(tensor: Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python)
+
+
+# Autograd.
+
+backward_id = torch._C._current_graph_task_id  # of the innermost running backward
+call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+backward_will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+outside_custom_function = torch._C._is_fwd_grad_enabled  # an autograd.Function turns forward-mode gradients off
+in_functorch_transform = torch._C._are_functorch_transforms_active
+saved_tensors_hooks_in_force = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+gradient_hooks, post_accumulate_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+is_profiling = torch.autograd._profiler_enabled
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+# Modules and state dicts.
+
+PARAMETERS = "_parameters"  # the attribute that holds a module's own parameters
+own_parameters, own_buffers = attrgetter(PARAMETERS), attrgetter("_buffers")
+NormBase = nn.modules.batchnorm._NormBase  # batch and instance normalization
+refresh_rnn_weights = methodcaller("_update_flat_weights")
+INITIALISERS = ("reset_parameters", "_reset_parameters")
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # inside torch's two wrappers
+REPARAMETRIZED = "_orig"  # ends the name of a weight that spectral_norm has replaced
+MODULE_VERSIONS, EXTRA_STATE = "_metadata", "_extra_state"  # an attribute of state dicts, and the end of a key
+
+
+def ignored_by_ddp(root: nn.Module) -> set[str]:
+    """The parameters and buffers that a model asks DDP to leave alone."""
+    return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def chosen_by(wrap_policy: Any, root: nn.Module) -> Iterable[nn.Module]:
+    return wrap_policy._run_policy(root, ignored_modules=set(), root_kwargs={})
+
+
+# Optimizers and loss scalers.
+
+UNSCALES_IN_STEP = "_step_supports_amp_scaling"  # an attribute of fused optimizers
+scaler_states = attrgetter("_per_optimizer_states")  # by the id of the optimizer
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or optimizers._global_optimizer_pre_hooks or optimizers._global_optimizer_post_hooks)
+
+
+# Process groups. torch 2.13 renamed several of these.
+
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+broadcast_coalesced = dist._broadcast_coalesced
+default_store, store_of = dist.distributed_c10d._get_default_store, dist.distributed_c10d._get_process_group_store
+GROUP_METHODS = vars(dist.ProcessGroup).keys() & {
+    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "monitored_barrier", "gather", "scatter"),
+    *("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single", "all_gather_single_coalesced"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    *("allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced"),
+    *("alltoall", "alltoall_base", "all_to_all_single", "shutdown"),
+}
