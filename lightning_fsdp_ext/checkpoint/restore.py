@@ -22,7 +22,7 @@ def loading_weights(module: nn.Module) -> Iterator[None]:
     with warnings.catch_warnings(), ExitStack() as stack:
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         for model in models_of(module)[:1]:
-            stack.enter_context(model.world.write("loading a checkpoint"))
+            stack.enter_context(model.world.writes.together("loading a checkpoint"))
         with DeferredCopies():
             yield
 

@@ -19,8 +19,8 @@ _controls: "weakref.WeakKeyDictionary[World, ControlGroup]" = weakref.WeakKeyDic
 
 def open_world() -> World | None:
     """Unlike `World.get`, this never communicates."""
-    world = World._current
-    return world if world and world.is_open else None
+    world = World.latest
+    return world if world and world.groups.are_open else None
 
 
 class Team:
@@ -32,7 +32,7 @@ class Team:
         self.rank = world.control.rank if world else 0
         if world and background:
             if world not in _controls:
-                _controls[world] = ControlGroup(world._new_group([list(range(world.size))], "gloo"))
+                _controls[world] = ControlGroup(world.groups.new([range(world.size)], "gloo"), world.monitor)
             self._world, self._control = None, _controls[world]
 
     def each(self, what: str, work: Callable[[], _T]) -> list[_T]:

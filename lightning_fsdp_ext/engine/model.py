@@ -27,11 +27,13 @@ from .runtime.backward import Backward
 from .runtime.hooks import Checkpointed, Enter, Forward, HookedModule, Inert, Leave, Parameters, write_refused
 from .runtime.residency import Residency
 from .settings import Settings
+from .state import FORWARD
 from .tensor.sharded import ShardedTensor, as_plain, full_tensor, patch_torch, swap_contents
 from .tensor.storage import Origin
 from .torch_compat import PARAMETERS, NormBase, ignored_by_ddp, own_parameters
 
 _BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of about this size
+_MODELS: "weakref.WeakKeyDictionary[ShardedModel, None]" = weakref.WeakKeyDictionary()
 
 
 class ShardedModel:
@@ -73,7 +75,8 @@ class ShardedModel:
         with torch.inference_mode(False):
             self._start()
         self._attach(root, plan.hooked, low)
-        world.admit(self)
+        self._lease = world.interceptor.start()
+        _MODELS[self] = None
         materialize.initialise(root, blank, world, device)
 
     @property
@@ -84,9 +87,12 @@ class ShardedModel:
     @contextmanager
     def step(self) -> Iterator[None]:
         """A training or evaluation step, in which the module may be used in any way."""
+        if error := self.world.interceptor.swallowed:
+            self.world.interceptor.swallowed = None
+            raise error
         depth, self.backward.new_step = len(self._forward.calls), True
         try:
-            with self.world.compute():
+            with self.world.phases.begin(FORWARD):
                 try:
                     yield
                 finally:
@@ -142,7 +148,8 @@ class ShardedModel:
             self._undo.pop()()
         for origin in self._origins:
             origin.owner = None
-        self.world.models.discard(self)
+        self.world.interceptor.leases.discard(self._lease)
+        _MODELS.pop(self, None)
         # Shards are freed one by one as their parameters move on.
         self.units, self.buckets, self._bindings, self._origins, self._names = [], [], {}, {}, {}
         self._start()
@@ -298,9 +305,13 @@ class ShardedModel:
         self._undo.append(partial(_if_alive, weakref.ref(module), undo))
 
 
+def live_models() -> list[ShardedModel]:
+    return [model for model in _MODELS if model.world is World.latest]
+
+
 def models_of(module: nn.Module) -> list[ShardedModel]:
     """The sharded models that `module` is, or that it shares a parameter with."""
-    return [model for model in World.live_models() if model.root() is module or model.owns_any(module.parameters())]
+    return [model for model in live_models() if model.root() is module or model.owns_any(module.parameters())]
 
 
 def unshard_parameter(param: Tensor) -> None:

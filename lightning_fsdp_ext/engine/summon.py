@@ -10,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from .comm.transport import Transport
 from .model import models_of, unshard_parameter
+from .state import SUMMONED
 from .tensor.sharded import ShardedTensor, cut_like, full_tensor, swap_contents
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -40,7 +41,7 @@ def summon_full_params(
         return
     mesh = models[0].mesh
     params = list(module.parameters(recurse))
-    together = writeback and mesh.world.schedule.try_rendezvous(f"summon_full_params on {len(params)} parameters")
+    together = writeback and mesh.schedule.try_rendezvous(f"summon_full_params on {len(params)} parameters")
     if with_grads:
         for model in models:
             model.finish_reduce()
@@ -49,13 +50,14 @@ def summon_full_params(
     try:
         for param in params:
             copies.append(_Copy(param, with_grads, offload_to_cpu, shown))
-        yield
+        with mesh.phases.begin(SUMMONED):
+            yield
     finally:
         for copy in copies:
             copy.put_away()
     # A rank that is alone may look, since the others serve it. It may not write.
     if together or (writeback and any(copy.is_edited() for copy in copies)):
-        with mesh.world.write("the end of summon_full_params, which writes edits back"), torch.no_grad():
+        with mesh.writes.together("the end of summon_full_params, which writes edits back"), torch.no_grad():
             for copy in copies:
                 copy.write_back(mesh.everyone if rank0_only else None)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_fsdp_ext.engine.comm.world import World
+from lightning_fsdp_ext.engine.model import live_models
 from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, cut_like, swap_contents
 
@@ -62,5 +62,6 @@ def shard_averages(trainer: Trainer, module: LightningModule) -> None:
 
 class _Together(partial[None]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        with World.get().write("an update of averaged weights") if World.live_models() else nullcontext():
+        models = live_models()
+        with models[0].world.writes.together("an update of averaged weights") if models else nullcontext():
             super().__call__(*args, **kwargs)

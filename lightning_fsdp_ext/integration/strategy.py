@@ -291,12 +291,12 @@ class FSDPExtStrategy(CheckpointingStrategy):
 
     def on_exception(self, exception: BaseException) -> None:
         if self._engine:
-            self._engine.world.failed = True
+            self._engine.world.schedule.failed = True
 
     def teardown(self) -> None:
         """Unlike DDP's, this leaves the model on its device, where its collectives run."""
         engine, self._engine, self._signals = self._engine, None, None
-        if engine and not engine.world.failed:
+        if engine and not engine.world.schedule.failed:
             engine.world.schedule.rendezvous("the end of a run")
             engine.reshard()
         clipping.undo(self.precision_plugin)

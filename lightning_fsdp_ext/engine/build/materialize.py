@@ -58,7 +58,7 @@ def initialise(root: nn.Module, names: dict[str, int], world: World, device: tor
     expected = {name: _writes(tensors[name]) + count for name, count in names.items()}
     world.schedule.rendezvous("the initialisers")
     state = world.control.all_gather_object(torch.get_rng_state())[0]
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), world.write("the initialisers"):
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), world.writes.together("the initialisers"):
         torch.set_rng_state(state)
         if device.type == "cuda":
             torch.cuda.manual_seed(int(torch.randint(2**62, ())))

@@ -13,6 +13,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
+from .stalls import Progress, some_ranks
+
 FORECAST = 64  # requests that one round can settle ahead
 _SILENT = -(2**62)  # loses every maximum
 
@@ -54,12 +56,12 @@ class _Word(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, progress: Progress) -> None:
         self.channel = channel
+        self.progress = progress
         self.rounds = 0
-        self.activity = 0  # grows with every request and meeting
         self.busy = False
-        self.waiting_for = ""
+        self.failed = False  # this rank has raised, so the others may never come
         self.alarm = 0  # any rank may set it, also from a signal handler
         self.agreed_alarm = 0  # the greatest alarm as of the last meeting, the same on all ranks
         self._numbers = itertools.count(VARIANTS, VARIANTS)
@@ -141,7 +143,7 @@ class Schedule:
     def _round(self, word: _Word, requests: list[int]) -> _Word:
         """Exchange one word with all ranks, and extend the plan if any of them asks."""
         self.rounds += 1
-        self.activity += 1
+        self.progress.activity += 1
         width = FORECAST + 1
         if requests:
             padded = requests + [0] * (width - len(requests))
@@ -175,11 +177,11 @@ class Schedule:
     def _waiting(self, label: str) -> Iterator[None]:
         if self.busy:
             raise RuntimeError(
-                f"Cannot start {label} while this rank waits for {self.waiting_for}. Use a sharded model from one "
+                f"Cannot start {label} while this rank waits for {self.progress.waiting_for}. Use a sharded model from one "
                 "thread at a time, and not from a signal handler."
             )
-        self.busy, self.waiting_for = True, label
-        self.activity += 1
+        self.busy, self.progress.waiting_for = True, label
+        self.progress.activity += 1
         try:
             yield
         finally:
@@ -236,7 +238,3 @@ def _explain(whereabouts: list[tuple[str, str]]) -> str:
     for (name, remedy), members in ranks.items():
         lines.append(f"  rank {some_ranks(members)}: {name}. {remedy}".rstrip())
     return "\n".join(lines)
-
-
-def some_ranks(ranks: list[int]) -> str:
-    return ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")

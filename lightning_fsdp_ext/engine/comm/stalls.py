@@ -1,6 +1,6 @@
 """Explains a stall: what this rank waits for, and where the others are.
 
-It watches from a thread of its own and reads the running thread's stack, so a step pays nothing for it.
+A thread of its own reads the running thread's stack, so that a step pays nothing. Only messages depend on what it sees.
 """
 
 import logging
@@ -11,60 +11,66 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 
 import torch.distributed as dist
 
-from .schedule import Schedule, some_ranks
+from ..state import BACKWARD, Phases
+from ..torch_compat import default_store
 
 log = logging.getLogger(__name__)
 
 PATIENCE = 30.0  # seconds
-_ENGINE = os.path.dirname(__file__)
-_LIBRARIES = (
-    os.path.dirname(os.path.dirname(_ENGINE)),
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
-    "<frozen",
-)
+_TRANSPORT = str(Path(__file__).with_name("transport.py"))
+_LIBRARIES = (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
+
+
+@dataclass
+class Progress:
+    """What the schedule tells the monitor."""
+
+    activity: int = 0  # grows with every request and rendezvous
+    waiting_for: str = ""
 
 
 class StallMonitor:
-    def __init__(self, schedule: Schedule, store: dist.Store, rank: int) -> None:
+    def __init__(self, phases: Phases) -> None:
         self.thread = threading.current_thread()  # the one that trains
         self.timeout = float("inf")
-        self._schedule = schedule
-        self._store = store
-        self._rank = rank
-        self._stop = threading.Event()
-        self._watcher: threading.Thread | None = None
+        self.progress = Progress()
+        self._phases = phases
+        self._store = dist.PrefixStore("fsdp_ext", default_store())
+        self._rank, self._size = dist.get_rank(), dist.get_world_size()
 
-    def start(self) -> None:
-        self._stop.clear()
-        self._watcher = threading.Thread(target=self._watch, name="fsdp_ext monitor", daemon=True)
-        self._watcher.start()
-
-    def stop(self) -> None:
-        self._stop.set()
-        if self._watcher:
-            self._watcher.join(1)
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        stop = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=[stop], name="fsdp_ext monitor", daemon=True)
+        watcher.start()
+        yield
+        stop.set()
+        watcher.join(1)
 
     def explain(self) -> str:
         """What this rank waits for, and where the other ranks last said they were."""
         ranks: dict[str, list[int]] = defaultdict(list)
         with suppress(RuntimeError):  # the store may have gone with the rank that served it
-            for rank in range(self._schedule.channel.size):
+            for rank in range(self._size):
                 if rank != self._rank:
                     where = self._store.get(str(rank)).decode() if self._store.check([str(rank)]) else ""
                     ranks[where or "has not said where it is"].append(rank)
-        lines = [f"Rank {self._rank} waits for {self._schedule.waiting_for}."]
+        lines = [f"Rank {self._rank} waits for {self.progress.waiting_for}."]
         return "\n".join(lines + [f"  Rank {some_ranks(members)} {where}." for where, members in ranks.items()])
 
-    def _watch(self) -> None:
+    def _watch(self, stop: threading.Event) -> None:
         activity, since, published, reported = -1, 0.0, "", False
-        while not self._stop.wait(min(PATIENCE, self.timeout, 6) / 6):
-            if self._schedule.activity != activity:
-                activity, since, reported = self._schedule.activity, time.monotonic(), False
+        while not stop.wait(min(PATIENCE, self.timeout, 6) / 6):
+            if self.progress.activity != activity:
+                activity, since, reported = self.progress.activity, time.monotonic(), False
             idle = time.monotonic() - since
             # Every rank goes quiet in a stall, so each says where it is before any of them needs to know.
             waiting, where = self._look() if idle >= min(PATIENCE, self.timeout) / 3 else (False, "")
@@ -80,10 +86,15 @@ class StallMonitor:
         frames = sys._current_frames()
         del frames[threading.get_ident()]  # a cycle through this frame would keep the others, and their tensors
         # On CUDA the wait may be on autograd's thread.
-        waiting = any(frame.f_code.co_filename == os.path.join(_ENGINE, "transport.py") for frame in frames.values())
+        waiting = any(frame.f_code.co_filename == _TRANSPORT for frame in frames.values())
         own = _own_frames(frames.get(self.thread.ident or 0))
-        where = f"in {' < '.join(own[:3])}" if own else "in a library"
-        return waiting, f"waits for {self._schedule.waiting_for}, {where}" if waiting else f"is {where}"
+        phase = BACKWARD if self._phases.backward else self._phases.current
+        where = f"in {' < '.join(own[:3]) or 'a library'} (phase: {phase.value})"
+        return waiting, f"waits for {self.progress.waiting_for}, {where}" if waiting else f"is {where}"
+
+
+def some_ranks(ranks: list[int]) -> str:
+    return ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
 
 
 def _own_frames(frame: FrameType | None) -> list[str]:

@@ -5,7 +5,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.profiler import record_function
 
 from .. import torch_compat
 from ..layout import Cut
+from .stalls import StallMonitor
 
 _BUCKET_BYTES = 250 * 2**20
 
@@ -24,11 +25,11 @@ Step = Callable[[], object]
 class Link:
     """One of the engine's process groups."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, monitor: StallMonitor) -> None:
         self.group = group
         self.rank = group.rank()
         self.size = group.size()
-        self.explain: Callable[[], str] = str
+        self._monitor = monitor
 
     def _swap(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> list[Step]:
         works = [self._attempt(self.group.recv, [tensor.data], peer, 0) for peer, tensor in receives.items()]
@@ -40,7 +41,7 @@ class Link:
             return action(*args)
         except RuntimeError as error:
             cause = "timed out" if "imed out" in str(error) else "lost another rank, whose own error is the first cause"
-            raise RuntimeError(f"fsdp_ext {cause}. {self.explain()}") from error
+            raise RuntimeError(f"fsdp_ext {cause}. {self._monitor.explain()}") from error
 
     def _waiter(self, work: Any) -> Step:
         return partial(self._attempt, work.wait)
@@ -72,8 +73,8 @@ DONE = Handle(deque(), [])
 class Transport(Link):
     """One process group's own collectives: NCCL on CUDA, gloo on CPU. Those that return a handle only launch."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        super().__init__(group)
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor) -> None:
+        super().__init__(group, monitor)
         self.device = device
         self._pending: deque[Handle] = deque()
         # NCCL's average is faulty on a single rank.
@@ -150,9 +151,9 @@ class Transport(Link):
 class DirectTransport(Transport):
     """Sends and receives straight into place, which on gloo takes half the time of its own collectives."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        super().__init__(group, device)
-        self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+    @cached_property
+    def _peers(self) -> list[int]:
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
         parts = tensor.expand(self.size, *tensor.shape).clone(memory_format=torch.contiguous_format)
@@ -196,10 +197,10 @@ class DirectTransport(Transport):
             shard.add_(part, alpha=1 / self.size)
 
 
-def choose(group: dist.ProcessGroup, device: torch.device) -> Transport:
+def choose(group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor) -> Transport:
     """The fastest transport for the group. gloo cannot send CUDA tensors directly."""
     direct = device.type == "cpu" and "gloo" in dist.get_backend(group)
-    return (DirectTransport if direct else Transport)(group, device)
+    return (DirectTransport if direct else Transport)(group, device, monitor)
 
 
 def named(action: str, unit: str) -> AbstractContextManager[Any]:

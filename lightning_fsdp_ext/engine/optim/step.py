@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..comm.world import World
+from ..model import live_models
 from ..tensor.lazy import LazyTensor
 from ..tensor.sharded import ShardedTensor, cut_like, piece_of, wrap
 from ..torch_compat import foreach_add_, has_step_hooks
@@ -59,7 +60,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         and any(group.get("fused") or group.get("foreach") for group in optimizer.param_groups)
     )
 
-    models = [model for model in World.live_models() if model.owns_any(_params(optimizer))]
+    models = [model for model in live_models() if model.owns_any(_params(optimizer))]
 
     # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
     apart = (on_pieces or (package == "torch" and name != "LBFGS")) and not has_step_hooks(optimizer)
@@ -96,7 +97,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         loss = evaluate()
         params = [param for param in _params(optimizer) if param.grad is not None]
         late = {param for model in models for param in model.backward.still_reducing()}
-        with world.write(_STEP):
+        with world.writes.together(_STEP):
             update([param for param in params if param not in late] if late else params)
             if late:
                 update([param for param in params if param in late])
@@ -105,20 +106,20 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         return loss
 
     def paused() -> Any:
-        with world.pause_writing(_STEP):
+        with world.writes.paused(_STEP):
             loss = evaluate()
         if upcast:
             _upcast_gradients(_params(optimizer))
         return loss
 
-    world.written = 0
-    with world.write(_STEP):
+    world.writes.checksum = 0
+    with world.writes.together(_STEP):
         if closure:
             loss = inner(closure=paused, **kwargs)
         else:
             paused()
             loss = inner(**kwargs)
-    spread = world.schedule.rendezvous(f"the end of {_STEP}", world.written)
+    spread = world.schedule.rendezvous(f"the end of {_STEP}", world.writes.checksum)
     if spread.least != spread.greatest:
         raise RuntimeError(_divides_work(optimizer))
     return loss

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ..comm.mesh import Mesh
 from ..comm.transport import DONE
-from ..comm.world import Mesh
 from .flat import Dtypes, FlatBuffer, dense
 
 
@@ -21,7 +21,7 @@ class Bucket:
         self.unreduced = False  # some rank may hold gradients; all ranks agree on this and on the next
         self.unaveraged = False  # replicas may differ
         self.reducing = DONE
-        register = mesh.world.schedule.register
+        register = mesh.schedule.register
         self.number = register(self._reduce, f"the reduce of {name}")  # the same on every rank
         self._finish_request = register(self._finish, f"the reduce of {name}'s accumulated gradients")
 
@@ -32,7 +32,7 @@ class Bucket:
     def finish_reduce(self) -> None:
         """Make the gradients so far readable, in the middle of an accumulation window."""
         if self.unreduced or self.unaveraged:
-            self.mesh.world.schedule.launch(self._finish_request)
+            self.mesh.schedule.launch(self._finish_request)
 
     def open(self) -> None:
         """Take up the gradients as the user left them. All ranks are here."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..comm.world import Mesh
+from ..comm.mesh import Mesh
 from ..tensor.sharded import piece_of, wrap
 from ..tensor.storage import Origin, ShardedStorage
 from ..torch_compat import alias, foreach_copy_, foreach_zero_

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..comm.world import Mesh
+from ..comm.mesh import Mesh
 
 
 class ShardMemory(NamedTuple):

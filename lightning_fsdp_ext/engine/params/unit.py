@@ -18,7 +18,7 @@ class Unit:
         self.gathered_bytes = sum(each.flat.layout.size * each.dtype.itemsize for each in weights)
         self._memory = memory
         self._transport = memory.mesh.shards
-        self._number = memory.mesh.world.schedule.register(self._gather, f"the gather of {name}")
+        self._number = memory.mesh.schedule.register(self._gather, f"the gather of {name}")
         self._bits = {each: 1 << index for index, each in enumerate(weights)}
         self._absent = self._all = sum(self._bits.values())  # those that are neither gathered nor on their way
         self._gathering = DONE

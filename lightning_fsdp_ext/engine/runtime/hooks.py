@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..comm.world import World
 from ..params.flat import Slot
+from ..state import FORWARD
 from ..tensor.sharded import ShardedTensor
 from ..torch_compat import (
     in_backward,
@@ -130,7 +131,7 @@ class HookedModule:
             unit.running += 1
         outside, forward.again = forward.again, []
         try:
-            with forward.world.compute():
+            with forward.world.phases.begin(FORWARD):
                 for unit in units:
                     forward.backward.need(unit)
                 aliases = aliases_of(forward.backward, bindings)

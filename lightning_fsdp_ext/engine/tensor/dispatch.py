@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
+from ..state import STEPPING
 from ..torch_compat import TO_COPY, UNSCALE
 from . import ops
 from .ops import Kind, Op
@@ -33,10 +34,10 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise RuntimeError(f"{op.name}() cannot change a sharded tensor's layout. Call unshard(model) first.")
     for operand in operands:
         operand._storage.before_read()
-    world = operands[0]._storage.mesh.world
-    computing = world.computing
+    phases = operands[0]._storage.mesh.phases
+    computing, stepping = phases.computing, phases.current is STEPPING
     if written:
-        sources = [] if world.writing else list(_plain_sources(op, named))
+        sources = [] if stepping else list(_plain_sources(op, named))
         for target, source in sources:
             # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
             if not target._storage.origin and (source.ndim or computing):
@@ -50,7 +51,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # where a fused loss sums this rank's gradient.
     own = computing and any(operand._storage.is_weight for operand in operands)
     # So is a copy to the host, as with `.cpu()`, unless all ranks make it in an optimizer's step or the like.
-    own |= op.name == TO_COPY and named.get("device") == _HOST and not world.writing
+    own |= op.name == TO_COPY and named.get("device") == _HOST and not stepping
     if written or not own:
         result = NotImplemented
         if op.kind is Kind.ELEMENTWISE:
@@ -189,14 +190,14 @@ def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], opera
     # Partial results travel as float64, which holds neither of these dtypes.
     if partial or not all(t._dense and t.dtype != torch.int64 and not t.is_complex() for t in operands):
         return NotImplemented
-    if not mesh.world.is_open or any(t._storage.mesh is not mesh or t._storage.is_local for t in operands):
+    if not mesh.groups.are_open or any(t._storage.mesh is not mesh or t._storage.is_local for t in operands):
         return NotImplemented
     name = f"{op.name} of {first._storage.label}" + (f" and {len(operands) - 1} more" if op.on_lists else "")
     details = [t._storage.label for t in operands], [value for key, value in named.items() if key != "self"]
     name += f" #{zlib.crc32(repr(details).encode()):x}"
     if not all(t._storage.origin for t in operands):
-        mesh.world.schedule.rendezvous(name, remedy=ALONE)
-    elif not mesh.world.schedule.try_rendezvous(name):
+        mesh.schedule.rendezvous(name, remedy=ALONE)
+    elif not mesh.schedule.try_rendezvous(name):
         return NotImplemented
     values = iter(ops.reduce(op.name, named, [t._storage.piece for t in operands], mesh.shards).unbind())
     # torch itself reduces a list's plain tensors, and a stand-in gives each other result its dtype and shape.

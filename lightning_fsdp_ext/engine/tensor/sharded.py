@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import patches
+from ..state import STEPPING
 from ..torch_compat import PARAMETER_MARK, never_compiled, no_torch_function, set_data, swap_tensors, wrapper_tensor
 from .storage import ShardedStorage
 
@@ -208,11 +209,11 @@ def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
 
 def _is_moved_alone(tensor: ShardedTensor, value: Tensor) -> bool:
     """Whether only some ranks assign values that the tensor has already, as in `module.cpu()` on rank zero."""
-    world = tensor._storage.mesh.world
+    mesh = tensor._storage.mesh
     if (
-        world.writing
+        mesh.phases.current is STEPPING
         or value.dtype != tensor.dtype
-        or world.schedule.try_rendezvous(f"setting {tensor._storage.label}")
+        or mesh.schedule.try_rendezvous(f"setting {tensor._storage.label}")
     ):
         return False
     return torch.equal(full_tensor(tensor).cpu(), value.cpu())
@@ -220,12 +221,12 @@ def _is_moved_alone(tensor: ShardedTensor, value: Tensor) -> bool:
 
 def before_writes(storages: list[ShardedStorage], inputs: Iterable[Tensor | float] = ()) -> None:
     """Meet the other ranks if a model's shards are about to change, from these plain `inputs` among others."""
-    world = storages[0].mesh.world
+    mesh = storages[0].mesh
     in_model = [storage for storage in storages if storage.origin]
-    if world.writing:
-        world.written += sum(zlib.crc32(storage.label.encode()) for storage in storages if not storage.is_local)
+    if mesh.phases.current is STEPPING:
+        mesh.writes.checksum += sum(zlib.crc32(storage.label.encode()) for storage in storages if not storage.is_local)
     elif in_model:
-        spread = world.before_write(f"a write to {in_model[0].label}", _fingerprint(inputs))
+        spread = mesh.writes.before_one(f"a write to {in_model[0].label}", _fingerprint(inputs))
         if spread.greatest - spread.least > 1:
             warnings.warn(
                 f"The ranks wrote different values to {in_model[0].label}, which is sharded. Under DDP each would keep "

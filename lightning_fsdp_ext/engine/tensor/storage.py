@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..comm.world import Mesh
+from ..comm.mesh import Mesh
 from ..layout import Cut
 
 ALONE = (
@@ -86,7 +86,7 @@ class ShardedStorage:
 
     def register(self, origin: Origin) -> None:
         self.origin = origin
-        origin.request = self.mesh.world.schedule.register(self._assemble, f"a read of {origin.label}", origin.request)
+        origin.request = self.mesh.schedule.register(self._assemble, f"a read of {origin.label}", origin.request)
 
     def hand_over(self, successor: "ShardedStorage") -> None:
         """Leave the home to another store, which takes this one's memory. This one goes on with a copy."""
@@ -105,17 +105,16 @@ class ShardedStorage:
 
     def all_gather(self) -> Tensor:
         """A new flat tensor with all the values."""
-        world = self.mesh.world
         if self.is_local or self.mesh.shards.size == 1:
             return self.piece.to(self.device, copy=True)
-        if not world.is_open:
+        if not self.mesh.groups.are_open:
             raise RuntimeError(
                 f"Cannot read {self.label}: its pieces are on other ranks, and the process group was destroyed. Save "
                 "the model, or call unshard(model) on all ranks, before destroy_process_group()."
             )
         if self.origin and self.origin.request:
-            return world.schedule.launch(self.origin.request)
-        world.schedule.rendezvous(f"a gather of {self.label}", remedy=ALONE)
+            return self.mesh.schedule.launch(self.origin.request)
+        self.mesh.schedule.rendezvous(f"a gather of {self.label}", remedy=ALONE)
         return self._assemble()
 
     def _assemble(self, wanted: bool = True, variant: int = 0) -> Tensor:

@@ -1,0 +1,33 @@
+"""Writes to shards. Every rank holds a part of the tensor, so all ranks meet first."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..state import STEPPING, Phases
+from .schedule import Schedule, Spread
+
+_REMEDY = "Every rank holds a part of it, so make the same write on all ranks, or call unshard(model) first."
+
+
+class Writes:
+    def __init__(self, schedule: Schedule, phases: Phases) -> None:
+        self.checksum = 0  # of the tensors written while stepping, for the ranks to compare afterwards
+        self._schedule, self._phases = schedule, phases
+
+    def before_one(self, name: str, value: int = 0) -> Spread:
+        return self._schedule.rendezvous(name, value, remedy=_REMEDY)
+
+    @contextmanager
+    def together(self, name: str) -> Iterator[None]:
+        """One rendezvous for a run of writes that all ranks make alike. Nobody is served from a shard meanwhile."""
+        if self._phases.current is not STEPPING:
+            self.before_one(name)
+        with self._phases.begin(STEPPING):
+            yield
+
+    @contextmanager
+    def paused(self, name: str) -> Iterator[None]:
+        """Let ranks differ in the midst of `together`, as they do in an optimizer's closure."""
+        with self._phases.pause_stepping():
+            yield
+        self.before_one(name)

@@ -1,0 +1,95 @@
+"""The two states of a step: the phase of this rank, and how far a bucket's gradients have come."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from enum import Enum
+
+from .torch_compat import backward_id, call_after_backward, in_backward, outside_custom_function
+
+
+class Phase(Enum):
+    IDLE = "idle"  # callbacks and the user's own code, which any rank may run alone
+    FORWARD = "forward"  # a step or a module's call. Plain tensors hold this rank's own data
+    BACKWARD = "backward"  # likewise, while autograd runs
+    STEPPING = "stepping"  # all ranks have met, and write their shards alike: an optimizer's step, or a load
+    SUMMONED = "summoned"  # idle inside summon_full_params, where some parameters are whole
+
+
+IDLE, FORWARD, BACKWARD, STEPPING, SUMMONED = Phase
+# Phases nest. Each row is the current phase, and says what follows when the phase of a column begins.
+_COLUMNS = (FORWARD, BACKWARD, STEPPING, SUMMONED)
+NEXT_PHASE = {
+    current: dict(zip(_COLUMNS, row, strict=True))
+    for current, row in {
+        IDLE: (FORWARD, BACKWARD, STEPPING, SUMMONED),
+        FORWARD: (FORWARD, BACKWARD, STEPPING, FORWARD),
+        BACKWARD: (BACKWARD, BACKWARD, STEPPING, BACKWARD),  # a forward here is a recompute
+        STEPPING: (FORWARD, STEPPING, STEPPING, STEPPING),  # a backward here is the optimizer's own
+        SUMMONED: (FORWARD, BACKWARD, STEPPING, SUMMONED),
+    }.items()
+}
+
+
+class BackwardPass:
+    """The outermost running backward. Autograd owns it as a final callback, and drops it unused after an exception."""
+
+    def __init__(self) -> None:
+        self.id = backward_id()
+        self.due: dict[Callable[[], None], None] = {}  # called in order at its end
+        call_after_backward(self)
+
+    def __call__(self) -> None:
+        try:
+            for callback in list(self.due):
+                callback()
+        finally:
+            self.due.clear()
+
+
+class Phases:
+    """One for all models of a process. Nothing here is thread-local, since CUDA runs backward on another thread."""
+
+    def __init__(self) -> None:
+        self._open = [[IDLE]]  # boxed, so that each can be told from an equal one
+        self._backward: Callable[[], BackwardPass | None] = lambda: None
+
+    @property
+    def current(self) -> Phase:
+        """Anybody may start a backward, so autograd is asked about that one."""
+        phase = self._open[-1][0]
+        return NEXT_PHASE[phase][BACKWARD] if in_backward() else phase
+
+    @property
+    def computing(self) -> bool:
+        """Whether plain tensors hold this rank's own data."""
+        phase = self.current
+        return phase is FORWARD or phase is BACKWARD or (phase is not STEPPING and not outside_custom_function())
+
+    def begin(self, phase: Phase) -> AbstractContextManager[None]:
+        return self._holding(NEXT_PHASE[self.current][phase])
+
+    def pause_stepping(self) -> AbstractContextManager[None]:
+        """Go back to the phase before, as an optimizer's closure does."""
+        return self._holding(next(phase for (phase,) in reversed(self._open) if phase is not STEPPING))
+
+    @property
+    def backward(self) -> BackwardPass | None:
+        """The running backward, from when it first reaches the engine."""
+        running = self._backward()
+        return running if running and running.due else None
+
+    def after_backward(self, callback: Callable[[], None]) -> None:
+        """Call this once, at the end of the running backward."""
+        if not (running := self.backward):
+            running = BackwardPass()
+            self._backward = weakref.ref(running)
+        running.due[callback] = None
+
+    @contextmanager
+    def _holding(self, phase: Phase) -> Iterator[None]:
+        self._open.append(box := [phase])
+        try:
+            yield
+        finally:
+            self._open = [other for other in self._open if other is not box]  # an interrupt ends them out of order
