@@ -10,7 +10,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, as_plain, full_tensor
+from lightning_fsdp_ext.engine.tensor.pieces import full_tensor, identity
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, as_plain
 
 from . import files
 from .files import Location
@@ -26,7 +27,7 @@ def consolidate(value: Any, keep: bool, snapshot: bool = False) -> Any:
     def on_host(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, ShardedTensor):
             return as_plain(tensor, tensor.detach().to("cpu", copy=True)) if keep and snapshot else tensor
-        key = tensor._storage, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        key = identity(tensor)
         if key not in gathered:  # tied weights are saved once
             values = full_tensor(tensor)
             gathered[key] = values.cpu() if keep else values.new_empty(0)

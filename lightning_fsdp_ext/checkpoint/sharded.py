@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 
 from lightning_fsdp_ext.engine.layout import Box, boxes
+from lightning_fsdp_ext.engine.tensor.pieces import has_piece, identity, is_gradient, mesh_of, own_piece, span_of
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from lightning_fsdp_ext.engine.torch_compat import MODULE_VERSIONS, StorageInfo
 
@@ -68,14 +69,10 @@ class Save:
         tied: dict[object, _Pieces] = {}
         for key, path in self._paths.items():
             value = leaves[path]
-            if (
-                isinstance(value, ShardedTensor)
-                and value._dense
-                and (value._storage.is_weight or not value._storage.origin)
-            ):
-                if (value._storage, value.shape) not in tied:
-                    tied[value._storage, value.shape] = _own_pieces(value, snapshot)
-                self._values[key] = tied[value._storage, value.shape]
+            if has_piece(value) and not is_gradient(value):
+                if identity(value) not in tied:
+                    tied[identity(value)] = _own_pieces(value, snapshot)
+                self._values[key] = tied[identity(value)]
             else:
                 others[key] = value
         others, self._rest = full.consolidate((others, rest), is_first, snapshot)
@@ -177,12 +174,11 @@ def _leaves(rest: dict[str, Any], names: list[list[str]]) -> Iterator[tuple[KeyP
 
 
 def _own_pieces(tensor: ShardedTensor, snapshot: bool) -> _Pieces:
-    storage = tensor._storage
-    if storage.mesh.replicas and storage.mesh.replicas.rank:
+    replicas = mesh_of(tensor).replicas
+    if replicas and replicas.rank:
         return _Pieces(tensor.shape, tensor.dtype, {})
-    storage.before_read()
-    piece = storage.piece.to("cpu", copy=True) if snapshot else storage.piece
-    own = boxes(tensor.shape, storage.span)
+    piece = own_piece(tensor).to("cpu", copy=True) if snapshot else own_piece(tensor)
+    own = boxes(tensor.shape, span_of(tensor))
     parts = piece.split([math.prod(box.sizes) for box in own]) if own else ()
     return _Pieces(tensor.shape, tensor.dtype, {b: part.view(b.sizes) for b, part in zip(own, parts, strict=True)})
 

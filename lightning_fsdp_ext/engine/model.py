@@ -28,7 +28,8 @@ from .runtime.hooks import Checkpointed, Enter, Forward, HookedModule, Inert, Le
 from .runtime.residency import Residency
 from .settings import Settings
 from .state import FORWARD
-from .tensor.sharded import ShardedTensor, as_plain, full_tensor, patch_torch, swap_contents
+from .tensor.pieces import full_tensor
+from .tensor.sharded import ShardedTensor, as_plain, patch_torch, swap_contents
 from .tensor.storage import Origin
 from .torch_compat import PARAMETERS, NormBase, ignored_by_ddp, own_parameters
 

@@ -11,7 +11,8 @@ from torch.autograd.graph import get_gradient_edge
 from .comm.transport import Transport
 from .model import models_of, unshard_parameter
 from .state import SUMMONED
-from .tensor.sharded import ShardedTensor, cut_like, full_tensor, swap_contents
+from .tensor.pieces import cut_like, full_tensor
+from .tensor.sharded import ShardedTensor, swap_contents
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

@@ -59,6 +59,9 @@ torch_can_set_data = partial(can_set_data._op_dk, torch.DispatchKey.CompositeImp
 
 def wrapper_tensor(kind: type[Tensor], shape: Sequence[int], **geometry: Any) -> Any:
     """An instance of a subclass with no memory of its own, which refuses to give C++ a pointer."""
+    if torch.is_inference_mode_enabled():  # autograd cannot make an inference tensor the view of a normal one
+        with torch.inference_mode(False):
+            return wrapper_tensor(kind, shape, **geometry)
     tensor = Tensor._make_wrapper_subclass(kind, shape, **geometry)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor

@@ -8,7 +8,8 @@ import torch
 
 from lightning_fsdp_ext.engine.model import live_models
 from lightning_fsdp_ext.engine.optim import step as optim
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, cut_like, swap_contents
+from lightning_fsdp_ext.engine.tensor.pieces import cut_like
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, swap_contents
 
 from .._lightning import Callback, LightningModule, Trainer, callbacks
 

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ..comm.world import World
-from ..tensor.lazy import LazyTensor, become, is_common, lazy, read
+from ..tensor.lazy import LazyTensor, become, forget_common, is_common, lazy, read
+from ..tensor.pieces import own_piece
 from ..tensor.sharded import ShardedTensor
 from ..torch_compat import INITIALISERS, own_buffers, own_parameters, version
 
@@ -34,7 +35,7 @@ def prepare(root: nn.Module, world: World) -> dict[str, int]:
     if spread.least != spread.greatest:
         blank = world.control.all_gather_object(blank)[0]
         for name in common:
-            tensors[name]._source.common = False
+            forget_common(tensors[name])
     return blank
 
 
@@ -146,7 +147,7 @@ def _zeros(dtype: torch.dtype, span: slice) -> Tensor:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    return tensor._storage.piece if isinstance(tensor, ShardedTensor) else tensor.detach()
+    return own_piece(tensor) if isinstance(tensor, ShardedTensor) else tensor.detach()
 
 
 def _mark(values: Tensor) -> None:

@@ -13,7 +13,7 @@ from torch.distributed import ReduceOp
 
 from ..comm.transport import Transport
 from ..model import models_of
-from ..tensor.sharded import ShardedTensor, full_tensor
+from ..tensor.pieces import full_tensor, has_piece, mesh_of, own_piece
 from ..torch_compat import foreach_norm
 
 BINS = 64
@@ -102,9 +102,9 @@ class _Pieces:
         self._unstored: dict[int, int] = {}  # the zeros that a sparse tensor leaves out
         rows = []
         for row, tensor in enumerate(tensors):
-            if isinstance(tensor, ShardedTensor) and tensor._dense:
-                self._sharded.setdefault(tensor._storage.mesh.shards, []).append(row)
-                values = tensor._storage.piece
+            if has_piece(tensor):
+                self._sharded.setdefault(mesh_of(tensor).shards, []).append(row)
+                values = own_piece(tensor)
             elif tensor.is_sparse:
                 values = tensor.detach().coalesce().values().reshape(-1)
                 if values.numel() < tensor.numel():

@@ -19,7 +19,8 @@ from torch.optim import Optimizer
 from ..comm.world import World
 from ..model import live_models
 from ..tensor.lazy import LazyTensor
-from ..tensor.sharded import ShardedTensor, cut_like, piece_of, wrap
+from ..tensor.pieces import cut_like, from_piece, is_cut_like, mesh_of, own_piece, piece_of, piece_to_write
+from ..tensor.sharded import ShardedTensor
 from ..torch_compat import foreach_add_, has_step_hooks
 
 # By the package and the name of the class that defines `step`.
@@ -77,7 +78,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
 
     def update_early(clip_value: float | None, params: list[Any]) -> None:
         for param in params if clip_value else ():
-            param.grad._storage.piece.clamp_(-clip_value, clip_value)  # type: ignore[operator]
+            own_piece(param.grad).clamp_(-clip_value, clip_value)  # type: ignore[operator]
         members = set(_params(optimizer))
         update([param for param in params if param in members])
 
@@ -165,9 +166,9 @@ def _without_idle(optimizer: Optimizer, params: list[Tensor]) -> list[Tensor]:
     """Most pieces lie on other ranks. Where a count of steps is all that this rank keeps of one, just count."""
     busy, idle, counts = [], [], []
     for param in params:
-        values = isinstance(param, ShardedTensor) and not param._storage.piece.numel() and optimizer.state.get(param)
+        values = isinstance(param, ShardedTensor) and not own_piece(param).numel() and optimizer.state.get(param)
         if values and all(type(value) is (Tensor if key == "step" else ShardedTensor) for key, value in values.items()):
-            param._storage.before_write()  # type: ignore[attr-defined]
+            piece_to_write(param)  # type: ignore[arg-type]
             idle.append(param)
             counts += [values["step"]] if "step" in values else []
         else:
@@ -187,7 +188,7 @@ def _batches(params: list[Tensor]) -> list[list[Tensor]]:
             if size >= _UPCAST_BYTES:
                 batches.append([])
                 size = 0
-            size += param.nbytes // param._storage.mesh.shards.size
+            size += param.nbytes // mesh_of(param).shards.size
         batches[-1].append(param)
     return batches
 
@@ -227,10 +228,8 @@ def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iter
     for param in params:
         piece, values = param, state.get(param)
         if isinstance(param, ShardedTensor) and param.grad is not None:
-            storage = param._storage
-            storage.before_write()
-            piece = storage.piece.data
-            grad = piece_of(param.grad, storage).to(piece.device, piece.dtype if upcast else None)
+            piece = piece_to_write(param).data
+            grad = piece_of(param.grad, param).to(piece.device, piece.dtype if upcast else None)
             values = values and {key: _state_piece(values, key, param) for key in values}
             if pad and not piece.numel():
                 piece, grad = piece.new_zeros(1), grad.new_zeros(1)
@@ -261,10 +260,10 @@ def _state_piece(values: dict[str, Any], key: str, param: ShardedTensor) -> Any:
     if not isinstance(value, Tensor):
         return value
     if not value.ndim:  # torch loads a fused optimizer's step count onto the device that the parameter shows
-        return value.cpu() if param._storage.piece.is_cpu else value
-    if not (isinstance(value, ShardedTensor) and value._storage.is_cut_like(param._storage)):
+        return value.cpu() if own_piece(param).is_cpu else value
+    if not is_cut_like(value, param):
         value = values[key] = cut_like(value, param)
-    return value._storage.piece
+    return own_piece(value)
 
 
 def _keep_state(values: dict[str, Any], local: dict[str, Any], param: Any) -> None:
@@ -272,8 +271,8 @@ def _keep_state(values: dict[str, Any], local: dict[str, Any], param: Any) -> No
         kept = values.get(key)
         if not _is_piece(value):
             values[key] = value
-        elif kept is None or kept._storage.piece is not value:
-            values[key] = wrap(param._storage.beside(value[: param._storage.piece.numel()]), param.shape)
+        elif kept is None or own_piece(kept) is not value:
+            values[key] = from_piece(value[: own_piece(param).numel()], param)
 
 
 def _is_piece(value: Any) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..layout import Cut, Layout
-from ..tensor.sharded import full_tensor
+from ..tensor.pieces import full_tensor
 
 
 class Dtypes(NamedTuple):

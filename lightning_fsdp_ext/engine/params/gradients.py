@@ -1,14 +1,12 @@
 """A flat buffer's gradients: this rank's whole ones until they are reduced, and its shard of their average."""
 
-import sys
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ..comm.mesh import Mesh
-from ..tensor.sharded import piece_of, wrap
-from ..tensor.storage import Origin, ShardedStorage
+from ..tensor.pieces import own_piece, piece_of
+from ..tensor.sharded import GradientTensor
 from ..torch_compat import alias, foreach_copy_, foreach_zero_
 from .flat import FlatBuffer, Slot, dense
 from .memory import ShardMemory
@@ -27,7 +25,7 @@ class Gradients:
         self._summed: set[Slot] = set()  # held in memory of our own, and not in autograd's tensor
         self._touched: set[Slot] = set()
         self._nothing = torch.empty(0, dtype=flat.dtypes.gradient, device=mesh.device)
-        self._shown = [_Shown(slot, self._nothing, mesh) for slot in flat.slots]
+        self._shown = [GradientTensor(s.name, self._nothing, s.cut, mesh, s.param.shape) for s in flat.slots]
         self.origins = {slot: shown.origin for slot, shown in zip(flat.slots, self._shown, strict=True)}
         parts = [cut.in_shard(mesh.shards.rank) for cut in flat.layout.cuts]
         self._pieces = [((part.stop - part.start,), (1,), part.start) for part in parts]
@@ -88,7 +86,7 @@ class Gradients:
             return self.shard, False
         self.shard = shard = self._memory.new_shard(self._layout.shard_size, self._dtypes.gradient)
         for shown, geometry in zip(self._shown, self._pieces, strict=True):
-            shown.tensor._storage.piece = alias(shard, *geometry)
+            shown.show(alias(shard, *geometry))
         return shard, True
 
     def present(self) -> list[bool]:
@@ -125,11 +123,10 @@ class Gradients:
             if self.shard is None:
                 self.claim()[0].zero_()
             shown.disown_if_kept()
-            storage = shown.tensor._storage
             if grad is None:
-                storage.piece.zero_()
+                own_piece(shown.tensor).zero_()
             else:
-                storage.piece.copy_(piece_of(grad, storage))
+                own_piece(shown.tensor).copy_(piece_of(grad, shown.tensor))
                 slot.param.grad = shown.tensor
 
     def drop(self) -> None:
@@ -149,7 +146,7 @@ class Gradients:
             self.shard = None
             for shown in self._shown:
                 shown.disown_if_kept()
-                shown.tensor._storage.piece = self._nothing
+                shown.show(self._nothing)
 
 
 def _sum(grad: Tensor, earlier: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -158,22 +155,3 @@ def _sum(grad: Tensor, earlier: Tensor | None, dtype: torch.dtype) -> Tensor:
         return earlier + grad
     total = grad.to(dtype, copy=True)
     return total if earlier is None else total.add_(earlier)
-
-
-class _Shown:
-    """The tensor that a parameter shows as `.grad`, reused from step to step."""
-
-    def __init__(self, slot: Slot, piece: Tensor, mesh: Mesh) -> None:
-        self.tensor = wrap(ShardedStorage(piece, slot.cut, mesh), slot.param.shape)
-        self.origin = Origin(f"the gradient of {slot.name}", is_gradient=True, anchor=id(self.tensor))
-        self.tensor._storage.register(self.origin)
-
-    def disown_if_kept(self) -> None:
-        """A gradient that the user kept past `zero_grad()` keeps its values, as it does in torch."""
-        # Two references each: the attribute, and the argument of the call.
-        if sys.getrefcount(self.tensor) > 2 or sys.getrefcount(self.tensor._storage) > 2:
-            old = self.tensor._storage
-            new = old.beside(old.piece)
-            old.hand_over(new)
-            self.tensor = wrap(new, self.tensor.shape)
-            self.origin.anchor = id(self.tensor)

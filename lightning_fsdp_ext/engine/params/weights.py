@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..tensor.lazy import is_common
-from ..tensor.sharded import ShardedTensor, piece_of, swap_contents, wrap
-from ..tensor.storage import Origin, ShardedStorage
+from ..tensor.pieces import own_piece, piece_of
+from ..tensor.sharded import ShardedTensor, new_sharded, swap_contents
+from ..tensor.storage import Origin
 from .flat import FlatBuffer, Slot
 from .memory import ShardMemory
 
@@ -38,16 +39,15 @@ class Weights:
 
     def _take_over(self, slot: Slot) -> Origin:
         param, mesh = slot.param, self._mesh
-        storage = ShardedStorage(self.shard.data[slot.cut.in_shard(mesh.shards.rank)], slot.cut, mesh, mesh.device)
+        origin = Origin(slot.name, is_gradient=False, anchor=id(param))
+        sharded = new_sharded(self.shard.data[slot.cut.in_shard(mesh.shards.rank)], slot.cut, mesh, param.shape, origin)
         values = param
         if not (isinstance(param, ShardedTensor) or is_common(param)):
             values = param.detach().to(mesh.device, memory_format=torch.contiguous_format, copy=True)
             mesh.everyone.broadcast([values])
-        storage.piece.copy_(piece_of(values, storage))
-        origin = Origin(slot.name, is_gradient=False, anchor=id(param))
-        storage.register(origin)
+        own_piece(sharded).copy_(piece_of(values, sharded))
         grad = param.grad
-        swap_contents(param, wrap(storage, param.shape))
+        swap_contents(param, sharded)
         param.grad_dtype = None  # type: ignore[attr-defined]  # whole gradients and stored ones may differ in dtype
         # A parameter that was resized through `.data` still has the gradient of its old shape.
         param.grad = grad.to(mesh.device) if grad is not None and grad.shape == param.shape else None

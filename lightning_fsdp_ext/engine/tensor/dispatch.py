@@ -12,13 +12,13 @@ from ..state import STEPPING
 from ..torch_compat import TO_COPY, UNSCALE
 from . import ops
 from .ops import Kind, Op
-from .sharded import ShardedTensor, before_writes, full_tensor, piece_of, shaped, view_of, wrap
-from .storage import ALONE, ShardedStorage
+from .pieces import StorageView, from_piece, full_tensor, is_cut_like, piece_of, shaped, view_of
+from .storage import ALONE, ShardedStorage, before_writes
 
 _HOST = torch.device("cpu")
 
 
-def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     op = ops.describe(func)
     if op.kind is Kind.COMPOSITE:
         return func.decompose(*args, **kwargs)
@@ -63,16 +63,16 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _on_whole(call, op, named, written, computing)
 
 
-def _plain_sources(op: Op, named: dict[str, Any]) -> Iterable[tuple[ShardedTensor, Tensor]]:
+def _plain_sources(op: Op, named: dict[str, Any]) -> Iterable[tuple[StorageView, Tensor]]:
     """Each written tensor with each plain one that goes into it and may differ from rank to rank."""
     columns = _columns(op, named)
     for row in zip(*columns.values(), strict=False):
-        targets = [t for key, t in zip(columns, row, strict=True) if key in op.written and isinstance(t, ShardedTensor)]
-        plain = [t for t in _tensors(row) if not isinstance(t, ShardedTensor)]
+        targets = [t for key, t in zip(columns, row, strict=True) if key in op.written and isinstance(t, StorageView)]
+        plain = [t for t in _tensors(row) if not isinstance(t, StorageView)]
         yield from ((target, source) for target in targets for source in plain)
 
 
-def _inputs(func: Any, named: dict[str, Any], target: ShardedTensor, sources: list[Any]) -> Iterable[Tensor | float]:
+def _inputs(func: Any, named: dict[str, Any], target: StorageView, sources: list[Any]) -> Iterable[Tensor | float]:
     """What decides a write and may differ from rank to rank: plain tensors, its place, scalars and the random state."""
     yield from (source for _, source in sources)
     yield int(target.storage_offset())
@@ -89,17 +89,17 @@ def _columns(op: Op, named: dict[str, Any]) -> dict[str, Any]:
     return {key: [value] for key, value in named.items() if _tensors([value])}
 
 
-def _on_view(func: Any, base: ShardedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _on_view(func: Any, base: StorageView, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Views stay lazy, so that a write through one reaches the shard and autograd saves no whole weight."""
     storage = base._storage
     if func is torch.ops.aten.detach.default:
-        return view_of(storage, base)
+        return view_of(base, base)
     result = func(
         shaped(torch.empty(storage.cut.numel, dtype=storage.piece.dtype, device="meta"), base), *args, **kwargs
     )
     if isinstance(result, (list, tuple)):
-        return [view_of(storage, view) for view in result]
-    return func(full_tensor(base), *args, **kwargs) if result.is_conj() or result.is_neg() else view_of(storage, result)
+        return [view_of(base, view) for view in result]
+    return func(full_tensor(base), *args, **kwargs) if result.is_conj() or result.is_neg() else view_of(base, result)
 
 
 def _on_pieces(call: Callable[..., Any], op: Op, named: dict[str, Any], computing: bool) -> Any:
@@ -127,8 +127,8 @@ def _on_pieces(call: Callable[..., Any], op: Op, named: dict[str, Any], computin
     if op.written:
         return _returned(op, named) if op.returned else None
 
-    def wrapped(piece: Tensor, lead: ShardedTensor | None) -> Tensor:
-        return piece if lead is None else wrap(lead._storage.beside(piece), lead.shape)
+    def wrapped(piece: Tensor, lead: StorageView | None) -> Tensor:
+        return piece if lead is None else from_piece(piece, lead)
 
     if op.on_lists:
         return [wrapped(piece, lead) for piece, lead in zip(result, leads, strict=True)]
@@ -149,40 +149,38 @@ def _row_by_row(call: Callable[..., Any], op: Op, named: dict[str, Any], columns
 
 def _lead(row: Sequence[Tensor], targets: list[int], computing: bool) -> Any:
     """The tensor whose cut a row follows: None if the row is plain, NotImplemented if it needs whole tensors."""
-    sharded = [tensor for tensor in row if isinstance(tensor, ShardedTensor)]
+    sharded = [tensor for tensor in row if isinstance(tensor, StorageView)]
     if not sharded:
         return None
     lead = row[targets[0]] if targets else sharded[0]
-    if not isinstance(lead, ShardedTensor) or not lead._dense:
+    if not isinstance(lead, StorageView) or not lead._dense:
         return NotImplemented
     for index, tensor in enumerate(row):
         if tensor is lead or _alike(tensor, lead):
             continue
         # A plain operand may differ from rank to rank, unless it goes into a shard or is a scalar outside a step.
-        scalar = not tensor.ndim and not isinstance(tensor, ShardedTensor)
+        scalar = not tensor.ndim and not isinstance(tensor, StorageView)
         if not (scalar if index in targets else targets or (scalar and not computing)):
             return NotImplemented
     return lead
 
 
-def _alike(tensor: Tensor, lead: ShardedTensor) -> bool:
-    if not isinstance(tensor, ShardedTensor):
-        return False
-    return tensor._dense and tensor._storage.is_cut_like(lead._storage) and tensor.shape == lead.shape
+def _alike(tensor: Tensor, lead: StorageView) -> bool:
+    return is_cut_like(tensor, lead) and tensor.shape == lead.shape
 
 
-def _operand(tensor: Tensor, lead: ShardedTensor | None) -> Tensor:
+def _operand(tensor: Tensor, lead: StorageView | None) -> Tensor:
     if lead is None:
         return tensor
-    if isinstance(tensor, ShardedTensor) and (tensor is lead or _alike(tensor, lead)):
+    if isinstance(tensor, StorageView) and (tensor is lead or _alike(tensor, lead)):
         local = tensor._storage.piece
     else:
-        local = piece_of(full_tensor(tensor).expand(lead.shape), lead._storage) if tensor.ndim else full_tensor(tensor)
+        local = piece_of(full_tensor(tensor).expand(lead.shape), lead) if tensor.ndim else full_tensor(tensor)
     # What shows the lead's device follows its piece to the host.
     return local.to(lead._storage.piece.device) if tensor.device == lead.device else local
 
 
-def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], operands: list[ShardedTensor]) -> Any:
+def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], operands: list[StorageView]) -> Any:
     first, dims = operands[0], named.get("dim")
     mesh = first._storage.mesh
     dims = [dims] if isinstance(dims, int) else dims
@@ -205,7 +203,7 @@ def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], opera
         {**named, "self": _mapped(lambda t: torch.empty((1,) * t.ndim, dtype=t.dtype, device=t.device), named["self"])}
     )
     for tensor, result in zip(named["self"], results, strict=True) if op.on_lists else [(first, results)]:
-        if isinstance(tensor, ShardedTensor):
+        if isinstance(tensor, StorageView):
             result.copy_(next(values))
     return results
 
@@ -214,7 +212,7 @@ def _on_whole(call: Callable[..., Any], op: Op, named: dict[str, Any], written: 
     changed = {tensor._storage: None for tensor in written}
     flats: dict[ShardedStorage, Tensor] = {}
 
-    def gathered(tensor: ShardedTensor) -> Tensor:
+    def gathered(tensor: StorageView) -> Tensor:
         storage = tensor._storage
         if storage not in flats:
             resident = None
@@ -244,14 +242,11 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
     return [item for items in nested for item in items if isinstance(item, Tensor)]
 
 
-def _sharded(values: Iterable[Any]) -> list[ShardedTensor]:
-    return [tensor for tensor in _tensors(values) if isinstance(tensor, ShardedTensor)]
+def _sharded(values: Iterable[Any]) -> list[StorageView]:
+    return [tensor for tensor in _tensors(values) if isinstance(tensor, StorageView)]
 
 
-def _mapped(function: Callable[[ShardedTensor], Any], value: Any) -> Any:
+def _mapped(function: Callable[[StorageView], Any], value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_mapped(function, item) for item in value]
-    return function(value) if isinstance(value, ShardedTensor) else value
-
-
-ShardedTensor.dispatch = _dispatch
+    return function(value) if isinstance(value, StorageView) else value

@@ -140,6 +140,13 @@ def is_common(tensor: Any) -> bool:
     return type(tensor) is Tensor and tensor in _from_file and _from_file[tensor] == version(tensor)
 
 
+def forget_common(tensor: Tensor) -> None:
+    """Not all ranks have it, after all."""
+    _from_file.pop(tensor, None)
+    if isinstance(tensor, LazyTensor):
+        tensor._source.common = False
+
+
 def become(tensor: Tensor, values: Tensor) -> None:
     """Give a parameter or buffer other contents. It stays the same object, so ties survive."""
     is_parameter = isinstance(tensor, nn.Parameter)
@@ -174,8 +181,7 @@ def _reader(tensor: Tensor) -> Reader:
 
 def _view(source: Source, like: Tensor, kind: type[LazyTensor]) -> LazyTensor:
     geometry: dict[str, Any] = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
-    with torch.inference_mode(False):
-        tensor = wrapper_tensor(kind, like.shape, device=torch.device("cpu"), **geometry)
+    tensor = wrapper_tensor(kind, like.shape, device=torch.device("cpu"), **geometry)
     tensor._source = source
     return tensor
 

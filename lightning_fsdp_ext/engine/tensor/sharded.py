@@ -1,43 +1,40 @@
 """The sharded tensor: the true shape on the outside, this rank's piece inside."""
 
 import copy
-import itertools
-import math
-import warnings
-import zlib
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import patches
+from ..comm.mesh import Mesh
+from ..layout import Cut
 from ..state import STEPPING
-from ..torch_compat import PARAMETER_MARK, never_compiled, no_torch_function, set_data, swap_tensors, wrapper_tensor
-from .storage import ShardedStorage
+from ..torch_compat import PARAMETER_MARK, never_compiled, no_torch_function, set_data, swap_tensors
+from .dispatch import dispatch
+from .pieces import StorageView, cut_like, full_tensor, view_of, wrap
+from .storage import Origin, ShardedStorage, before_writes
 
 INTERNAL = frozenset({"_storage", "_dense", "_source", PARAMETER_MARK})  # attributes that are not the user's
-_COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
 
 
-class ShardedTensor(Tensor):
-    """Sizes and strides over a store. It has no storage of its own."""
+class ShardedTensor(StorageView):
+    """What users hold. torch's operators go to `dispatch`, and the methods here cover what bypasses operators."""
 
-    _storage: ShardedStorage
-    _dense: bool  # it shows the whole store in order, so it can be worked on piece by piece
-    dispatch: ClassVar[Callable[..., Any]]  # set by the module of that name, which builds on this one
     __torch_function__ = no_torch_function
 
     @classmethod
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls.dispatch(func, args, kwargs or {})
+        return dispatch(func, args, kwargs or {})
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        return view_of(self._storage, self)
+        return view_of(self, self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -104,33 +101,33 @@ def patch_torch() -> ExitStack:
     return stack
 
 
-def wrap(storage: ShardedStorage, shape: Sequence[int]) -> ShardedTensor:
-    """A tensor that shows the whole store."""
-    return _make(storage, True, shape, dtype=storage.piece.dtype)
+def new_sharded(piece: Tensor, cut: Cut, mesh: Mesh, shape: Sequence[int], origin: Origin) -> Tensor:
+    """A weight or a gradient of a model."""
+    storage = ShardedStorage(piece, cut, mesh, mesh.device)
+    storage.register(origin)
+    return wrap(ShardedTensor, storage, shape)
 
 
-def full_tensor(tensor: Tensor) -> Tensor:
-    """The values of any tensor as a plain one, outside autograd. A plain tensor is not copied."""
-    if not isinstance(tensor, ShardedTensor):
-        return tensor.detach()
-    tensor._storage.before_read()
-    values = shaped(tensor._storage.all_gather(), tensor).data
-    return values if tensor._dense else values.clone()
+class GradientTensor:
+    """The tensor that a parameter shows as `.grad`. A new one for each step would cost 10 microseconds a parameter."""
 
+    def __init__(self, name: str, piece: Tensor, cut: Cut, mesh: Mesh, shape: Sequence[int]) -> None:
+        self.origin = Origin(f"the gradient of {name}", is_gradient=True)
+        self.tensor: Any = new_sharded(piece, cut, mesh, shape, self.origin)
+        self.origin.anchor = id(self.tensor)
 
-def piece_of(tensor: Tensor, like: ShardedStorage) -> Tensor:
-    """The part of `tensor` that matches the piece of `like`. It is free if the two are cut alike."""
-    if isinstance(tensor, ShardedTensor) and tensor._dense and tensor._storage.is_cut_like(like):
-        tensor._storage.before_read()
-        return tensor._storage.piece
-    return full_tensor(tensor).reshape(-1)[like.span]
+    def show(self, piece: Tensor) -> None:
+        self.tensor._storage.piece = piece
 
-
-def cut_like(tensor: Tensor, other: ShardedTensor, device: torch.device | None = None) -> ShardedTensor:
-    """A sharded copy of `tensor`, cut like `other`, and by default on its device."""
-    storage = other._storage
-    target = storage.piece.device if device in (None, storage.device) else device
-    return wrap(storage.beside(piece_of(tensor, storage).to(target, copy=True)), other.shape)
+    def disown_if_kept(self) -> None:
+        """A gradient that the user kept past `zero_grad()` keeps its values, as it does in torch."""
+        # Nothing but a count tells that the user holds it. We have two references each: the attribute and the argument.
+        if sys.getrefcount(self.tensor) > 2 or sys.getrefcount(self.tensor._storage) > 2:
+            old = self.tensor._storage
+            new = old.beside(old.piece)
+            old.hand_over(new)
+            self.tensor = wrap(ShardedTensor, new, self.tensor.shape)
+            self.origin.anchor = id(self.tensor)
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -157,30 +154,6 @@ def swap_contents(param: Tensor, other: Tensor) -> None:
         setattr(param, PARAMETER_MARK, True)
 
 
-def _make(storage: ShardedStorage, dense: bool, shape: Sequence[int], **geometry: Any) -> ShardedTensor:
-    if torch.is_inference_mode_enabled():  # autograd cannot make an inference tensor the view of a normal one
-        with torch.inference_mode(False):
-            return _make(storage, dense, shape, **geometry)
-    tensor = wrapper_tensor(ShardedTensor, shape, device=storage.device, **geometry)
-    tensor._storage, tensor._dense = storage, dense
-    return tensor
-
-
-def view_of(storage: ShardedStorage, like: Tensor) -> ShardedTensor:
-    offset = like.storage_offset()
-    dense = (
-        like.is_contiguous() and not offset and (like.numel(), like.dtype) == (storage.cut.numel, storage.piece.dtype)
-    )
-    return _make(storage, dense, like.shape, strides=like.stride(), storage_offset=offset, dtype=like.dtype)
-
-
-def shaped(flat: Tensor, like: ShardedTensor) -> Tensor:
-    """What `like` shows of its store's values."""
-    if like.dtype != like._storage.piece.dtype:
-        flat = flat.view(like.dtype)
-    return flat.as_strided(like.shape, like.stride(), int(flat.storage_offset()) + int(like.storage_offset()))
-
-
 def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
     """`tensor.data = value`. As in torch, earlier aliases keep the old values."""
     old = tensor._storage
@@ -202,7 +175,7 @@ def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
         source.piece = piece if converted else source.piece.copy_(piece)
     tensor._storage = source
     if converted:
-        set_data(tensor, wrap(source, tensor.shape))
+        set_data(tensor, wrap(ShardedTensor, source, tensor.shape))
         if origin and owner:
             owner.after_conversion(origin)
 
@@ -217,35 +190,3 @@ def _is_moved_alone(tensor: ShardedTensor, value: Tensor) -> bool:
     ):
         return False
     return torch.equal(full_tensor(tensor).cpu(), value.cpu())
-
-
-def before_writes(storages: list[ShardedStorage], inputs: Iterable[Tensor | float] = ()) -> None:
-    """Meet the other ranks if a model's shards are about to change, from these plain `inputs` among others."""
-    mesh = storages[0].mesh
-    in_model = [storage for storage in storages if storage.origin]
-    if mesh.phases.current is STEPPING:
-        mesh.writes.checksum += sum(zlib.crc32(storage.label.encode()) for storage in storages if not storage.is_local)
-    elif in_model:
-        spread = mesh.writes.before_one(f"a write to {in_model[0].label}", _fingerprint(inputs))
-        if spread.greatest - spread.least > 1:
-            warnings.warn(
-                f"The ranks wrote different values to {in_model[0].label}, which is sharded. Under DDP each would keep "
-                "its own, but here each keeps only its piece of them. Broadcast or reduce the values before you write "
-                "them, seed random fills alike, or list the module in ignored_modules.",
-                stacklevel=2,
-            )
-    for storage in in_model:
-        storage.before_write()
-
-
-def _fingerprint(inputs: Iterable[Tensor | float]) -> int:
-    """A number that rounding errors change by at most one, and that other values change by more."""
-    total = 0.0
-    for value in itertools.islice(inputs, _COMPARED):
-        if not isinstance(value, Tensor):
-            total += zlib.crc32(repr(value).encode()) if isinstance(value, int) else 1e3 * math.asinh(1e4 * value)
-        elif not value.is_meta:
-            values = value.detach().float()
-            norm = values.norm()
-            total += float((1e3 * (values.sum() / norm + torch.asinh(1e4 * norm))).nan_to_num(0, 0, 0))
-    return int(total) if math.isfinite(total) else 0

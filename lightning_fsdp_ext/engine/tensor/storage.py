@@ -1,6 +1,11 @@
 """The values behind a sharded tensor and its views: this rank's piece, and the way to the other pieces."""
 
+import itertools
+import math
+import warnings
 import weakref
+import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,7 +14,9 @@ from torch import Tensor
 
 from ..comm.mesh import Mesh
 from ..layout import Cut
+from ..state import STEPPING
 
+_COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
 ALONE = (
     "It was computed from sharded tensors, so all ranks must use it together. To work on some ranks only, start "
     "from a whole copy, such as p.detach().cpu() or p.grad.cpu()."
@@ -120,3 +127,35 @@ class ShardedStorage:
     def _assemble(self, wanted: bool = True, variant: int = 0) -> Tensor:
         self.mesh.shards.wait()  # a reduce may still be writing the piece
         return self.mesh.shards.all_gather_pieces(self.piece.to(self.mesh.device), self.cut).to(self.device)
+
+
+def before_writes(storages: list[ShardedStorage], inputs: Iterable[Tensor | float] = ()) -> None:
+    """Meet the other ranks if a model's shards are about to change, from these plain `inputs` among others."""
+    mesh = storages[0].mesh
+    in_model = [storage for storage in storages if storage.origin]
+    if mesh.phases.current is STEPPING:
+        mesh.writes.checksum += sum(zlib.crc32(storage.label.encode()) for storage in storages if not storage.is_local)
+    elif in_model:
+        spread = mesh.writes.before_one(f"a write to {in_model[0].label}", _fingerprint(inputs))
+        if spread.greatest - spread.least > 1:
+            warnings.warn(
+                f"The ranks wrote different values to {in_model[0].label}, which is sharded. Under DDP each would keep "
+                "its own, but here each keeps only its piece of them. Broadcast or reduce the values before you write "
+                "them, seed random fills alike, or list the module in ignored_modules.",
+                stacklevel=2,
+            )
+    for storage in in_model:
+        storage.before_write()
+
+
+def _fingerprint(inputs: Iterable[Tensor | float]) -> int:
+    """A number that rounding errors change by at most one, and that other values change by more."""
+    total = 0.0
+    for value in itertools.islice(inputs, _COMPARED):
+        if not isinstance(value, Tensor):
+            total += zlib.crc32(repr(value).encode()) if isinstance(value, int) else 1e3 * math.asinh(1e4 * value)
+        elif not value.is_meta:
+            values = value.detach().float()
+            norm = values.norm()
+            total += float((1e3 * (values.sum() / norm + torch.asinh(1e4 * norm))).nan_to_num(0, 0, 0))
+    return int(total) if math.isfinite(total) else 0

@@ -1,0 +1,101 @@
+"""From a sharded tensor to this rank's piece or to the whole, and back. Other rooms never touch its storage."""
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..comm.mesh import Mesh
+from ..torch_compat import wrapper_tensor
+from .storage import ShardedStorage
+
+
+class StorageView(Tensor):
+    """Sizes and strides over a sharded storage. `ShardedTensor` adds the behaviour, which is built on this module."""
+
+    _storage: ShardedStorage
+    _dense: bool  # it shows the whole storage in order, so it can be worked on piece by piece
+
+
+own_piece: Callable[[Tensor], Tensor] = attrgetter("_storage.piece")  # as it is now, even in mid-reduce
+span_of: Callable[[Tensor], slice] = attrgetter("_storage.span")  # where that lies in the flattened tensor
+mesh_of: Callable[[Tensor], Mesh] = attrgetter("_storage.mesh")
+
+
+def has_piece(value: Any) -> bool:
+    """Whether it is a sharded tensor whose values on this rank are its piece, which those of `p.t()` are not."""
+    return isinstance(value, StorageView) and value._dense
+
+
+def is_gradient(tensor: StorageView) -> bool:
+    return tensor._storage.origin is not None and tensor._storage.origin.is_gradient
+
+
+def is_cut_like(value: Any, other: StorageView) -> bool:
+    return has_piece(value) and value._storage.is_cut_like(other._storage)
+
+
+def identity(tensor: StorageView) -> Hashable:
+    """Equal for tensors that show the same values in the same way, as tied weights do."""
+    return tensor._storage, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """The values of any tensor as a plain one, outside autograd. A plain tensor is not copied."""
+    if not isinstance(tensor, StorageView):
+        return tensor.detach()
+    tensor._storage.before_read()
+    values = shaped(tensor._storage.all_gather(), tensor).data
+    return values if tensor._dense else values.clone()
+
+
+def piece_of(tensor: Any, like: Any) -> Tensor:
+    """The part of `tensor` that matches the piece of `like`. It is free if the two are cut alike."""
+    if not is_cut_like(tensor, like):
+        return full_tensor(tensor).reshape(-1)[span_of(like)]
+    tensor._storage.before_read()
+    return own_piece(tensor)
+
+
+def piece_to_write(tensor: StorageView) -> Tensor:
+    """The caller has met the other ranks."""
+    tensor._storage.before_write()
+    return own_piece(tensor)
+
+
+def from_piece(piece: Tensor, like: StorageView) -> StorageView:
+    """A temporary that is shaped and cut like `like`."""
+    return wrap(type(like), like._storage.beside(piece), like.shape)
+
+
+def cut_like(tensor: Tensor, other: StorageView, device: torch.device | None = None) -> StorageView:
+    """A sharded copy of `tensor`, cut like `other`, and by default on its device."""
+    target = own_piece(other).device if device in (None, other._storage.device) else device
+    return from_piece(piece_of(tensor, other).to(target, copy=True), other)
+
+
+def wrap(kind: type[StorageView], storage: ShardedStorage, shape: Sequence[int]) -> StorageView:
+    """A tensor that shows the whole storage."""
+    return _view(kind, storage, True, shape, dtype=storage.piece.dtype)
+
+
+def view_of(base: StorageView, like: Tensor) -> StorageView:
+    storage, offset = base._storage, like.storage_offset()
+    whole = not offset and (like.numel(), like.dtype) == (storage.cut.numel, storage.piece.dtype)
+    geometry = {"strides": like.stride(), "storage_offset": offset, "dtype": like.dtype}
+    return _view(type(base), storage, whole and like.is_contiguous(), like.shape, **geometry)
+
+
+def shaped(flat: Tensor, like: StorageView) -> Tensor:
+    """What `like` shows of its storage's values."""
+    if like.dtype != own_piece(like).dtype:
+        flat = flat.view(like.dtype)
+    return flat.as_strided(like.shape, like.stride(), int(flat.storage_offset()) + int(like.storage_offset()))
+
+
+def _view(kind: type[StorageView], storage: ShardedStorage, dense: bool, shape: Sequence[int], **more: Any) -> Any:
+    tensor = wrapper_tensor(kind, shape, device=storage.device, **more)
+    tensor._storage, tensor._dense = storage, dense
+    return tensor
