@@ -18,8 +18,9 @@ from torch._C._distributed_c10d import FakeWork
 from benchmarks import report
 from lightning_fsdp_ext.engine.comm import transport
 from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.model import ShardedModel
+from lightning_fsdp_ext.engine.model import shard
 from lightning_fsdp_ext.engine.optim import step as optim
+from lightning_fsdp_ext.engine.runtime.model import ShardedModel
 from lightning_fsdp_ext.engine.settings import Settings
 
 NAME = "scale"
@@ -51,7 +52,7 @@ class Training:
 
     def shard(self) -> None:
         units = tuple(name for name, _ in self.network.named_children())
-        self.engine = ShardedModel(self.network, World.get(), CPU, Settings(units=units))
+        self.engine = shard(self.network, World.get(), CPU, Settings(units=units))
         optim.adapt(self.optimizer, World.get())
 
     def step(self) -> None:

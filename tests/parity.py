@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy
+from lightning_fsdp_ext.engine import model
 from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.model import ShardedModel
 from lightning_fsdp_ext.engine.settings import Settings
 
 WIDTH = 13
@@ -185,7 +185,7 @@ def assert_like_ddp(make=Task, strategy=ours, unused=False, tolerance=1e-5, **op
 def shard(module, units=(Block,), **settings):
     """The engine without a Trainer."""
     names = tuple(name for name, part in module.named_modules() if isinstance(part, units))
-    return ShardedModel(module, World.get(), torch.device("cpu"), Settings(units=names, **settings))
+    return model.shard(module, World.get(), torch.device("cpu"), Settings(units=names, **settings))
 
 
 def twins(make=Net, **settings):
@@ -197,11 +197,11 @@ def twins(make=Net, **settings):
 
 
 def gathered(engine):
-    return [unit.name for unit in engine.units if any(weights.buffer is not None for weights in unit.weights)]
+    return [unit.name for unit in engine.parts.units if any(weights.buffer is not None for weights in unit.weights)]
 
 
 def gradient_shards(engine):
-    every = (each for bucket in engine.buckets for each in getattr(bucket, "gradients", ()))
+    every = (each for bucket in engine.parts.buckets for each in getattr(bucket, "gradients", ()))
     return [each.shard for each in every if each.shard is not None]
 
 

@@ -16,7 +16,7 @@ from torch.distributed.fsdp.wrap import wrap
 from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy
 from lightning_fsdp_ext.config import options
 from lightning_fsdp_ext.diagnostics import report
-from lightning_fsdp_ext.engine.model import models_of
+from lightning_fsdp_ext.engine.runtime.model import models_of
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.harness import distributed
 from tests.parity import Block, Net, Task, assert_close, assert_like_ddp, build, ddp, fit, loader, ours, shard, trainer

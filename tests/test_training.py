@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
 
 from lightning_fsdp_ext.engine.build import policy
-from lightning_fsdp_ext.engine.model import models_of
+from lightning_fsdp_ext.engine.runtime.model import models_of
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.harness import TRANSPORTS, distributed
 from tests.parity import (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp.wrap import enable_wrap
 
-from lightning_fsdp_ext.engine.model import models_of
+from lightning_fsdp_ext.engine.runtime.model import models_of
 
 _WRAPPED = "_fsdp_ext_unit"
 # For each argument: the value that asks for what fsdp_ext does anyway, and what to do about any other.
@@ -56,7 +56,7 @@ def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float = 2.0) 
 
 
 def no_sync(module: nn.Module) -> AbstractContextManager[None]:
-    return models_of(module)[0].no_sync()
+    return models_of(module)[0].backward.no_sync()
 
 
 def _mark(module: nn.Module, **options: Any) -> nn.Module:

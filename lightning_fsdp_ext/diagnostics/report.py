@@ -2,10 +2,10 @@
 
 import itertools
 
-from lightning_fsdp_ext.engine.model import ShardedModel
 from lightning_fsdp_ext.engine.params.bucket import Bucket
 from lightning_fsdp_ext.engine.params.flat import FlatBuffer
 from lightning_fsdp_ext.engine.params.sharded import ShardedBucket
+from lightning_fsdp_ext.engine.runtime.model import ShardedModel
 
 _ROWS = 8
 _LARGE_BYTES = 64 * 2**20
@@ -13,7 +13,7 @@ _LARGE_BYTES = 64 * 2**20
 
 def table(model: ShardedModel, sharding_strategy: str) -> str:
     """The units, equal neighbours in one row, and the model state of a rank against DDP's."""
-    units = [bucket for bucket in model.buckets if isinstance(bucket, ShardedBucket)]
+    units = [bucket for bucket in model.parts.buckets if isinstance(bucket, ShardedBucket)]
     runs = [list(run) for _, run in itertools.groupby(units, _numel)]
     if len(runs) > _ROWS:
         runs[_ROWS - 1 :] = [list(itertools.chain(*runs[_ROWS - 1 :]))]
@@ -23,12 +23,16 @@ def table(model: ShardedModel, sharding_strategy: str) -> str:
         bound = "" if len(set(map(_numel, run))) == 1 else "up to "
         largest = max(run, key=_numel)
         rows.append((name, str(len(run)), f"{bound}{_numel(largest):,}", _size(_gathered_bytes(largest))))
-    if replicated := model.buckets[len(units) :]:
+    if replicated := model.parts.buckets[len(units) :]:
         rows.append(("(replicated)", "-", f"{sum(map(_numel, replicated)):,}", "-"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     ours, theirs = (
-        sum(_state_bytes(flat, sharded and isinstance(b, ShardedBucket)) for b in model.buckets for flat in b.flats)
+        sum(
+            _state_bytes(flat, sharded and isinstance(b, ShardedBucket))
+            for b in model.parts.buckets
+            for flat in b.flats
+        )
         for sharded in (True, False)
     )
     return "\n".join(
@@ -43,7 +47,7 @@ def table(model: ShardedModel, sharding_strategy: str) -> str:
 
 def imbalance(model: ShardedModel) -> str | None:
     """A warning, if one unit holds most of a large model."""
-    units = [bucket for bucket in model.buckets if isinstance(bucket, ShardedBucket)]
+    units = [bucket for bucket in model.parts.buckets if isinstance(bucket, ShardedBucket)]
     total, largest = sum(map(_gathered_bytes, units)), max(units, key=_gathered_bytes, default=None)
     if largest is None or total < _LARGE_BYTES or 2 * _gathered_bytes(largest) <= total:
         return None

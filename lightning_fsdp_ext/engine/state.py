@@ -93,3 +93,21 @@ class Phases:
             yield
         finally:
             self._open = [other for other in self._open if other is not box]  # an interrupt ends them out of order
+
+
+class GradientState(Enum):
+    """Of the flat buffers in one bucket. All ranks agree on it, whatever gradients each of them got."""
+
+    COMPLETE = "complete"  # `.grad` is the average over all ranks, or will be once the reduce in flight lands
+    COLLECTING = "collecting"  # a backward is delivering them, or was until it raised
+    HELD = "held"  # an accumulation window keeps each rank's own, not yet reduced
+    UNAVERAGED = "unaveraged"  # reduced over the shards, but replicas still differ
+
+
+COMPLETE, COLLECTING, HELD, UNAVERAGED = GradientState
+NEXT_GRADIENT_STATES = {
+    COMPLETE: {COMPLETE, COLLECTING},
+    COLLECTING: {COLLECTING, HELD, UNAVERAGED, COMPLETE},  # the last under step_in_backward
+    HELD: {COLLECTING, UNAVERAGED},
+    UNAVERAGED: {COLLECTING, COMPLETE},
+}

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from .comm.transport import Transport
-from .model import models_of, unshard_parameter
+from .runtime.model import models_of
 from .state import SUMMONED
 from .tensor.pieces import cut_like, full_tensor
-from .tensor.sharded import ShardedTensor, swap_contents
+from .tensor.sharded import ShardedTensor, swap_contents, unshard_parameter
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from lightning_fsdp_ext.engine.model import live_models
 from lightning_fsdp_ext.engine.optim import step as optim
+from lightning_fsdp_ext.engine.runtime.model import live_models
 from lightning_fsdp_ext.engine.tensor.pieces import cut_like
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, swap_contents
 

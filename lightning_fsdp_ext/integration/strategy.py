@@ -16,8 +16,9 @@ from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy, Selection
 from lightning_fsdp_ext.diagnostics import report
 from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.model import ShardedModel
+from lightning_fsdp_ext.engine.model import shard
 from lightning_fsdp_ext.engine.optim import step as optim
+from lightning_fsdp_ext.engine.runtime.model import ShardedModel
 from lightning_fsdp_ext.engine.settings import Settings
 
 from .._lightning import (
@@ -287,7 +288,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self._engine.no_sync() if self._engine else nullcontext()
+        return self._engine.backward.no_sync() if self._engine else nullcontext()
 
     def on_exception(self, exception: BaseException) -> None:
         if self._engine:
@@ -325,7 +326,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
             **precision.dtypes(self.precision_plugin, self.mixed_precision),
             **self._fixed,
         )
-        self._engine = ShardedModel(module, World.get(self._timeout), self.root_device, settings)
+        self._engine = shard(module, World.get(self._timeout), self.root_device, settings)
         return self._engine
 
     def _refuse_unsharded(self) -> None:

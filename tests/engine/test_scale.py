@@ -51,7 +51,7 @@ def work(blocks, ranks):
         scale.make_groups()
         training = scale.Training(blocks)
         start = lines_run(training.shard)
-        assert len(training.engine.units) == blocks and training.engine.mesh.shards.size == ranks
+        assert len(training.engine.parts.units) == blocks and training.engine.mesh.shards.size == ranks
         for _ in range(scale.WARMUP):
             training.step()
         before = World.get().schedule.rounds

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
 from ..comm.transport import Transport
-from ..model import models_of
+from ..runtime.model import models_of
 from ..tensor.pieces import full_tensor, has_piece, mesh_of, own_piece
 from ..torch_compat import foreach_norm
 

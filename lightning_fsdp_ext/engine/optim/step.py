@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..comm.world import World
-from ..model import live_models
+from ..runtime.early_step import EarlyStep
+from ..runtime.model import live_models
 from ..tensor.lazy import LazyTensor
 from ..tensor.pieces import cut_like, from_piece, is_cut_like, mesh_of, own_piece, piece_of, piece_to_write
 from ..tensor.sharded import ShardedTensor
@@ -86,9 +87,10 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         with torch.enable_grad(), ExitStack() as stack:
             for model in models:
                 if model.settings.step_in_backward and can_step_in_parts(optimizer):
-                    stack.enter_context(model.backward.updating(partial(update_early, model.settings.clip_value)))
+                    early_step = EarlyStep(partial(update_early, model.settings.clip_value))
+                    stack.enter_context(model.backward.overlapping_step(early_step))
                 elif beside_reduce:
-                    stack.enter_context(model.backward.lingering())
+                    stack.enter_context(model.backward.overlapping_step(None))
             loss = closure() if closure else None
         for model in models:
             model.finish_reduce()

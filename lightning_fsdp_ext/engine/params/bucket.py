@@ -1,16 +1,18 @@
 """Buckets: parameters whose gradients are reduced in one collective."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from ..comm.mesh import Mesh
-from ..comm.transport import DONE
+from ..state import COLLECTING, COMPLETE, HELD, UNAVERAGED
+from ..units.gradient_sync import GradientSync
 from .flat import Dtypes, FlatBuffer, dense
 
 
-class Bucket:
+class Bucket(ABC):
     """Subclasses differ in where the average lives."""
 
     def __init__(self, name: str, flats: Sequence[FlatBuffer], mesh: Mesh) -> None:
@@ -18,52 +20,51 @@ class Bucket:
         self.flats = flats
         self.slots = [slot for flat in flats for slot in flat.slots]
         self.mesh = mesh
-        self.unreduced = False  # some rank may hold gradients; all ranks agree on this and on the next
-        self.unaveraged = False  # replicas may differ
-        self.reducing = DONE
         register = mesh.schedule.register
         self.number = register(self._reduce, f"the reduce of {name}")  # the same on every rank
-        self._finish_request = register(self._finish, f"the reduce of {name}'s accumulated gradients")
-
-    def reduce_request(self) -> int | None:
-        """What to ask the schedule for, if this rank has gradients that no reduce has taken yet."""
-        raise NotImplementedError
-
-    def finish_reduce(self) -> None:
-        """Make the gradients so far readable, in the middle of an accumulation window."""
-        if self.unreduced or self.unaveraged:
-            self.mesh.schedule.launch(self._finish_request)
+        self.sync = GradientSync(mesh, register(self._finish, f"the reduce of {name}'s accumulated gradients"))
 
     def open(self) -> None:
-        """Take up the gradients as the user left them. All ranks are here."""
-        raise NotImplementedError
+        """A backward starts, and all ranks are here. Take up the gradients as the user left them."""
+        if self.sync.state is not COMPLETE or any(flat.is_trainable for flat in self.flats):
+            self.sync.move_to(COLLECTING)
 
-    def present(self) -> list[bool]:
-        """Which parameters have a gradient on this rank."""
-        raise NotImplementedError
-
-    def publish(self, present: Iterator[int]) -> None:
-        """Give a `.grad` to the parameters that have a gradient on any rank. Takes one flag for each."""
-        raise NotImplementedError
+    def close(self, reduced: bool, ends_window: bool) -> None:
+        """That backward has ended on all ranks."""
+        if self.sync.state is COLLECTING:
+            self.sync.move_to(UNAVERAGED if reduced else HELD)
+            if reduced and (ends_window or not self.mesh.replicas):
+                self.average()
 
     def average(self) -> None:
         """Launch the average over replicas, if reducing did not include it."""
+        self.sync.move_to(COMPLETE)
 
+    @abstractmethod
+    def reduce_request(self) -> int | None:
+        """What to ask the schedule for, if this rank has gradients that no reduce has taken yet."""
+
+    @abstractmethod
+    def present(self) -> list[bool]:
+        """Which parameters have a gradient on this rank."""
+
+    @abstractmethod
+    def publish(self, present: Iterator[int]) -> None:
+        """Give a `.grad` to the parameters that have a gradient on any rank. Takes one flag for each."""
+
+    @abstractmethod
     def _reduce(self, wanted: bool, variant: int) -> None:
-        raise NotImplementedError
-
-    def _reduce_all(self, wanted: bool) -> None:
-        """A reduce that takes whatever any rank may hold."""
-        self._reduce(wanted, 0)
+        """Variant 0 takes whatever any rank may hold."""
 
     def _finish(self, wanted: bool, variant: int) -> None:
-        if self.unreduced:
-            self._reduce_all(wanted)
+        """Some rank reads the gradients in the middle of an accumulation window."""
+        if self.sync.state in (COLLECTING, HELD):
+            self._reduce(wanted, 0)
             self.mesh.wait()
             self.publish(iter([False] * len(self.slots)))
+            self.sync.move_to(UNAVERAGED)
         self.average()
         self.mesh.wait()
-        self.unreduced = self.unaveraged = False
 
 
 class ReplicatedBucket(Bucket):
@@ -78,15 +79,14 @@ class ReplicatedBucket(Bucket):
         return self.number if self.holding else None
 
     def open(self) -> None:
+        super().open()
         self._mean = None
-        if self.flats[0].is_trainable:
-            self.unreduced = self.unaveraged = True
 
     def present(self) -> list[bool]:
         return [slot.param.grad is not None for slot in self.slots]
 
     def publish(self, present: Iterator[int]) -> None:
-        self.reducing.wait()
+        self.sync.handle.wait()
         for slot, anywhere in zip(self.slots, present, strict=False):
             if anywhere and slot.param.grad is None:
                 slot.param.grad = torch.zeros_like(slot.param)
@@ -95,11 +95,11 @@ class ReplicatedBucket(Bucket):
         self._mean = None
 
     def _reduce(self, wanted: bool, variant: int) -> None:
-        self.reducing.wait()  # the new copy includes all that the last one did
+        self.sync.handle.wait()  # the new copy includes all that the last one did
         (flat,) = self.flats
         self._mean = mean = self.mesh.everyone.empty(flat.layout.size, flat.dtypes.reduce).zero_()
         for slot in self.slots:
             if slot.param.grad is not None:
                 mean.as_strided(*slot.geometry).copy_(dense(slot, slot.param.grad))
-        self.reducing = self.mesh.everyone.all_reduce_mean(mean)
+        self.sync.handle = self.mesh.everyone.all_reduce_mean(mean)
         self.holding = False

@@ -7,13 +7,15 @@ from torch import Tensor
 
 from ..tensor.pieces import own_piece, piece_of
 from ..tensor.sharded import GradientTensor
+from ..tensor.storage import Origin
 from ..torch_compat import alias, foreach_copy_, foreach_zero_
+from ..units.gradient_sync import GradientSync
 from .flat import FlatBuffer, Slot, dense
 from .memory import ShardMemory
 
 
 class Gradients:
-    def __init__(self, flat: FlatBuffer, memory: ShardMemory) -> None:
+    def __init__(self, flat: FlatBuffer, memory: ShardMemory, sync: GradientSync) -> None:
         mesh = memory.mesh
         self.flat = flat
         # The narrowest in which they can travel.
@@ -25,8 +27,9 @@ class Gradients:
         self._summed: set[Slot] = set()  # held in memory of our own, and not in autograd's tensor
         self._touched: set[Slot] = set()
         self._nothing = torch.empty(0, dtype=flat.dtypes.gradient, device=mesh.device)
-        self._shown = [GradientTensor(s.name, self._nothing, s.cut, mesh, s.param.shape) for s in flat.slots]
-        self.origins = {slot: shown.origin for slot, shown in zip(flat.slots, self._shown, strict=True)}
+        self.origins = [Origin(f"the gradient of {slot.name}", sync=sync) for slot in flat.slots]
+        pairs = zip(flat.slots, self.origins, strict=True)
+        self._shown = [GradientTensor(self._nothing, slot.cut, mesh, slot.param.shape, each) for slot, each in pairs]
         parts = [cut.in_shard(mesh.shards.rank) for cut in flat.layout.cuts]
         self._pieces = [((part.stop - part.start,), (1,), part.start) for part in parts]
         *gaps, tail = flat.layout.gaps()

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from ..comm.transport import named
+from ..units.packing import WORD, Packing
+from ..units.unit import Unit
 from .bucket import Bucket
+from .flat import FlatBuffer
 from .gradients import Gradients
 from .memory import ShardMemory
-from .packing import WORD, Packing
 
 _LOW = 1
 
@@ -33,14 +35,15 @@ class ShardedBucket(Bucket):
     that request with zeros, and then asks for the other.
     """
 
-    def __init__(self, name: str, gradients: list[Gradients], memory: ShardMemory, all_to_all: bool) -> None:
+    def __init__(self, unit: Unit, flats: list[FlatBuffer], memory: ShardMemory, all_to_all: bool) -> None:
         """`all_to_all` says whether that collective suits the links between the shards."""
-        super().__init__(name, [each.flat for each in gradients], memory.mesh)
-        self.gradients = gradients
+        super().__init__(unit.name, flats, memory.mesh)
+        self.unit = unit
+        self.gradients = [Gradients(flat, memory, self.sync) for flat in flats]
         self.promised = 0  # gradients that the graphs of its calls have yet to give
         self._memory = memory
         self._all_to_all = all_to_all
-        self._bits = {each: 2 << index for index, each in enumerate(gradients)}
+        self._bits = {each: 2 << index for index, each in enumerate(self.gradients)}
         self._trainable = self._ever_trainable = 0
         self._plans: dict[int, _Plan] = {}
 
@@ -69,13 +72,16 @@ class ShardedBucket(Bucket):
         )
 
     def open(self) -> None:
-        self.reducing.wait()
+        self.sync.handle.wait()
         self._trainable = sum(bit for each, bit in self._bits.items() if each.flat.is_trainable)
         self._ever_trainable |= self._trainable
-        if self._trainable:
-            self.unreduced = self.unaveraged = True
+        super().open()
         for each in self.gradients:
             each.open()
+
+    def close(self, reduced: bool, ends_window: bool) -> None:
+        super().close(reduced, ends_window)
+        self.promised = 0
 
     def present(self) -> list[bool]:
         return [flag for each in self.gradients for flag in each.present()]
@@ -88,22 +94,15 @@ class ShardedBucket(Bucket):
         for each in self.gradients if self.mesh.replicas else ():
             if each.shard is not None:
                 self._memory.average_over_replicas(each.shard)
+        super().average()
 
     def wait_for_reduce(self) -> None:
         with named("wait for reduce", self.name):
-            self.reducing.wait()
-
-    def drop(self) -> None:
-        for each in self.gradients:
-            each.drop()
-        self.unreduced = self.unaveraged = False
-
-    def _reduce_all(self, wanted: bool) -> None:
-        self._reduce(wanted, self._ever_trainable)
+            self.sync.handle.wait()
 
     def _reduce(self, wanted: bool, variant: int) -> None:
         """A rank that only serves still gives what it holds, so that the unit is usually reduced once."""
-        transport = self.mesh.shards
+        transport, variant = self.mesh.shards, variant or self._ever_trainable
         if not wanted:  # a rank that serves many reduces must not pile up buffers
             transport.wait()
         if variant not in self._plans:
@@ -119,12 +118,14 @@ class ShardedBucket(Bucket):
             if all_to_all:
                 received = transport.empty(transport.size * packing.row, WORD)
                 then = partial(accumulate, received.view(transport.size, -1))
-                self.reducing = transport.all_to_all(received, rows.view(WORD), then)
+                self.sync.handle = transport.all_to_all(received, rows.view(WORD), then)
             elif single and new[0] and self._memory.serves_as(shards[0], dtype):
-                self.reducing = transport.reduce_scatter(shards[0], rows.view(dtype))
+                self.sync.handle = transport.reduce_scatter(shards[0], rows.view(dtype))
             else:
                 mean = transport.empty(packing.row, WORD)
-                self.reducing = transport.reduce_scatter(mean.view(dtype), rows.view(dtype), partial(accumulate, mean))
+                self.sync.handle = transport.reduce_scatter(
+                    mean.view(dtype), rows.view(dtype), partial(accumulate, mean)
+                )
 
     def _plan(self, chosen: list[Gradients], low: bool) -> _Plan:
         transport, sizes = self.mesh.shards, [each.flat.layout.shard_size for each in chosen]

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..params.flat import Slot
+from ..params.flat import FlatBuffer, Slot
 from ..params.sharded import ShardedBucket
-from ..params.unit import Unit
-from ..params.weights import Weights
 from ..tensor.sharded import INTERNAL, user_attributes
 from ..torch_compat import alias, gradient_hooks, in_backward, saved_tensors_hooks_in_force, version
+from ..units.unit import Unit, Weights
 from .backward import Backward, will_accumulate
 
 _MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
@@ -26,8 +25,16 @@ class Binding(NamedTuple):
 
     unit: Unit
     weights: Weights
+    flat: FlatBuffer
     slot: Slot
     bucket: ShardedBucket
+
+    def differs_from_shard(self) -> bool:
+        """Whether this rank's piece of the gathered weight was overwritten. It waits for the device."""
+        cut, rank = self.slot.cut, self.bucket.mesh.shards.rank
+        gathered = self.weights.buffer[cut.offset :][cut.span(rank)]
+        master = self.weights.shard[cut.in_shard(rank)].to(gathered)
+        return not torch.equal(gathered.view(torch.uint8), master.view(torch.uint8))
 
 
 class _Gathered(torch.autograd.Function):
@@ -40,14 +47,14 @@ class _Gathered(torch.autograd.Function):
         if not in_backward():  # the graph of a recompute is seldom run
             for binding in bindings:
                 binding.bucket.promised += 1
-        return tuple([alias(weights.buffer, *slot.geometry) for _, weights, slot, _ in bindings])  # type: ignore[arg-type]
+        return tuple([alias(weights.buffer, *slot.geometry) for _, weights, _, slot, _ in bindings])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         backward, bindings = ctx.engine
         passed: list[Tensor | None] = [None] * len(grads)
         taken: dict[ShardedBucket, list[tuple[Slot, Tensor]]] = {}
-        for index, ((_, weights, slot, bucket), grad) in enumerate(zip(bindings, grads, strict=True)):
+        for index, ((_, weights, _, slot, bucket), grad) in enumerate(zip(bindings, grads, strict=True)):
             if grad is None:
                 continue
             # Where nobody else is to see a gradient, it goes to the reduce in the dtype that it has.
@@ -69,7 +76,7 @@ def aliases_of(backward: Backward, bindings: list[Binding]) -> dict[Slot, Tensor
         if binding.slot.param.requires_grad:
             trainable.append(binding)
         else:
-            aliases[binding.slot] = alias(binding.weights.buffer, *binding.slot.geometry)  # type: ignore[arg-type]
+            aliases[binding.slot] = alias(binding.weights.buffer, *binding.slot.geometry)
     if trainable:
         slots = [binding.slot for binding in trainable]
         aliases.update(zip(slots, _Gathered.apply(backward, trainable, *[slot.param for slot in slots]), strict=True))
@@ -85,8 +92,8 @@ def saving(backward: Backward, bindings: list[Binding]) -> AbstractContextManage
         return nullcontext()
     outer = saved_tensors_hooks_in_force()
     spans = [
-        (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, unit, weights)
-        for unit, weights in {binding[:2] for binding in bindings}
+        (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, unit, weights, flat)
+        for unit, weights, flat in {binding[:3] for binding in bindings}
         if (buffer := weights.buffer) is not None
     ]
 
@@ -95,10 +102,10 @@ def saving(backward: Backward, bindings: list[Binding]) -> AbstractContextManage
             address = tensor.data_ptr()
         except RuntimeError:  # sparse and wrapper tensors have none
             address = 0
-        for start, end, unit, weights in spans:
+        for start, end, unit, weights, flat in spans:
             if start <= address < end and tensor.dtype == weights.dtype:
                 offset = int(tensor.storage_offset())
-                slot = weights.flat.slot_at(offset)
+                slot = flat.slot_at(offset)
                 return unit, weights, slot, version(slot.param), (tuple(tensor.shape), tensor.stride(), offset)
         # Detached, or a saved output would keep its own graph alive.
         return (outer[0](tensor),) if outer else (tensor.detach(), version(tensor))
@@ -114,7 +121,7 @@ def saving(backward: Backward, bindings: list[Binding]) -> AbstractContextManage
         unit, weights, slot, saved_version, geometry = packed
         if version(slot.param) != saved_version:
             raise RuntimeError(f"{_MODIFIED}: {slot.name}. Run backward before the optimizer step that changes it.")
-        backward.need(unit)
+        backward.residency.need(unit)
         return alias(weights.buffer, *geometry)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

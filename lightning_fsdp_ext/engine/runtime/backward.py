@@ -6,24 +6,22 @@ it. So tensor hooks see this rank's whole gradient, and `torch.autograd.grad` re
 
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from ..comm.world import World
+from ..comm.mesh import Mesh
 from ..params.bucket import Bucket, ReplicatedBucket
 from ..params.flat import Slot
 from ..params.sharded import ShardedBucket
-from ..params.unit import Unit
-from ..settings import Settings
-from ..torch_compat import backward_id, backward_will_run, call_after_backward, in_backward, post_accumulate_hooks
-from .residency import Residency
+from ..torch_compat import backward_id, backward_will_run, post_accumulate_hooks
+from ..units.residency import Residency
+from .early_step import EarlyStep
 
 _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
 
@@ -31,104 +29,78 @@ _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a ra
 class Backward:
     """No state here is thread-local, since CUDA runs backward on another thread."""
 
-    def __init__(self, buckets: list[Bucket], residency: Residency, world: World, settings: Settings) -> None:
+    def __init__(self, buckets: list[Bucket], residency: Residency, mesh: Mesh, accumulate_locally: bool) -> None:
         self.buckets = buckets
         self.residency = residency
+        self.mesh = mesh
         self.sync = True  # False for the micro-batches before an accumulation window's last
-        self.update: Callable[[list[Tensor]], None] | None = None  # steps parameters, under step_in_backward
-        self.new_step = False  # no unit was needed since the step began
-        self._may_linger = False
+        self.early_step: EarlyStep | None = None
+        self.handles: list[RemovableHandle] = []
+        self._local = accumulate_locally
+        self._step_follows = False  # and overlaps with the last reduce, which is therefore left in flight
         self._sharded = [bucket for bucket in buckets if isinstance(bucket, ShardedBucket)]
-        self._world = world
-        self._local = settings.accumulate_locally
         self._gradients = {s: each for b in self._sharded for each in b.gradients for s in each.flat.slots}
-        self._callback: Callable[[], object] = lambda: None  # alive for as long as the outermost backward is
-        self._open = False
-        self._awaited: dict[Bucket, set[Slot]] = {}
-        self._last: Bucket | None = None
+        self._awaited: dict[Bucket, set[Slot]] = {}  # for each bucket that backward has reached, what is to come
+        self._last: Bucket | None = None  # the one that got the latest gradient
         self._reducing: ShardedBucket | None = None
-        self._finished: list[ShardedBucket] = []  # reduced, and this rank has no more for them
-        self._updated: set[ShardedBucket] = set()
-        self._task = -1
-        self._handles: list[RemovableHandle] = []
         for number, bucket in enumerate(self.buckets):
             for index, slot in enumerate(bucket.slots):
                 self._listen(bucket, slot, partial(_on_gradient, weakref.ref(self), number, index))
 
     @property
     def is_open(self) -> bool:
-        """Whether a backward that accumulates gradients is running."""
-        return self._open and self._callback() is not None
-
-    def detach(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    def need(self, unit: Unit) -> None:
-        backward = in_backward()
-        if backward:
-            self._begin()
-        elif self.new_step:
-            self.new_step = False
-            self._free_cleared()
-        self.residency.need(unit, backward, self._context(backward))
+        running = self.mesh.phases.backward
+        return running is not None and self._close in running.due
 
     def open(self) -> None:
-        """Meet the other ranks before the first gradient is taken."""
-        self._begin()
-        if self._open:
+        """Wait for the other ranks before the first gradient is taken, and arrange for `_close`."""
+        if self.is_open:
             return
-        cleared = _digest([slot.param.grad is None for slot in self._gradients])
-        spread = self._world.schedule.rendezvous("the start of backward", cleared, remedy=_EQUAL_COUNTS)
+        cleared = zlib.crc32(bytes([slot.param.grad is None for slot in self._gradients]))
+        spread = self.mesh.schedule.rendezvous("the start of backward", cleared, remedy=_EQUAL_COUNTS)
         if spread.least != spread.greatest:
             raise RuntimeError("Some ranks cleared gradients that others kept. Call zero_grad() alike on all ranks.")
-        self._open, self._last, self._reducing = True, None, None
-        self._awaited.clear()
-        self._finished.clear()
+        self.mesh.phases.after_backward(self.residency.reshard_all)
+        self.mesh.phases.after_backward(self._close)
+        self._awaited, self._last, self._reducing = {}, None, None
+        if self.early_step:
+            self.early_step.ready = None
         for bucket in self.buckets:
             bucket.open()
-        self.residency.before_backward(self._context(True))
+        self.residency.before_backward()
 
-    def _free_cleared(self) -> None:
+    def free_cleared(self) -> None:
         """Free the shards of gradients that were set to None, once no other rank can be about to read them."""
         every = (each for bucket in self._sharded for each in bucket.gradients)
         cleared = [each for each in every if each.shard is not None and each.are_cleared]
-        name = f"freeing the gradients of {len(cleared)} flat buffers"
-        if cleared and self._world.schedule.try_rendezvous(name):
-            self.buckets[0].mesh.wait()
+        if cleared and self.mesh.schedule.try_rendezvous(f"freeing the gradients of {len(cleared)} flat buffers"):
+            self.mesh.wait()
             for each in cleared:
                 each.drop()
 
     @contextmanager
-    def updating(self, update: Callable[[list[Tensor]], None]) -> Iterator[None]:
-        """Around an optimizer's closure: step each unit as soon as its gradient is reduced."""
-        self.update = update
+    def no_sync(self) -> Iterator[None]:
+        """Around the micro-batches before an accumulation window's last."""
+        outer = self.sync
+        self.sync = self.residency.kind_of_backward = False
         try:
             yield
         finally:
-            self.update = None
-            self._updated.clear()
+            self.sync = self.residency.kind_of_backward = outer
 
     @contextmanager
-    def lingering(self) -> Iterator[None]:
-        """Around an optimizer's closure: leave the last reduce in flight, for the other units' update to overlap."""
-        self._may_linger = True
+    def overlapping_step(self, early_step: EarlyStep | None) -> Iterator[None]:
+        """Around an optimizer's closure. Its update overlaps with all of backward, or else with the last reduce."""
+        self.early_step, self._step_follows = early_step, early_step is None
         try:
             yield
         finally:
-            self._may_linger = False
+            self.early_step, self._step_follows = None, False
 
     def still_reducing(self) -> list[Tensor]:
         """The parameters whose gradients cannot be read without a wait."""
         last = self._reducing
-        return [slot.param for slot in last.slots] if last and last.reducing.is_pending else []
-
-    def refuse_updated(self, buckets: Iterable[Bucket]) -> None:
-        if self._updated and (bucket := next(filter(self._updated.__contains__, buckets), None)):
-            raise RuntimeError(
-                f"step_in_backward has updated {bucket.name}, but the step uses it again, in a second backward or a "
-                "reentrant checkpoint. Use one backward with use_reentrant=False, or turn step_in_backward off."
-            )
+        return [slot.param for slot in last.slots] if last and last.sync.handle.is_pending else []
 
     def add(self, bucket: ShardedBucket, grads: list[tuple[Slot, Tensor]]) -> None:
         """Take the gradients of one call's gathered weights. Other uses of those weights may have more to come."""
@@ -167,22 +139,12 @@ class Backward:
         param.requires_grad_(trainable)
         # A sharded parameter's gradient is taken before autograd stores it, and a replicated one's is noted after.
         register = slot.node.register_prehook if isinstance(bucket, ShardedBucket) else slot.node.register_hook
-        self._handles.append(register(hook))
-
-    def _context(self, backward: bool) -> Hashable:
-        return (self.sync,) if backward else torch.is_grad_enabled()
-
-    def _begin(self) -> None:
-        """Arrange for the end of the outermost backward. After an exception autograd drops the callback unused."""
-        if self._callback() is None:
-            callback = partial(self._end)
-            self._callback, self._open = weakref.ref(callback), False
-            self._task = backward_id()
-            call_after_backward(callback)
+        self.handles.append(register(hook))
 
     def _turn_to(self, bucket: Bucket) -> None:
         self.open()
-        self.refuse_updated([bucket])
+        if self.early_step:
+            self.early_step.refuse_updated([bucket])
         # Unused parameters never arrive. Once backward moves on, their unit does not wait for them.
         for other, awaited in list(self._awaited.items()):
             if other is not bucket and isinstance(other, ShardedBucket) and not any(map(will_accumulate, awaited)):
@@ -197,14 +159,13 @@ class Backward:
         if not isinstance(bucket, ShardedBucket):
             self._reduce(bucket)
             return
-        self.residency.after_gradients(bucket.flats[0], self._context(True))
+        self.residency.after_gradients(bucket.unit)
         self._reduce(bucket)
-        if self.update and self.sync:
-            for earlier in self._finished:
-                if earlier is not bucket:
-                    self._update_early(earlier)
+        if (early := self.early_step) and self.sync and (outermost := self.mesh.phases.backward):
+            if early.ready and early.ready is not bucket and early.ready not in self._awaited:
+                early.step(early.ready)
             # A nested backward, as in reentrant checkpointing, cannot tell whether the outer one has more to come.
-            self._finished = [bucket] if backward_id() == self._task else []
+            early.ready = bucket if backward_id() == outermost.id else None
 
     def _reduces(self, bucket: Bucket) -> bool:
         """Replicated gradients wait for the window's end, as under DDP: reducing them sooner frees nothing."""
@@ -219,49 +180,23 @@ class Backward:
             if self._reducing:
                 self._reducing.wait_for_reduce()
             self._reducing = bucket
-        self._world.schedule.launch(request, backward=True, context=self._context(True))
-
-    def _update_early(self, bucket: ShardedBucket) -> None:
-        """Step a unit that every rank is done with. Where ranks differ, it waits for the ordinary step."""
-        if not self.update or bucket in self._awaited:
-            return
-        present = bucket.present()
-        if self._world.schedule.try_rendezvous(f"the update of {bucket.name} #{bucket.number}:{_digest(present):x}"):
-            bucket.wait_for_reduce()  # it may have served another since
-            bucket.publish(iter(present))
-            bucket.average()
-            if bucket.mesh.replicas:
-                bucket.mesh.replicas.wait()
-            with torch.no_grad():
-                self.update([slot.param for slot in bucket.slots if slot.param.grad is not None])
-            bucket.drop()
-            self._updated.add(bucket)
-
-    def _end(self) -> None:
-        try:
-            self.residency.reshard_all()
-            if self._open:
-                self._close()
-        finally:
-            self._callback, self._open = lambda: None, False
-            for bucket in self._sharded:
-                bucket.promised = 0
+        self.mesh.schedule.launch(request, backward=True, context=(self.sync,))
 
     def _close(self) -> None:
+        """Reduce what is left, and learn which parameters got a gradient on any rank."""
+        mesh = self.mesh
         for bucket in reversed(self.buckets):
             self._reduce(bucket)
         present = [flag for bucket in self.buckets for flag in bucket.present()]
-        spread = self._world.schedule.rendezvous("the end of backward", _digest(present), remedy=_EQUAL_COUNTS)
-        anywhere = iter(present if spread.least == spread.greatest else self._world.control.all_reduce_max(present))
-        mesh = self.buckets[0].mesh
-        if mesh.replicas or not self._may_linger:
+        spread = mesh.schedule.rendezvous("the end of backward", zlib.crc32(bytes(present)), remedy=_EQUAL_COUNTS)
+        anywhere = iter(
+            present if spread.least == spread.greatest else mesh.schedule.channel.all_reduce_max([*present])
+        )
+        if mesh.replicas or not self._step_follows:
             mesh.wait()
         for bucket in self.buckets:
             bucket.publish(anywhere)
-            bucket.unreduced &= not self._reduces(bucket)
-            if bucket.unaveraged and self.sync:
-                bucket.average()
-            bucket.unaveraged &= not self.sync and mesh.replicas is not None
+            bucket.close(self._reduces(bucket), self.sync)
         if mesh.replicas:
             mesh.wait()
 
@@ -281,7 +216,3 @@ def _on_gradient(owner: "weakref.ref[Backward]", number: int, index: int, *grads
     bucket = backward.buckets[number]
     backward.arrived(bucket, bucket.slots[index], grads[-1][0])
     return (None,) if len(grads) == 1 else None  # only the hook before accumulation has a single argument
-
-
-def _digest(flags: Iterable[bool]) -> int:
-    return zlib.crc32(bytes(flags))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..comm.world import World
 from ..params.flat import Slot
 from ..state import FORWARD
 from ..tensor.sharded import ShardedTensor
@@ -22,6 +21,7 @@ from ..torch_compat import (
     share_memory,
     version,
 )
+from ..units.unit import Unit, write_refused
 from .aliases import Binding, aliases_of, saving
 from .backward import Backward
 from .promoting import Promoting
@@ -32,20 +32,26 @@ Use = tuple[Binding, Tensor]
 class Forward:
     """What the entries of one model share."""
 
-    def __init__(self, world: World, backward: Backward, cast_all: bool) -> None:
-        self.world = world
+    def __init__(self, backward: Backward, cast_all: bool) -> None:
         self.cast_all = cast_all
         self.backward = backward
         self.calls: list[tuple[HookedModule, AbstractContextManager[None]]] = []
         self.again: list[Use] = []  # the further aliases that were made in the innermost call
-        self.stale = False  # some parameter was converted and has left its flat buffer
+        self.new_step = False  # no unit was needed since the step began
 
     def usable(self, bindings: list[Binding]) -> list[Binding]:
         """Those to gather. Summoned parameters are whole already, and the other cases read the sharded tensor."""
-        if self.stale or in_functorch_transform():
+        if self.backward.residency.stale or in_functorch_transform():
             return []
-        self.backward.refuse_updated(binding.bucket for binding in bindings)
+        if self.backward.early_step:
+            self.backward.early_step.refuse_updated(binding.bucket for binding in bindings)
         return [binding for binding in bindings if type(binding.slot.param) is ShardedTensor]
+
+    def need(self, unit: Unit) -> None:
+        if self.new_step and not in_backward():
+            self.new_step = False
+            self.backward.free_cleared()
+        self.backward.residency.need(unit)
 
     def unwind(self, depth: int) -> None:
         """Leave the calls that an interrupt skipped."""
@@ -88,7 +94,7 @@ class Parameters(dict[str, Any]):
         plain = dtype == param.dtype or (name in self._cast and _is_autocast_to(dtype, param.device.type))
         if not (plain or self._forward.cast_all):
             return param
-        self._forward.backward.need(binding.unit)
+        self._forward.need(binding.unit)
         weight = aliases_of(self._forward.backward, [binding])[binding.slot]
         return weight if plain else weight.as_subclass(Promoting)
 
@@ -131,9 +137,9 @@ class HookedModule:
             unit.running += 1
         outside, forward.again = forward.again, []
         try:
-            with forward.world.phases.begin(FORWARD):
+            with forward.backward.mesh.phases.begin(FORWARD):
                 for unit in units:
-                    forward.backward.need(unit)
+                    forward.need(unit)
                 aliases = aliases_of(forward.backward, bindings)
                 self._shadow(aliases, shadowed)
                 with saving(forward.backward, bindings):
@@ -153,7 +159,7 @@ class HookedModule:
                     refresh_rnn_weights(rnn)
 
     def _shadow(self, aliases: dict[Slot, Tensor], shadowed: list[tuple[dict[str, Any], str, Tensor | None]]) -> None:
-        for reference, name, (_, weights, slot, _) in self._names:
+        for reference, name, (_, weights, _, slot, _) in self._names:
             module = reference()
             # The user may have put another tensor there, as torch.func.functional_call does.
             if module is not None and slot in aliases and own_parameters(module).get(name) is slot.param:
@@ -167,21 +173,14 @@ class HookedModule:
         module = self._names[0][0]() if bindings else None
         mode = module is not None and module.training, torch.is_grad_enabled()
         compare = mode not in self._compared
-        for (unit, weights, slot, _), alias in [(binding, aliases[binding.slot]) for binding in bindings] + again:
-            rebound = not share_memory(alias, weights.buffer)
+        for binding, alias in [(binding, aliases[binding.slot]) for binding in bindings] + again:
+            rebound = not share_memory(alias, binding.weights.buffer)
             thawed = alias.is_leaf and alias.requires_grad
-            if version(alias) or rebound or thawed or (compare and weights.differs_from_shard(slot)):
-                unit.reshard(weights)
-                raise write_refused(slot)
+            if version(alias) or rebound or thawed or (compare and binding.differs_from_shard()):
+                binding.unit.reshard(binding.weights)
+                raise write_refused(binding.slot.name)
         if bindings:
             self._compared.add(mode)
-
-
-def write_refused(slot: Slot) -> RuntimeError:
-    return RuntimeError(
-        f"{slot.name} was modified inside its module's forward, where it is a gathered copy, so the write would be "
-        "lost. Add that module to ignored_modules to keep it whole on every rank."
-    )
 
 
 class Inert:

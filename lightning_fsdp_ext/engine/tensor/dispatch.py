@@ -216,10 +216,10 @@ def _on_whole(call: Callable[..., Any], op: Op, named: dict[str, Any], written: 
         storage = tensor._storage
         if storage not in flats:
             resident = None
-            if computing and not changed and storage.origin and storage.is_weight and (owner := storage.owner):
+            if computing and not changed and storage.is_weight:
                 # Autocast's cast of a weight that is gathered in that very dtype needs no master copy.
                 cast = named.get("dtype") if op.name == TO_COPY and tensor.dtype == storage.piece.dtype else None
-                resident = owner.resident(storage.origin, cast or storage.piece.dtype)
+                resident = storage.in_unit(cast or storage.piece.dtype)
             flats[storage] = storage.all_gather() if resident is None else resident
         return shaped(flats[storage], tensor)
 

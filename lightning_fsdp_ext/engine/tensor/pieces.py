@@ -30,7 +30,7 @@ def has_piece(value: Any) -> bool:
 
 
 def is_gradient(tensor: StorageView) -> bool:
-    return tensor._storage.origin is not None and tensor._storage.origin.is_gradient
+    return tensor._storage.origin is not None and not tensor._storage.is_weight
 
 
 def is_cut_like(value: Any, other: StorageView) -> bool:

@@ -111,9 +111,9 @@ def new_sharded(piece: Tensor, cut: Cut, mesh: Mesh, shape: Sequence[int], origi
 class GradientTensor:
     """The tensor that a parameter shows as `.grad`. A new one for each step would cost 10 microseconds a parameter."""
 
-    def __init__(self, name: str, piece: Tensor, cut: Cut, mesh: Mesh, shape: Sequence[int]) -> None:
-        self.origin = Origin(f"the gradient of {name}", is_gradient=True)
-        self.tensor: Any = new_sharded(piece, cut, mesh, shape, self.origin)
+    def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, shape: Sequence[int], origin: Origin) -> None:
+        self.origin = origin
+        self.tensor: Any = new_sharded(piece, cut, mesh, shape, origin)
         self.origin.anchor = id(self.tensor)
 
     def show(self, piece: Tensor) -> None:
@@ -154,6 +154,14 @@ def swap_contents(param: Tensor, other: Tensor) -> None:
         setattr(param, PARAMETER_MARK, True)
 
 
+def unshard_parameter(param: Tensor) -> None:
+    """Turn a sharded parameter into an ordinary one, gradient included."""
+    if isinstance(param, ShardedTensor):
+        plain = as_plain(param, full_tensor(param))
+        plain.grad = None if param.grad is None else full_tensor(param.grad).to(param.dtype)
+        swap_contents(param, plain)
+
+
 def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
     """`tensor.data = value`. As in torch, earlier aliases keep the old values."""
     old = tensor._storage
@@ -170,14 +178,23 @@ def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
     if origin:
         if isinstance(value, ShardedTensor) or not _is_moved_alone(tensor, value):
             before_writes([old], [] if isinstance(value, ShardedTensor) else [value])
-        piece, owner = source.piece, old.owner
+        piece = source.piece
         old.hand_over(source)
         source.piece = piece if converted else source.piece.copy_(piece)
     tensor._storage = source
     if converted:
         set_data(tensor, wrap(ShardedTensor, source, tensor.shape))
-        if origin and owner:
-            owner.after_conversion(origin)
+        if origin and (residency := origin.residency()):
+            residency.stale = True
+            if tensor.requires_grad and source.is_weight and not origin.refusal:
+                origin.refusal = tensor.register_post_accumulate_grad_hook(_refuse_converted)
+
+
+def _refuse_converted(param: Tensor) -> None:
+    raise RuntimeError(
+        "A parameter changed its dtype or device after it was sharded, so its gradient cannot be averaged. Convert the "
+        "model before the step, or call unshard(model) first."
+    )
 
 
 def _is_moved_alone(tensor: ShardedTensor, value: Tensor) -> bool:

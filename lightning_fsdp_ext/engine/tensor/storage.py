@@ -3,18 +3,20 @@
 import itertools
 import math
 import warnings
-import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ..comm.mesh import Mesh
 from ..layout import Cut
 from ..state import STEPPING
+from ..units.gradient_sync import GradientSync
+from ..units.residency import Residency
+from ..units.unit import Unit, Weights, write_refused
 
 _COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
 ALONE = (
@@ -23,27 +25,22 @@ ALONE = (
 )
 
 
-class Owner(Protocol):
-    """The model whose weights and gradients lie in stores."""
-
-    def before_read(self, origin: "Origin") -> None: ...
-
-    def before_write(self, origin: "Origin") -> None: ...
-
-    def resident(self, origin: "Origin", dtype: torch.dtype) -> Tensor | None: ...
-
-    def after_conversion(self, origin: "Origin") -> None: ...
-
-
 @dataclass(eq=False)
 class Origin:
-    """A place in a model's shards. Every rank has it under the same request, so one rank can read it alone."""
+    """A weight or a gradient of a model. Every rank has it under the same request, so one rank can read it alone."""
 
     label: str
-    is_gradient: bool
     anchor: int = 0  # id() of the parameter or gradient itself, as opposed to its aliases
+    sync: GradientSync | None = None  # a gradient has this,
+    copies: Sequence[tuple[Unit, Weights]] = ()  # and a weight these, in which it is gathered
     request: int | None = None
-    owner: "weakref.ref[Owner] | None" = None
+    residency: Callable[[], Residency | None] = lambda: None  # weak: a tensor does not keep its whole model alive
+    refusal: RemovableHandle | None = None  # the hook on a weight that was converted
+
+    def detach(self) -> None:
+        self.residency, self.copies = lambda: None, ()
+        if self.refusal:
+            self.refusal.remove()
 
 
 class ShardedStorage:
@@ -65,11 +62,7 @@ class ShardedStorage:
 
     @property
     def is_weight(self) -> bool:
-        return self.origin is not None and not self.origin.is_gradient
-
-    @property
-    def owner(self) -> Owner | None:
-        return self.origin.owner() if self.origin and self.origin.owner else None
+        return self.origin is not None and self.origin.sync is None
 
     @property
     def label(self) -> str:
@@ -102,13 +95,26 @@ class ShardedStorage:
         successor.piece, self.piece, self.origin = self.piece, self.piece.clone(), None
 
     def before_read(self) -> None:
-        if self.origin and (owner := self.owner):
-            owner.before_read(self.origin)
+        if (origin := self.origin) and origin.sync and origin.residency():
+            origin.sync.finish(wait=True)
 
     def before_write(self) -> None:
         """The caller has met the other ranks."""
-        if self.origin and (owner := self.owner):
-            owner.before_write(self.origin)
+        if (origin := self.origin) and origin.sync:
+            self.mesh.shards.wait()
+        for unit, weights in origin.copies if origin else ():
+            if unit.running:
+                raise write_refused(self.label)
+            unit.reshard(weights)
+
+    def in_unit(self, dtype: torch.dtype) -> Tensor | None:
+        """A weight that is read outside its module's call, flattened, from its unit's buffer if that will do."""
+        if self.origin and (residency := self.origin.residency()) and not residency.stale:
+            for unit, weights in reversed(self.origin.copies):
+                if weights.dtype in (dtype, weights.shard.dtype):
+                    residency.need(unit)
+                    return weights.buffer.data[self.cut.offset : self.cut.offset + self.cut.numel]
+        return None
 
     def all_gather(self) -> Tensor:
         """A new flat tensor with all the values."""

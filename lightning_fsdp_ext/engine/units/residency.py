@@ -6,18 +6,22 @@ there for backward.
 
 from collections.abc import Hashable
 
-from ..comm.schedule import Schedule
-from ..params.flat import FlatBuffer
-from ..params.unit import Unit
+import torch
+
+from ..comm.mesh import Mesh
 from ..settings import Settings
+from ..torch_compat import in_backward
+from .unit import Unit
 
 # Whether in backward, the unit before, and the unit. The one before tells apart two visits, as to a tied embedding.
 _Position = tuple[bool, Unit | None, Unit]
 
 
 class Residency:
-    def __init__(self, units: list[Unit], schedule: Schedule, settings: Settings) -> None:
-        self._schedule = schedule
+    def __init__(self, units: list[Unit], mesh: Mesh, settings: Settings) -> None:
+        self.stale = False  # some parameter was converted and has left its flat buffer, so gathering is of no use
+        self.kind_of_backward: Hashable = True  # forecasts follow earlier passes of the same kind
+        self._mesh = mesh
         self._settings = settings
         self._pinned = _within_budget(units, settings.gather_budget)
         self._gathered: dict[Unit, None] = {}
@@ -29,19 +33,21 @@ class Residency:
         self._forward_end: _Position | None = None
         self._backward_start: dict[_Position | None, Unit] = {}  # by the end of its forward
 
-    def need(self, unit: Unit, backward: bool, context: Hashable) -> None:
-        """Have the unit's weights ready. `context` names the kind of pass, for the schedule's forecasts."""
+    def need(self, unit: Unit) -> None:
+        """Have the unit's weights ready."""
+        if backward := in_backward():
+            self._mesh.phases.after_backward(self.reshard_all)
         if unit is not self._current or backward != self._backward:
             upcoming = self._advance(unit, backward)
-            self._gather(unit, context)
+            self._gather(unit)
             prefetch = self._settings.backward_prefetch == "pre" if backward else self._settings.forward_prefetch
             if upcoming and prefetch:
-                self._gather(upcoming, context)
+                self._gather(upcoming)
         elif unit.all_gather_request():
-            self._gather(unit, context)
+            self._gather(unit)
         unit.wait_for_all_gather()
 
-    def before_backward(self, context: Hashable) -> None:
+    def before_backward(self) -> None:
         """Memory peaks now, so keep only what backward needed first last time. That may not be forward's last unit."""
         if self._backward:
             return
@@ -52,18 +58,18 @@ class Residency:
                 if unit not in wanted:
                     self._reshard(unit)
             if self._settings.backward_prefetch == "pre":
-                self._gather(first, context)
+                self._gather(first)
 
-    def after_gradients(self, flat: FlatBuffer, context: Hashable) -> None:
-        """The backward of the flat buffer's unit is over, and its reduce is about to start."""
+    def after_gradients(self, finished: Unit) -> None:
+        """The backward of this unit is over, and its reduce is about to start."""
         if self._settings.backward_prefetch == "post" and self._backward and self._position:
             unit = self._position[2]
-            if unit.weights[0].flat is not flat:
+            if unit.weights[0].shard is not finished.weights[0].shard:  # a tied head shares its embedding's
                 return
             upcoming = self._next.get(self._position)
             self._reshard(unit)
             if upcoming:
-                self._gather(upcoming, context)
+                self._gather(upcoming)
 
     def end_pass(self) -> None:
         """Note that nothing followed the current unit."""
@@ -103,11 +109,12 @@ class Residency:
                 self._reshard(other)
         return upcoming
 
-    def _gather(self, unit: Unit, context: Hashable) -> None:
+    def _gather(self, unit: Unit) -> None:
         if unit not in self._pinned:
             self._gathered[unit] = None
         if request := unit.all_gather_request():
-            self._schedule.launch(request, backward=self._backward, context=(context, self._cold))
+            kind = (self.kind_of_backward,) if in_backward() else torch.is_grad_enabled()
+            self._mesh.schedule.launch(request, backward=self._backward, context=(kind, self._cold))
 
     def _reshard(self, unit: Unit) -> None:
         if unit in self._gathered and not unit.running:

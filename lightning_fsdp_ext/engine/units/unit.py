@@ -1,24 +1,36 @@
 """Units: flat buffers that are gathered in one collective, whatever their dtypes."""
 
+from dataclasses import dataclass
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from ..comm.mesh import Mesh
 from ..comm.transport import DONE, named
-from .memory import ShardMemory
 from .packing import WORD, Packing
-from .weights import Weights
+
+
+@dataclass(eq=False)
+class Weights:
+    """A flat buffer's weights: this rank's shard of the masters, and the whole in `dtype` while it is gathered."""
+
+    shard: Tensor
+    dtype: torch.dtype
+    buffer: Any = None
 
 
 class Unit:
     """A request's variant has one bit for each flat buffer to gather, since the frozen ones may be there already."""
 
-    def __init__(self, name: str, weights: list[Weights], memory: ShardMemory) -> None:
+    def __init__(self, name: str, weights: list[Weights], mesh: Mesh, offloaded: bool) -> None:
         self.name = name
         self.weights = weights
         self.running = 0  # calls in progress that use it
-        self.gathered_bytes = sum(each.flat.layout.size * each.dtype.itemsize for each in weights)
-        self._memory = memory
-        self._transport = memory.mesh.shards
-        self._number = memory.mesh.schedule.register(self._gather, f"the gather of {name}")
+        self.gathered_bytes = mesh.shards.size * sum(each.shard.numel() * each.dtype.itemsize for each in weights)
+        self._offloaded = offloaded
+        self._transport = mesh.shards
+        self._number = mesh.schedule.register(self._gather, f"the gather of {name}")
         self._bits = {each: 1 << index for index, each in enumerate(weights)}
         self._absent = self._all = sum(self._bits.values())  # those that are neither gathered nor on their way
         self._gathering = DONE
@@ -56,7 +68,7 @@ class Unit:
         shards = [each.shard for each in chosen]
         with named("gather", self.name):
             rows = transport.empty(transport.size * packing.row, WORD)
-            if len(shards) == 1 and self._memory.serves_as(shards[0], chosen[0].dtype):
+            if len(shards) == 1 and shards[0].dtype == chosen[0].dtype and not self._offloaded:
                 row = shards[0].view(WORD)
             else:
                 row = transport.part(rows, transport.rank)
@@ -69,3 +81,10 @@ class Unit:
         self.wait_for_all_gather()
         self._gathering, self._arriving = handle, (chosen, packing, rows)
         self._absent &= ~variant
+
+
+def write_refused(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} was modified inside its module's forward, where it is a gathered copy, so the write would be "
+        "lost. Add that module to ignored_modules to keep it whole on every rank."
+    )

@@ -1,0 +1,110 @@
+"""Moves a module's parameters into flat buffers, and makes their units and buckets."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ..comm.mesh import Mesh
+from ..params.bucket import ReplicatedBucket
+from ..params.flat import Dtypes, FlatBuffer
+from ..params.memory import ShardMemory
+from ..params.sharded import ShardedBucket
+from ..params.weights import take_over
+from ..runtime.aliases import Binding
+from ..runtime.model import Parts, shared_buffers
+from ..settings import Settings
+from ..tensor.sharded import unshard_parameter
+from ..tensor.storage import Origin
+from ..torch_compat import NormBase, own_parameters
+from ..units.unit import Unit, Weights
+from . import policy
+from .survey import Survey, is_cast_use
+
+_BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of about this size
+
+
+class Assembly:
+    def __init__(self, found: Survey, mesh: Mesh, settings: Settings) -> None:
+        self.parts = Parts(found.names)
+        self._cast, self._mesh, self._settings = found.cast, mesh, settings
+        self._bindings: dict[Tensor, Binding] = {}
+        self._origins: dict[Tensor, Origin] = {}
+        self._heads: dict[tuple[nn.Module, str], Binding] = {}
+
+    def bindings_of(self, module: nn.Module) -> dict[str, Binding]:
+        """For the module's own sharded parameters."""
+        own = ((name, p) for name, p in own_parameters(module).items() if p is not None and p in self._bindings)
+        return {name: self._heads.get((module, name), self._bindings[param]) for name, param in own}
+
+    def add_unit(self, plan: policy.UnitPlan) -> None:
+        mesh, memory = self._mesh, ShardMemory(self._mesh, self._settings.offload)
+        groups: dict[tuple[Dtypes, bool], dict[str, Tensor]] = defaultdict(dict)
+        for param in plan.params:
+            groups[self._dtypes(param, param in self._cast), param.requires_grad][self.parts.names[param]] = param
+        flats: dict[FlatBuffer, Weights] = {}
+        for (dtypes, _), group in groups.items():
+            flat = FlatBuffer(group, dtypes, mesh.shards.size)
+            flats[flat] = Weights(memory.new_shard(flat.layout.shard_size, dtypes.master).zero_(), dtypes.compute)
+            self._origins.update({slot.param: take_over(slot, flats[flat].shard, mesh) for slot in flat.slots})
+        unit = Unit(plan.name, list(flats.values()), mesh, memory.offloaded)
+        # Between nodes of several ranks, an all-to-all would send a node's gradients once for each of its ranks.
+        node_size = self._settings.node_size or mesh.shards.size
+        bucket = ShardedBucket(
+            unit, list(flats), memory, all_to_all=node_size == 1 or node_size % mesh.shards.size == 0
+        )
+        for flat, weights in flats.items():
+            for slot in flat.slots:
+                self._bindings[slot.param] = Binding(unit, weights, flat, slot, bucket)
+                self._origins[slot.param].copies = [(unit, weights)]
+        self.parts.origins += [self._origins[param] for param in plan.params]
+        self.parts.origins += [origin for each in bucket.gradients for origin in each.origins]
+        self.parts.units.append(unit)
+        self.parts.buckets.append(bucket)
+
+    def add_tied_heads(self, hooked: list[nn.Module], dtype: torch.dtype) -> None:
+        """A head that is tied to an fp32 embedding gets a unit of its own in autocast's dtype."""
+        boundaries, before = set(hooked), set[Unit]()
+        for called in hooked:
+            uses = [(m, *item) for m in policy.below(called, boundaries) for item in self.bindings_of(m).items()]
+            # A unit that is there anyway serves.
+            at_hand = before | {b.unit for m, n, b in uses if b.weights.dtype != torch.float32 or not is_cast_use(m, n)}
+            before = {binding.unit for _, _, binding in uses}
+            for module, name, binding in uses:
+                if binding.unit not in at_hand:
+                    origin = self._origins[binding.slot.param]
+                    if len(origin.copies) == 1:
+                        low = replace(binding.weights, dtype=dtype)
+                        head = Unit(f"{binding.unit.name} as a head", [low], self._mesh, self._settings.offload)
+                        origin.copies = [*origin.copies, (head, low)]
+                        self.parts.units.append(head)
+                    self._heads[module, name] = Binding(*origin.copies[1], binding.flat, binding.slot, binding.bucket)
+
+    def add_replicated(self, root: nn.Module) -> None:
+        """Put all that is not sharded on the device, with rank zero's values."""
+        for module in root.modules() if self._settings.buffer_dtype else ():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                # Normalization kernels need their statistics in the dtype of their weights.
+                if buffer.is_floating_point() and not isinstance(module, NormBase):
+                    setattr(module, name, buffer.to(self._settings.buffer_dtype))
+        params = [param for param in self.parts.names if param not in self._bindings]
+        for param in params:
+            unshard_parameter(param)
+        root.to(self._mesh.device)
+        self._mesh.everyone.broadcast([*params, *shared_buffers(root)])
+        groups: dict[tuple[Dtypes, bool, int], dict[str, Tensor]] = defaultdict(dict)
+        for param, end in zip(params, itertools.accumulate(param.nbytes for param in params), strict=True):
+            if param.numel():
+                key = self._dtypes(param, False), param.requires_grad, end // _BUCKET_BYTES
+                groups[key][self.parts.names[param]] = param
+        self.parts.buckets += [ReplicatedBucket(group, key[0], self._mesh) for key, group in groups.items()]
+
+    def _dtypes(self, param: Tensor, cast: bool) -> Dtypes:
+        master, settings = param.dtype, self._settings
+        if not param.is_floating_point():
+            return Dtypes(master, master, master, master)
+        gradient = settings.gradient_dtype if master == torch.float32 else None
+        compute = settings.compute_dtype if cast else None
+        return Dtypes(master, compute or master, settings.reduce_dtype or master, gradient or master)

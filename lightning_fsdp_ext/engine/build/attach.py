@@ -1,0 +1,54 @@
+"""Puts the hooks on a module, each with its undoing."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+from torch import nn
+
+from ..runtime.hooks import Checkpointed, Enter, HookedModule, Inert, Leave, Parameters
+from ..runtime.model import ShardedModel
+from ..torch_compat import PARAMETERS, own_parameters
+from .assemble import Assembly
+from .policy import below
+from .survey import is_cast_use
+
+
+def attach(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked: list[nn.Module]) -> None:
+    boundaries = set(hooked)
+
+    def on_detach(module: nn.Module, undo: Callable[[nn.Module], object]) -> None:
+        model.undo.append(partial(_if_alive, weakref.ref(module), undo))
+
+    def with_weights(module: nn.Module) -> HookedModule:
+        return HookedModule(model.forward, list(dict.fromkeys(below(module, boundaries))))
+
+    for module in root.modules():
+        if bindings := assembly.bindings_of(module):
+            cast = {name for name in bindings if is_cast_use(module, name)}
+            setattr(module, PARAMETERS, Parameters(own_parameters(module), model.forward, bindings, cast))
+            on_detach(module, lambda module: setattr(module, PARAMETERS, dict(own_parameters(module).items())))
+        if isinstance(module, nn.RNNBase) and any(map(assembly.bindings_of, module.modules())):
+            vars(module)["flatten_parameters"] = Inert()  # cuDNN would move the weights out of their buffer
+            on_detach(module, lambda module: vars(module).pop("flatten_parameters"))
+    for module in dict.fromkeys([root, *hooked]):
+        called = with_weights(module) if module in boundaries else HookedModule(model.forward, [])
+        enter = module.register_forward_pre_hook(Enter(called, model), prepend=True)
+        leave = module.register_forward_hook(Leave(called, model), always_call=True)
+        model.undo += [enter.remove, leave.remove]
+    for module in map(root.get_submodule, model.settings.checkpointed):
+        vars(module)["forward"] = Checkpointed(module, with_weights(module), model.mesh.device)
+        on_detach(module, _restore_forward)
+
+
+def _if_alive(reference: "weakref.ref[nn.Module]", action: Callable[[nn.Module], object]) -> None:
+    if (module := reference()) is not None:
+        action(module)
+
+
+def _restore_forward(module: nn.Module) -> None:
+    forward = vars(module).get("forward")
+    if isinstance(forward, Checkpointed):
+        del vars(module)["forward"]
+        if forward.replaced:
+            vars(module)["forward"] = forward.replaced

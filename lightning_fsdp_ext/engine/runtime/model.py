@@ -1,0 +1,128 @@
+"""A sharded module while it runs."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from ..comm.mesh import Mesh
+from ..comm.world import World
+from ..params.bucket import Bucket
+from ..settings import Settings
+from ..state import FORWARD
+from ..tensor.storage import Origin
+from ..torch_compat import ignored_by_ddp
+from ..units.residency import Residency
+from ..units.unit import Unit
+from .backward import Backward
+from .hooks import Forward
+
+_MODELS: "weakref.WeakKeyDictionary[ShardedModel, None]" = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Parts:
+    """What sharding makes of a module."""
+
+    names: dict[Tensor, str] = field(default_factory=dict)  # every parameter that the engine looks after
+    units: list[Unit] = field(default_factory=list)
+    buckets: list[Bucket] = field(default_factory=list)  # one for each unit, and then the replicated ones
+    origins: list[Origin] = field(default_factory=list)
+
+
+class ShardedModel:
+    """The module's hooks keep this object alive, and nothing here refers back to a module strongly."""
+
+    def __init__(self, root: nn.Module, world: World, mesh: Mesh, settings: Settings, parts: Parts) -> None:
+        self.root = weakref.ref(root)
+        self.world, self.mesh, self.settings = world, mesh, settings
+        self.detached = False
+        self.undo: list[Callable[[], object]] = []  # what takes the hooks off
+        self.notices: list[str] = []
+        self.warnings: list[str] = []
+        self._has_buffers = bool(shared_buffers(root))
+        self._run(parts)
+        self._lease = world.interceptor.start()
+        _MODELS[self] = None
+
+    @property
+    def stale(self) -> bool:
+        """Whether the module must be sharded again to train, as after `unshard` or a change of dtype or device."""
+        return self.detached or self.residency.stale
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """A training or evaluation step, in which the module may be used in any way."""
+        if error := self.world.interceptor.swallowed:
+            self.world.interceptor.swallowed = None
+            raise error
+        depth, self.forward.new_step = len(self.forward.calls), True
+        try:
+            with self.mesh.phases.begin(FORWARD):
+                yield
+        finally:
+            self.forward.new_step = False
+            self.residency.end_pass()
+            self.mesh.schedule.end_forecast()
+            self.forward.unwind(depth)
+
+    def expect_backward(self, loss: Tensor) -> None:
+        """Join the other ranks in the backward of `loss`, even if it reaches no parameter on this one."""
+        if loss.requires_grad and self.parts.buckets:
+            loss.register_hook(lambda _: None if self.detached else self.backward.open())
+
+    def finish_reduce(self) -> None:
+        """Finish the reduces that an accumulation window has put off."""
+        for bucket in self.parts.buckets:
+            bucket.sync.finish()
+
+    def sync_buffers(self) -> None:
+        """Give every rank the buffers of rank zero."""
+        root = self.root() if self._has_buffers else None
+        if root is not None and self.mesh.schedule.try_rendezvous("the broadcast of buffers", patient=True):
+            self.mesh.everyone.broadcast(shared_buffers(root))
+
+    def reshard(self) -> None:
+        """Free every gathered weight."""
+        self.residency.reshard_all()
+        for unit in self.parts.units:
+            unit.reshard()
+        self.mesh.wait()
+
+    def detach(self) -> None:
+        """Take the hooks off the module. Its parameters stay sharded, and readable."""
+        self.reshard()
+        self.detached = True
+        while self.undo:
+            self.undo.pop()()
+        self.world.interceptor.leases.discard(self._lease)
+        _MODELS.pop(self, None)
+        self._run(Parts())  # so that shards are freed one by one, as their parameters move on
+
+    def owns_any(self, params: Iterable[Tensor]) -> bool:
+        return any(param in self.parts.names for param in params)
+
+    def _run(self, parts: Parts) -> None:
+        self.parts = parts
+        self.residency = Residency(parts.units, self.mesh, self.settings)
+        self.backward = Backward(parts.buckets, self.residency, self.mesh, self.settings.accumulate_locally)
+        self.forward = Forward(self.backward, self.settings.cast_all)
+        for origin in parts.origins:
+            origin.residency = weakref.ref(self.residency)
+        self.undo += [origin.detach for origin in parts.origins] + [handle.remove for handle in self.backward.handles]
+
+
+def live_models() -> list[ShardedModel]:
+    return [model for model in _MODELS if model.world is World.latest]
+
+
+def models_of(module: nn.Module) -> list[ShardedModel]:
+    """The sharded models that `module` is, or that it shares a parameter with."""
+    return [model for model in live_models() if model.root() is module or model.owns_any(module.parameters())]
+
+
+def shared_buffers(root: nn.Module) -> list[Tensor]:
+    local = ignored_by_ddp(root)
+    return [buffer for name, buffer in root.named_buffers() if name not in local]
