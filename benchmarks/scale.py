@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import FakeWork
 
 from benchmarks import report
-from lightning_fsdp_ext.engine.comm import transport
+from lightning_fsdp_ext.engine import torch_compat
 from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.model import shard
 from lightning_fsdp_ext.engine.optim import step as optim
@@ -85,7 +85,7 @@ def fake_world(ranks: int) -> Iterator[None]:
 
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     try:
-        with mock.patch.multiple(transport, _all_gather=gather, _reduce_scatter=reduce):
+        with mock.patch.multiple(torch_compat, all_gather=gather, reduce_scatter=reduce):
             yield
     finally:
         dist.destroy_process_group()

@@ -153,7 +153,7 @@ def test_a_model_from_the_hub_learns_with_lora(text, tmp_path):
 @pytest.mark.parametrize("headless", [False, True])
 def test_the_meta_model_reads_nothing_until_asked_and_then_has_the_files_weights(headless, tiny, tmp_path):
     from examples.finetune.pretrained import on_meta_device
-    from lightning_fsdp_ext.engine.tensor.lazy import LazyTensor
+    from lightning_fsdp_ext.checkpoint.lazy import LazyTensor
 
     saved = load_file(tiny / "model.safetensors")
     folder = shutil.copytree(tiny, tmp_path / "model")

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from lightning_fsdp_ext.engine.tensor.lazy import LazyTensor, read
-
 from . import files, full, keys, pretrained, reader
 from .files import Location
+from .lazy import LazyTensor, read
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None = None) -> dict[str, Any]:

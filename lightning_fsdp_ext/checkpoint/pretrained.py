@@ -11,10 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lightning_fsdp_ext.engine.tensor.lazy import PretrainedTensor, lazy
-
 from . import files
 from .files import Location
+from .lazy import PretrainedTensor, lazy
 
 SUFFIX = ".safetensors"
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from lightning_fsdp_ext.engine.layout import boxes
-from lightning_fsdp_ext.engine.tensor.lazy import lazy
 from lightning_fsdp_ext.engine.torch_compat import EXTRA_STATE, MODULE_VERSIONS, set_element
 
 from . import full, keys
+from .boxes import boxes
 from .files import METADATA, Location
+from .lazy import lazy
 from .sharded import HEADER, REST, VERSION
 
 

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.runtime.model import models_of
-from lightning_fsdp_ext.engine.tensor.lazy import DeferredCopies, LazyTensor, read
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 
 from . import keys
+from .lazy import DeferredCopies, LazyTensor, read
 
 
 @contextmanager

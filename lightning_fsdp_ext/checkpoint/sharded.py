@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 
-from lightning_fsdp_ext.engine.layout import Box, boxes
 from lightning_fsdp_ext.engine.tensor.pieces import has_piece, identity, is_gradient, mesh_of, own_piece, span_of
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from lightning_fsdp_ext.engine.torch_compat import MODULE_VERSIONS, StorageInfo
 
 from . import files, full, keys
+from .boxes import Box, boxes
 from .files import METADATA, Location
 from .team import Team
 

@@ -3,13 +3,13 @@
 import difflib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
 from torch.distributed.fsdp.wrap import CustomPolicy
 
-from lightning_fsdp_ext.engine.build.policy import blocks, uncompiled
+from lightning_fsdp_ext.engine.build.policy import SEQUENCES, is_callable, uncompiled
 from lightning_fsdp_ext.engine.torch_compat import chosen_by
 
 TorchPolicy: Any = CustomPolicy.__base__  # what torch's wrap policies have in common
@@ -41,7 +41,11 @@ class Selection:
         if self.policy is None:
             return ()
         modules = dict(root.named_modules())
-        chosen = set(blocks(root)) if self.is_auto else {m for item in self._items for m in self._match(item, modules)}
+        chosen = (
+            set(repeated_blocks(root))
+            if self.is_auto
+            else {m for item in self._items for m in self._match(item, modules)}
+        )
         if not chosen and (self._items or not may_be_empty):
             raise ValueError(f"{self.key}={self.policy!r} matches no module. The model has {_classes(modules)}.")
         # Hooks on a compiled module's wrapper stay out of its graph.
@@ -85,6 +89,16 @@ class Selection:
         close = difflib.get_close_matches(name, [type(module).__name__ for module in modules.values()], n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise ValueError(f"{self.key}: {name!r} matches no module.{hint} The model has {_classes(modules)}.")
+
+
+def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost repeated blocks."""
+    for child in module.children():
+        composite = next(child.children(), None) is not None and next(child.parameters(), None) is not None
+        if isinstance(module, SEQUENCES) and composite and is_callable(child):
+            yield child
+        else:
+            yield from repeated_blocks(child)
 
 
 def _ask_recursively(policy: Callable[..., bool], module: nn.Module, chosen: list[nn.Module]) -> int:

@@ -10,10 +10,10 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from lightning_fsdp_ext.config import options
+from lightning_fsdp_ext.config.selection import repeated_blocks
+from lightning_fsdp_ext.diagnostics import statistics
 from lightning_fsdp_ext.diagnostics.heat_map import HeatMap, require_matplotlib
-from lightning_fsdp_ext.engine.build import policy
-from lightning_fsdp_ext.engine.optim import statistics
-from lightning_fsdp_ext.engine.optim.statistics import Statistics
+from lightning_fsdp_ext.diagnostics.statistics import Statistics
 from lightning_fsdp_ext.engine.torch_compat import scaler_states
 
 from .._lightning import Callback, LightningModule, TensorBoardLogger, Trainer, get_filesystem, rank_zero_warn
@@ -194,7 +194,7 @@ def _by_block(module: nn.Module, measured: dict[str, Statistics]) -> dict[str, S
     """A parameter outside the repeated blocks counts for the layer that holds it, or else stands alone."""
     names = {part: name for name, part in module.named_modules()}
     layers = [part for part, name in names.items() if name and next(part.children(), None) is None]
-    parts = [*layers, *policy.blocks(module)]
+    parts = [*layers, *repeated_blocks(module)]
     blocks = {name: names[part] for part in parts for name, _ in part.named_parameters(names[part])}
     groups: dict[str, list[Statistics]] = {}
     for name, _ in module.named_parameters():

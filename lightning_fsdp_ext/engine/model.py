@@ -23,24 +23,24 @@ def shard(root: nn.Module, world: World, device: torch.device, settings: Setting
     mesh = world.mesh(device, settings.shards or world.size)
     _check_ranks_agree(root, world, settings)
     found = survey(root, settings, device)
-    blank = materialize.prepare(root, world)
+    blank, common = materialize.prepare(root, world)
     for earlier in models_of(root):
         earlier.detach()
     patch_torch()
     chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
-    plan = policy.plan(root, found.sharded, chosen)
-    assembly = Assembly(found, mesh, settings)
+    units, hooked = policy.plan(root, found.sharded, chosen)
+    assembly = Assembly(found, common, mesh, settings)
     with torch.inference_mode(False):
         with torch.no_grad():
-            for unit in plan.units:
+            for unit in units:
                 assembly.add_unit(unit)
             materialize.read_unsharded(root)
             assembly.add_replicated(root)
         if settings.compute_dtype:
-            assembly.add_tied_heads(plan.hooked, settings.compute_dtype)
+            assembly.add_tied_heads(hooked, settings.compute_dtype)
         model = ShardedModel(root, world, mesh, settings, assembly.parts)
     model.notices, model.warnings = found.notices, found.warnings
-    attach(root, model, assembly, plan.hooked)
+    attach(root, model, assembly, hooked)
     materialize.initialise(root, blank, world, device)
     return model
 

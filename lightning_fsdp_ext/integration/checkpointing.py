@@ -11,9 +11,9 @@ import torch
 
 from lightning_fsdp_ext.checkpoint import export, files, full, interrupts, keys, restore, sharded
 from lightning_fsdp_ext.checkpoint.files import Location
+from lightning_fsdp_ext.checkpoint.lazy import note_common
 from lightning_fsdp_ext.checkpoint.team import Backlog, Team
 from lightning_fsdp_ext.engine.runtime.model import ShardedModel
-from lightning_fsdp_ext.engine.tensor.lazy import note_common
 
 from .._lightning import AsyncCheckpointIO, CheckpointIO, DDPStrategy, TorchCheckpointIO
 

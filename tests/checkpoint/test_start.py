@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_fsdp_ext import load_checkpoint
 from lightning_fsdp_ext.checkpoint import pretrained, reader
+from lightning_fsdp_ext.checkpoint.lazy import lazy
 from lightning_fsdp_ext.engine.params.weights import Weights
-from lightning_fsdp_ext.engine.tensor.lazy import lazy
 from tests.checkpoint.common import FORMATS, Run, assert_same, on_first_rank, state, strategy, train
 from tests.harness import distributed
 from tests.parity import Block, Net, Task, build, loader, trainer, weights

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from lightning_fsdp_ext.engine.layout import ALIGNMENT, Layout, boxes
+from lightning_fsdp_ext.checkpoint.boxes import boxes
+from lightning_fsdp_ext.engine.layout import ALIGNMENT, Layout
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -27,9 +27,9 @@ _BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of ab
 
 
 class Assembly:
-    def __init__(self, found: Survey, mesh: Mesh, settings: Settings) -> None:
+    def __init__(self, found: Survey, common: set[Tensor], mesh: Mesh, settings: Settings) -> None:
         self.parts = Parts(found.names)
-        self._cast, self._mesh, self._settings = found.cast, mesh, settings
+        self._cast, self._common, self._mesh, self._settings = found.cast, common, mesh, settings
         self._bindings: dict[Tensor, Binding] = {}
         self._origins: dict[Tensor, Origin] = {}
         self._heads: dict[tuple[nn.Module, str], Binding] = {}
@@ -48,7 +48,8 @@ class Assembly:
         for (dtypes, _), group in groups.items():
             flat = FlatBuffer(group, dtypes, mesh.shards.size)
             flats[flat] = Weights(memory.new_shard(flat.layout.shard_size, dtypes.master).zero_(), dtypes.compute)
-            self._origins.update({slot.param: take_over(slot, flats[flat].shard, mesh) for slot in flat.slots})
+            for slot in flat.slots:
+                self._origins[slot.param] = take_over(slot, flats[flat].shard, mesh, slot.param in self._common)
         unit = Unit(plan.name, list(flats.values()), mesh, memory.offloaded)
         # Between nodes of several ranks, an all-to-all would send a node's gradients once for each of its ranks.
         node_size = self._settings.node_size or mesh.shards.size

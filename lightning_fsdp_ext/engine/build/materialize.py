@@ -16,34 +16,31 @@ import torch
 from torch import Tensor, nn
 
 from ..comm.world import World
-from ..tensor.lazy import LazyTensor, become, forget_common, is_common, lazy, read
 from ..tensor.pieces import own_piece
-from ..tensor.sharded import ShardedTensor
+from ..tensor.sharded import Deferred, ShardedTensor, become
 from ..torch_compat import INITIALISERS, own_buffers, own_parameters, version
 
 _MARK = 0xA5  # each byte of a blank tensor whose dtype has no NaN
 
 
-def prepare(root: nn.Module, world: World) -> dict[str, int]:
-    """Make meta tensors lazy. Returns their names, as rank zero has them, with the number of writes to each."""
+def prepare(root: nn.Module, world: World) -> tuple[dict[str, int], set[Tensor]]:
+    """Rank zero's meta tensors, with the number of writes to each, and the tensors that need no broadcast."""
     tensors = _tensors(root)
     blank = {name: _writes(tensor) for name, tensor in tensors.items() if tensor.device.type == "meta"}
-    for tensor in map(tensors.__getitem__, blank):
-        become(tensor, lazy(partial(_zeros, tensor.dtype), tensor.shape, tensor.dtype))
-    common = [name for name, tensor in tensors.items() if is_common(tensor)]
+    common = [name for name, t in tensors.items() if name in blank or (isinstance(t, Deferred) and t.is_common)]
     spread = world.schedule.rendezvous("a look for meta tensors", zlib.crc32(repr((blank, common)).encode()))
     if spread.least != spread.greatest:
-        blank = world.control.all_gather_object(blank)[0]
-        for name in common:
-            forget_common(tensors[name])
-    return blank
+        return world.control.all_gather_object(blank)[0], set()
+    return blank, set(map(tensors.__getitem__, common))
 
 
 def read_unsharded(root: nn.Module) -> None:
-    """Give values to the lazy tensors that stay whole."""
+    """Give memory to the meta and deferred tensors that stay whole."""
     for tensor in _tensors(root).values():
-        if isinstance(tensor, LazyTensor):
-            become(tensor, read(tensor))
+        if tensor.device.type == "meta":
+            become(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype))
+        elif isinstance(tensor, Deferred):
+            become(tensor, tensor.detach().clone())
 
 
 def initialise(root: nn.Module, names: dict[str, int], world: World, device: torch.device) -> None:
@@ -140,10 +137,6 @@ def _only(module: nn.Module, wanted: set[Tensor]) -> Iterator[None]:
     finally:
         for table, key, tensor in slots:
             table[key] = tensor
-
-
-def _zeros(dtype: torch.dtype, span: slice) -> Tensor:
-    return torch.zeros(span.stop - span.start, dtype=dtype)
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from ..torch_compat import COMPILED_CHILD
 
+Hooked = list[nn.Module]  # a call of one of these needs the weights below it, down to the next one
 MERGE_BYTES = 10 * 2**20  # below this, a collective's fixed cost outweighs its bytes
-_SEQUENCES = (nn.ModuleList, nn.Sequential)
+SEQUENCES = (nn.ModuleList, nn.Sequential)
 
 
 @dataclass
@@ -28,19 +29,15 @@ class UnitPlan:
         return first if len(self.names) == 1 else f"{first} .. {last}"
 
 
-@dataclass
-class Plan:
-    units: list[UnitPlan]
-    hooked: list[nn.Module]  # a call of one of these needs the weights below it, down to the next entry
-
-
-def plan(root: nn.Module, sharded: Collection[Tensor], chosen: Collection[nn.Module] | None) -> Plan:
+def plan(
+    root: nn.Module, sharded: Collection[Tensor], chosen: Collection[nn.Module] | None
+) -> tuple[list[UnitPlan], Hooked]:
     """Divide the `sharded` parameters into units: one for each `chosen` module, or automatically for None."""
     planner = _Planner(root, set(sharded), None if chosen is None else set(chosen))
     leftovers = UnitPlan([""])
     planner.visit("", root, leftovers, in_sequence=False)
     units = [unit for unit in (leftovers, *planner.units) if unit.params]
-    return Plan(_merged(units) if chosen is None else units, list(planner.hooked))
+    return _merged(units) if chosen is None else units, list(planner.hooked)
 
 
 def below(module: nn.Module, hooked: Collection[nn.Module]) -> Iterator[nn.Module]:
@@ -49,16 +46,6 @@ def below(module: nn.Module, hooked: Collection[nn.Module]) -> Iterator[nn.Modul
     for child in module.children():
         if child not in hooked:
             yield from below(child, hooked)
-
-
-def blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost repeated blocks."""
-    for child in module.children():
-        composite = next(child.children(), None) is not None and next(child.parameters(), None) is not None
-        if isinstance(module, _SEQUENCES) and composite and _is_callable(child):
-            yield child
-        else:
-            yield from blocks(child)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -89,19 +76,19 @@ class _Planner:
             key: child for key, child in module.named_children() if not whole and not _holds_for_parent(key, child)
         }
         own = [p for m in below(module, set(apart.values())) for p in m.parameters(recurse=False) if p in self.sharded]
-        if own and _is_callable(module):
+        if own and is_callable(module):
             self.hooked[module] = None
         for param in own:
             if param in self.unowned:  # a tied parameter belongs to the first unit that names it
                 self.unowned.remove(param)
                 unit.params.append(param)
         for key, child in apart.items():
-            self.visit(f"{name}.{key}" if name else key, child, unit, isinstance(module, _SEQUENCES))
+            self.visit(f"{name}.{key}" if name else key, child, unit, isinstance(module, SEQUENCES))
 
     def _is_whole(self, module: nn.Module, in_sequence: bool) -> bool:
         """Whether one call of `module` should hold all the weights below it."""
         # The root's methods, such as a training step, call its children without going through its forward.
-        if module is self.root or not _is_callable(module):
+        if module is self.root or not is_callable(module):
             return False
         if self.chosen is not None:
             return not any(m in self.chosen for m in module.modules() if m is not module)
@@ -109,7 +96,7 @@ class _Planner:
         if type(inner).__name__ in self.no_split or isinstance(inner, nn.MultiheadAttention):
             return True
         large = self._nbytes(module) > self.large
-        has_blocks = any(isinstance(m, _SEQUENCES) and self._nbytes(m) for m in module.modules())
+        has_blocks = any(isinstance(m, SEQUENCES) and self._nbytes(m) for m in module.modules())
         is_block = in_sequence or inner is not module
         return not (large and has_blocks) if is_block else not (large or has_blocks)
 
@@ -117,7 +104,7 @@ class _Planner:
         return sum(param.nbytes for param in module.parameters() if param in self.sharded)
 
 
-def _is_callable(module: nn.Module) -> bool:
+def is_callable(module: nn.Module) -> bool:
     return "forward" in vars(module) or type(module).forward is not nn.Module.forward
 
 

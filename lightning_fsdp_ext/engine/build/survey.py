@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from ..layout import extent
 from ..settings import Settings
-from ..tensor.lazy import LazyTensor
-from ..tensor.sharded import ShardedTensor
+from ..tensor.sharded import Deferred, ShardedTensor
 from ..torch_compat import REPARAMETRIZED, NormBase, has_python_dispatch, ignored_by_ddp, storage_users
 
 # Autocast casts all the weights of these layers before it uses them, so gathering them low changes no number.
@@ -107,7 +106,7 @@ def _keeps_statistics(module: nn.Module) -> bool:
 def _why_whole(module: nn.Module, param: Tensor) -> str | None:
     if isinstance(module, getattr(torch.jit, "ScriptModule", ())):  # torch is retiring these
         return "parameters of a scripted module"
-    if type(param) not in (nn.Parameter, ShardedTensor) and not isinstance(param, LazyTensor):
+    if type(param) not in (nn.Parameter, ShardedTensor) and not isinstance(param, Deferred):
         return f"parameters of type {type(param).__name__}"
     if param.is_complex():
         return "complex parameters"
@@ -126,11 +125,7 @@ def _refuse_unsupported(root: nn.Module) -> None:
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{name} is a lazy parameter with no shape yet. Run one forward before the Trainer does.")
         has_dispatch = has_python_dispatch(param)
-        if (
-            (has_dispatch and not isinstance(param, (ShardedTensor, LazyTensor)))
-            or param.is_quantized
-            or param.is_sparse
-        ):
+        if (has_dispatch and not isinstance(param, (ShardedTensor, Deferred))) or param.is_quantized or param.is_sparse:
             kind = type(param).__name__ if has_dispatch else f"{param.layout} {param.dtype} tensor"
             raise ValueError(f"{name} is a {kind}, which can be neither sharded nor copied. Use a plain parameter.")
 

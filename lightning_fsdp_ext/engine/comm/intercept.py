@@ -33,7 +33,7 @@ class Interceptor:
     def start(self) -> Lease:
         self.leases.add(lease := Lease())
         self._monitor.thread = threading.current_thread()
-        if self._schedule.channel.size > 1 and not self._running:
+        if self._schedule.control.size > 1 and not self._running:
             self._running = ExitStack()
             self._running.enter_context(announced_collectives(self._before_collective))
             self._running.enter_context(self._monitor.watching())
@@ -51,7 +51,7 @@ class Interceptor:
         if method == "shutdown":
             if is_ours or group is self._groups.default:
                 self._leave()
-        elif trains and not (schedule.failed or schedule.busy or is_ours) and group.size() == schedule.channel.size:
+        elif trains and not (schedule.failed or schedule.busy or is_ours) and group.size() == schedule.control.size:
             try:
                 leases = schedule.rendezvous(f"a collective outside the engine ({method})", len(self.leases))
             except RuntimeError as error:

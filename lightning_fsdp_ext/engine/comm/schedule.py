@@ -11,9 +11,10 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from .stalls import Progress, some_ranks
+from .transport import ControlGroup
 
 FORECAST = 64  # requests that one round can settle ahead
 _SILENT = -(2**62)  # loses every maximum
@@ -26,14 +27,6 @@ VARIANTS = 2**32
 
 class RanksDisagree(RuntimeError):
     """The ranks wait at different points, and none of them can go on."""
-
-
-class Channel(Protocol):
-    size: int
-
-    def all_reduce_max(self, values: list[int]) -> list[int]: ...
-
-    def all_gather_object(self, value: Any) -> list[Any]: ...
 
 
 class Spread(NamedTuple):
@@ -56,8 +49,8 @@ class _Word(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, channel: Channel, progress: Progress) -> None:
-        self.channel = channel
+    def __init__(self, control: ControlGroup, progress: Progress) -> None:
+        self.control = control
         self.progress = progress
         self.rounds = 0
         self.busy = False
@@ -86,7 +79,7 @@ class Schedule:
 
         With a `context`, what followed the request the last two times in that context is planned along with it.
         """
-        if self.channel.size == 1:
+        if self.control.size == 1:
             return self._service(request)(True, request % VARIANTS)
         forecast = self._history.record(request, context)
         with self._waiting(self.label(request)):
@@ -120,7 +113,7 @@ class Schedule:
         self._history.interrupt()
 
     def _rendezvous(self, name: str, value: int, remedy: str, optional: int) -> Spread | None:
-        if self.channel.size == 1:
+        if self.control.size == 1:
             return Spread(value, value)
         self._history.interrupt()
         code = zlib.crc32(name.encode())
@@ -136,7 +129,7 @@ class Schedule:
                     self.agreed_alarm = answer.alarm
                     return Spread(-answer.minus_value, answer.value)
                 if not answer.optional:
-                    raise RanksDisagree(_explain(self.channel.all_gather_object((name, remedy))))
+                    raise RanksDisagree(_explain(self.control.all_gather_object((name, remedy))))
                 if optional == answer.optional:
                     return None
 
@@ -150,7 +143,7 @@ class Schedule:
             columns = padded + [-request for request in padded]
         else:
             columns = [_SILENT] * (2 * width)
-        values = self.channel.all_reduce_max([*columns, *word])
+        values = self.control.all_reduce_max([*columns, *word])
         highs, lows, answer = values[:width], values[width : 2 * width], _Word(*values[2 * width :])
         if highs[0] != _SILENT:
             common = _common_prefix(highs, [-low for low in lows])

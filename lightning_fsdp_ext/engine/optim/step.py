@@ -19,9 +19,8 @@ from torch.optim import Optimizer
 from ..comm.world import World
 from ..runtime.early_step import EarlyStep
 from ..runtime.model import live_models
-from ..tensor.lazy import LazyTensor
 from ..tensor.pieces import cut_like, from_piece, is_cut_like, mesh_of, own_piece, piece_of, piece_to_write
-from ..tensor.sharded import ShardedTensor
+from ..tensor.sharded import Deferred, ShardedTensor
 from ..torch_compat import foreach_add_, has_step_hooks
 
 # By the package and the name of the class that defines `step`.
@@ -30,7 +29,6 @@ _ELEMENTWISE = {
     "deepspeed": {"FusedAdam", "DeepSpeedCPUAdam"},
     "apex": {"FusedAdam"},
 }
-_CUTTABLE = (Tensor, ShardedTensor, LazyTensor)
 _STEP = "an optimizer step"
 _UPCAST_BYTES = 2**24  # low-precision gradients are upcast about this much at a time
 
@@ -287,7 +285,8 @@ def _cut_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[
     params = dict(zip(keys, _params(optimizer), strict=False))  # torch reports a mismatch itself
 
     def cut(value: Any, param: Tensor | None) -> Any:
-        fits = isinstance(param, ShardedTensor) and type(value) in _CUTTABLE and value.shape == param.shape
+        ordinary = type(value) in (Tensor, ShardedTensor) or isinstance(value, Deferred)
+        fits = ordinary and isinstance(param, ShardedTensor) and value.shape == param.shape
         return cut_like(value, param) if fits else value  # type: ignore[arg-type]
 
     state = {

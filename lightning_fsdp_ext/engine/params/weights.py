@@ -4,20 +4,21 @@ import torch
 from torch import Tensor
 
 from ..comm.mesh import Mesh
-from ..tensor.lazy import is_common
 from ..tensor.pieces import own_piece, piece_of
 from ..tensor.sharded import ShardedTensor, new_sharded, swap_contents
 from ..tensor.storage import Origin
 from .flat import Slot
 
 
-def take_over(slot: Slot, shard: Tensor, mesh: Mesh) -> Origin:
+def take_over(slot: Slot, shard: Tensor, mesh: Mesh, is_common: bool) -> Origin:
     """The parameter becomes a sharded tensor over its part of `shard`, and starts from rank zero's values."""
     param = values = slot.param
     origin = Origin(slot.name, id(param))
     sharded = new_sharded(shard.data[slot.cut.in_shard(mesh.shards.rank)], slot.cut, mesh, param.shape, origin)
-    if not (isinstance(param, ShardedTensor) or is_common(param)):
-        values = param.detach().to(mesh.device, memory_format=torch.contiguous_format, copy=True)
+    if param.device.type == "meta":  # zeros that take no memory. Its initialiser runs later
+        values = torch.zeros(1, dtype=param.dtype).expand(param.numel())
+    if not (is_common or isinstance(param, ShardedTensor)):
+        values = values.detach().to(mesh.device, memory_format=torch.contiguous_format, copy=True)
         mesh.everyone.broadcast([values])
     own_piece(sharded).copy_(piece_of(values, sharded))
     grad = param.grad

@@ -190,7 +190,7 @@ class Backward:
         present = [flag for bucket in self.buckets for flag in bucket.present()]
         spread = mesh.schedule.rendezvous("the end of backward", zlib.crc32(bytes(present)), remedy=_EQUAL_COUNTS)
         anywhere = iter(
-            present if spread.least == spread.greatest else mesh.schedule.channel.all_reduce_max([*present])
+            present if spread.least == spread.greatest else mesh.schedule.control.all_reduce_max([*present])
         )
         if mesh.replicas or not self._step_follows:
             mesh.wait()

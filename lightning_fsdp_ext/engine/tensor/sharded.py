@@ -82,6 +82,15 @@ class ShardedTensor(StorageView):
         return plain
 
 
+class Deferred(Tensor):
+    """A tensor that reads its values on demand, as from a checkpoint. Sharding reads only this rank's piece."""
+
+    @property
+    def is_common(self) -> bool:
+        """Whether every rank would read the same values, so that they need no broadcast."""
+        raise NotImplementedError
+
+
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
@@ -152,6 +161,15 @@ def swap_contents(param: Tensor, other: Tensor) -> None:
     swap_tensors(param, other)
     if isinstance(param, ShardedTensor):
         setattr(param, PARAMETER_MARK, True)
+
+
+def become(tensor: Tensor, values: Tensor) -> None:
+    """Give a parameter or buffer other contents. It stays the same object, so ties survive."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    with torch.inference_mode(False):
+        swap_contents(tensor, nn.Parameter(values, False) if is_parameter else values)
+    if is_parameter and isinstance(tensor, Deferred):
+        setattr(tensor, PARAMETER_MARK, True)
 
 
 def unshard_parameter(param: Tensor) -> None:

@@ -13,10 +13,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..layout import extent
-from ..torch_compat import PARAMETER_MARK, TO_COPY, tree_map_only, version, without_torch_function, wrapper_tensor
-from . import ops
-from .sharded import as_plain, swap_contents
+from lightning_fsdp_ext.engine.layout import extent
+from lightning_fsdp_ext.engine.tensor import ops
+from lightning_fsdp_ext.engine.tensor.sharded import Deferred, as_plain, become
+from lightning_fsdp_ext.engine.torch_compat import (
+    TO_COPY,
+    tree_map_only,
+    version,
+    without_torch_function,
+    wrapper_tensor,
+)
 
 Reader = Callable[[slice], Tensor]  # a range of the flattened values; the result is never written to
 _from_file = WeakIdKeyDictionary()  # plain tensors that all ranks have loaded alike, with their versions then
@@ -28,7 +34,6 @@ class Source:
     numel: int
     dtype: torch.dtype
     values: Tensor | None = None  # all of them, once something was written
-    common: bool = True  # every rank can read the same values itself, so they need no broadcast
 
     def fetch(self, span: slice) -> Tensor:
         if self.values is not None:
@@ -36,8 +41,12 @@ class Source:
         return self.read(span).to(self.dtype) if span.start < span.stop else torch.empty(0, dtype=self.dtype)
 
 
-class LazyTensor(Tensor):
+class LazyTensor(Deferred):
     _source: Source
+
+    @property
+    def is_common(self) -> bool:
+        return self._source.values is None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -136,24 +145,8 @@ def note_common(tensors: Iterable[Any]) -> None:
 
 def is_common(tensor: Any) -> bool:
     if isinstance(tensor, LazyTensor):
-        return tensor._source.common and tensor._source.values is None
+        return tensor.is_common
     return type(tensor) is Tensor and tensor in _from_file and _from_file[tensor] == version(tensor)
-
-
-def forget_common(tensor: Tensor) -> None:
-    """Not all ranks have it, after all."""
-    _from_file.pop(tensor, None)
-    if isinstance(tensor, LazyTensor):
-        tensor._source.common = False
-
-
-def become(tensor: Tensor, values: Tensor) -> None:
-    """Give a parameter or buffer other contents. It stays the same object, so ties survive."""
-    is_parameter = isinstance(tensor, nn.Parameter)
-    with torch.inference_mode(False):
-        swap_contents(tensor, nn.Parameter(values, False) if is_parameter else values)
-    if is_parameter and isinstance(tensor, LazyTensor):
-        setattr(tensor, PARAMETER_MARK, True)
 
 
 def _can_defer(target: Tensor, values: Any) -> bool:
