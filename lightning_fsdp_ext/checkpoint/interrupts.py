@@ -1,4 +1,8 @@
-"""Saves that an exception or a signal asks for, when the other ranks may be anywhere."""
+"""Saves that an exception or a signal asks for, when the other ranks may be anywhere.
+
+This is the one place where behaviour rests on a look at the call stack. A signal strikes between any two lines and its
+handler is the user's, so no flag of ours can mark it. And an exception has reset every flag by the time it is caught.
+"""
 
 import inspect
 import os
@@ -22,10 +26,6 @@ def in_signal_handler() -> bool:
     handlers = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
     codes = {getattr(h if inspect.isroutine(h) else type(h).__call__, "__code__", None) for h in handlers}
     return any(frame.f_code in codes for frame in _stack())
-
-
-def in_hook(name: str) -> bool:
-    return any(frame.f_code.co_name == name for frame in _stack())
 
 
 def obstacle(step: int) -> str | None:

@@ -22,11 +22,17 @@ _ARGUMENTS = {
 }
 
 
-def check(**arguments: Any) -> None:
-    for key, value in arguments.items():
-        accepted, remedy = _ARGUMENTS[key]
-        if value is not accepted:
+def translated(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments without those that only the stock strategy needs."""
+    arguments = dict(arguments)
+    for key, (accepted, remedy) in _ARGUMENTS.items():
+        if (value := arguments.pop(key, accepted)) is not accepted:
             raise ValueError(f"fsdp_ext does not take {key}={value!r}. {remedy}")
+    if (policy := arguments.pop("activation_checkpointing", None)) is not None:
+        if arguments["activation_checkpointing_policy"] is not None:
+            raise ValueError("Give activation_checkpointing_policy alone. activation_checkpointing is its old name.")
+        arguments["activation_checkpointing_policy"] = policy
+    return arguments
 
 
 def manual_wrapping() -> AbstractContextManager[Any]:

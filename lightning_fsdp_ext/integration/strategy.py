@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -12,14 +13,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 
 from lightning_fsdp_ext.config import options, stock
+from lightning_fsdp_ext.config.config import Config
+from lightning_fsdp_ext.config.dtypes import dtypes
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
-from lightning_fsdp_ext.config.selection import Policy, Selection
+from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics import report
 from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.model import shard
 from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.runtime.model import ShardedModel
-from lightning_fsdp_ext.engine.settings import Settings
 
 from .._lightning import (
     Accelerator,
@@ -32,7 +34,7 @@ from .._lightning import (
     rank_zero_info,
     rank_zero_warn,
 )
-from . import clipping, companions, launch, precision
+from . import clipping, companions, launch, precision, unpickling
 from .checkpointing import CheckpointingStrategy
 
 _NAMES: dict[str, dict[str, Any]] = {
@@ -41,7 +43,15 @@ _NAMES: dict[str, dict[str, Any]] = {
     "fsdp_ext_spawn": {"start_method": "spawn"},
     "fsdp_ext_notebook": {"start_method": "fork"},
 }
-_PREFETCH: dict[str | None, Any] = {"BACKWARD_PRE": "pre", "BACKWARD_POST": "post", None: None}
+
+
+def _setting(name: str, shown: Callable[[Any], Any] = lambda value: value) -> Any:
+    """An attribute that shows a field of the config. Assigning it makes a new config, which checks the value."""
+
+    def assign(strategy: Any, value: Any) -> None:
+        strategy._config = replace(strategy._config, **{name: value})
+
+    return property(lambda strategy: shown(getattr(strategy._config, name)), assign)
 
 
 class FSDPExtStrategy(CheckpointingStrategy):
@@ -80,6 +90,9 @@ class FSDPExtStrategy(CheckpointingStrategy):
     """
 
     strategy_name = "fsdp_ext"
+    mixed_precision = _setting("mixed_precision")
+    cpu_offload = _setting("cpu_offload", CPUOffload)
+    state_dict_type = _setting("state_dict_type")
 
     def __init__(
         self,
@@ -125,7 +138,21 @@ class FSDPExtStrategy(CheckpointingStrategy):
             timeout=timeout,
             start_method=options.mode("start_method", start_method, ("popen", "spawn", "fork", "forkserver")),
         )
-        stock.check(
+        self._config = Config.of(
+            auto_wrap_policy=auto_wrap_policy,
+            activation_checkpointing_policy=activation_checkpointing_policy,
+            sharding_strategy=sharding_strategy,
+            device_mesh=device_mesh,
+            mixed_precision=mixed_precision,
+            backward_prefetch=backward_prefetch,
+            forward_prefetch=forward_prefetch,
+            accumulation=accumulation,
+            gather_budget=gather_budget,
+            step_in_backward=step_in_backward,
+            cpu_offload=cpu_offload,
+            state_dict_type=state_dict_type,
+            ignored_modules=ignored_modules,
+            activation_checkpointing=activation_checkpointing,
             use_orig_params=use_orig_params,
             sync_module_states=sync_module_states,
             limit_all_gathers=limit_all_gathers,
@@ -133,42 +160,6 @@ class FSDPExtStrategy(CheckpointingStrategy):
             ignored_states=ignored_states,
             param_init_fn=param_init_fn,
         )
-        if activation_checkpointing is not None:
-            if activation_checkpointing_policy is not None:
-                raise ValueError(
-                    "Give activation_checkpointing_policy alone. activation_checkpointing is its old name."
-                )
-            activation_checkpointing_policy = activation_checkpointing
-        offload = cpu_offload.offload_params if isinstance(cpu_offload, CPUOffload) else cpu_offload
-        self.cpu_offload = CPUOffload(offload is not None and options.flag("cpu_offload", offload))
-        self.mixed_precision = options.precision_policy(mixed_precision)
-        self._sharding: str = options.mode("sharding_strategy", sharding_strategy, options.SHARDING_STRATEGIES)
-        self.state_dict_type = options.mode("state_dict_type", state_dict_type, ("full", "sharded"))
-        self._mesh = options.mesh_shape(device_mesh, self._sharding)
-        self._units = Selection("auto_wrap_policy", "auto" if auto_wrap_policy is None else auto_wrap_policy)
-        self._checkpointed = Selection("activation_checkpointing_policy", activation_checkpointing_policy)
-        self._ignored = Selection("ignored_modules", ignored_modules)
-        self._fixed: dict[str, Any] = {
-            "replicate": self._sharding == "NO_SHARD",
-            "reshard_after_forward": self._sharding in ("FULL_SHARD", "HYBRID_SHARD"),
-            "backward_prefetch": _PREFETCH[options.mode("backward_prefetch", backward_prefetch, _PREFETCH)],
-            "forward_prefetch": options.flag("forward_prefetch", forward_prefetch),
-            "accumulate_locally": options.mode("accumulation", accumulation, ("sharded", "local")) == "local",
-            "gather_budget": options.size("gather_budget", gather_budget),
-            "step_in_backward": options.flag("step_in_backward", step_in_backward),
-            "offload": self.cpu_offload.offload_params,
-        }
-        for_shards = {
-            "keep_low_precision_grads": self.mixed_precision.keep_low_precision_grads,
-            "cast_all": self.mixed_precision.cast_all,
-            "cpu_offload": self.cpu_offload.offload_params,
-            "gather_budget": self._fixed["gather_budget"],
-            "step_in_backward": step_in_backward,
-        }
-        if self._sharding == "NO_SHARD" and (key := next(filter(for_shards.get, for_shards), None)):
-            raise ValueError(
-                f"{key} applies to shards, and sharding_strategy='NO_SHARD' has none. Use 'SHARD_GRAD_OP'."
-            )
         self._signals: launch.DeferredSignals | None = None
         self._reported = False
         self._buffers_due = False
@@ -179,20 +170,19 @@ class FSDPExtStrategy(CheckpointingStrategy):
             description = f"Fully sharded training with DDP's numbers {arguments or ''}".strip()
             strategy_registry.register(name, cls, description=description, override=True, **arguments)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(unpickling.upgraded(state))
+
     @property
     def sharding_strategy(self) -> ShardingStrategy:
-        return ShardingStrategy[self._sharding]
+        return ShardingStrategy[self._config.sharding_strategy]
 
     def _configure_launcher(self) -> None:
         """The connector's last call, when the devices and the plugin are known: so the Trainer raises at once."""
         device = (self.parallel_devices or [torch.device("cpu")])[0]
-        if device.type not in ("cpu", "cuda"):
-            raise ValueError(f"fsdp_ext does not support the device {device.type!r}. Use accelerator='cuda' or 'cpu'.")
-        ranks = self.num_nodes * self.num_processes
-        if self._mesh and self._mesh[0] * self._mesh[1] != ranks:
-            raise ValueError(f"device_mesh={self._mesh} does not fit: replicas x shards must be all {ranks} ranks.")
+        self._config.check_machine(device, self.num_nodes * self.num_processes)
         self.precision_plugin = precision.adopt(self.precision_plugin, self.mixed_precision, device.type)
-        precision.dtypes(self.precision_plugin, self.mixed_precision)
+        dtypes(precision.mode(self.precision_plugin), self.mixed_precision)
         self._check_checkpoint_io()
         super()._configure_launcher()
         if self._start_method != "popen":
@@ -218,7 +208,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         engine = self._shard()
         if not self._reported:
             self._reported = True
-            rank_zero_info(report.table(engine, self._sharding))
+            rank_zero_info(report.table(engine, self._config.sharding_strategy))
             if warning := report.imbalance(engine):
                 rank_zero_warn(warning)
         for warning in engine.warnings:
@@ -235,7 +225,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             optim.adapt(optimizer, World.get())
-        if self._fixed["step_in_backward"]:
+        if self._config.step_in_backward:
             companions.refuse_with_step_in_backward(trainer)
 
     def model_to_device(self) -> None:
@@ -290,10 +280,6 @@ class FSDPExtStrategy(CheckpointingStrategy):
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return self._engine.backward.no_sync() if self._engine else nullcontext()
 
-    def on_exception(self, exception: BaseException) -> None:
-        if self._engine:
-            self._engine.world.schedule.failed = True
-
     def teardown(self) -> None:
         """Unlike DDP's, this leaves the model on its device, where its collectives run."""
         engine, self._engine, self._signals = self._engine, None, None
@@ -310,22 +296,13 @@ class FSDPExtStrategy(CheckpointingStrategy):
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             if part is not None:
                 part.teardown()
-        self._backlog.finish()
+        self._checkpointer.finish()
 
     def _shard(self) -> ShardedModel:
         module = self.lightning_module
         assert module is not None
-        default_shards = self.num_processes if "HYBRID" in self._sharding else None
-        settings = Settings(
-            units=stock.wrapped(module) + (() if self._units.is_auto else self._units.names(module)) or None,
-            checkpointed=self._checkpointed.names(module),
-            ignored=self._ignored.names(module, may_be_empty=True),
-            shards=self._mesh[1] if self._mesh else default_shards,
-            node_size=self.num_processes,
-            clip_value=module.trainer.gradient_clip_val if self._fixed["step_in_backward"] else None,
-            **precision.dtypes(self.precision_plugin, self.mixed_precision),
-            **self._fixed,
-        )
+        mode = precision.mode(self.precision_plugin)
+        settings = self._config.settings(module, mode, self.num_processes, module.trainer.gradient_clip_val)
         self._engine = shard(module, World.get(self._timeout), self.root_device, settings)
         return self._engine
 

@@ -1,0 +1,110 @@
+"""The front door of checkpoints: saves, removes and loads them for a module and its optimizers."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import export, files, full, keys, restore, sharded
+from .files import Location
+from .lazy import note_common
+from .team import Backlog, Team
+
+log = logging.getLogger("lightning_fsdp_ext")
+
+AnyPath = str | os.PathLike[str]
+
+
+class Checkpointer:
+    """All ranks call `save` and `load` together, and rank zero's path counts. What fails on one raises on all.
+
+    A `custom` function is the user's own way to write, read or remove a whole checkpoint at a path.
+    """
+
+    def __init__(self) -> None:
+        self._backlog = Backlog()
+
+    def save(
+        self,
+        checkpoint: dict[str, Any],
+        path: AnyPath,
+        module: nn.Module,
+        optimizers: Sequence[Optimizer],
+        *,
+        state_dict_type: str = "full",
+        background: bool = False,
+        custom: Callable[[dict[str, Any], str], object] | None = None,
+    ) -> None:
+        team = Team()
+        # File names hold metrics, which may differ from rank to rank.
+        answers = team.each("a save", lambda: (os.fspath(path), background and self._backlog.make_room()))
+        if not all(room for _, room in answers):
+            self.finish()
+        target = answers[0][0]
+        if "state_dict" in checkpoint:
+            checkpoint = {**checkpoint, "state_dict": keys.without_wrappers(checkpoint["state_dict"])}
+
+        write: Callable[[Team], object]
+        if state_dict_type == "sharded":
+            names = [keys.parameter_names(optimizer, module) for optimizer in optimizers]
+            save = team.local("a save", lambda: sharded.Save(checkpoint, names, team.rank == 0, background))
+            write = partial(save.write, Location(target))
+        else:
+            whole = team.local("a save", lambda: full.consolidate(checkpoint, team.rank == 0, background))
+            work = partial(custom, whole, target) if custom else partial(full.write, whole, Location(target))
+            write = partial(Team.first, what="the writing of a checkpoint", work=work)
+        if background:
+            self._backlog.add(partial(write, Team(background=True)), holds_copy=True)
+        else:
+            write(team)
+
+    def remove(self, path: AnyPath, custom: Callable[[Any], object] | None = None) -> None:
+        """For rank zero alone. It waits its turn behind the saves in the background."""
+        remove = partial(custom, path) if custom else lambda: files.remove(Location(path))
+
+        def remove_or_warn() -> None:  # the other ranks would not hear of an error, and nothing is lost by it
+            try:
+                remove()
+            except Exception as error:
+                log.warning(f"Could not remove the checkpoint {path}: {error}")
+
+        if self._backlog:
+            self._backlog.add(remove_or_warn, holds_copy=False)
+        else:
+            remove()
+
+    def load(
+        self, path: AnyPath, weights_only: bool | None = None, custom: Callable[[str], dict[str, Any]] | None = None
+    ) -> dict[str, Any]:
+        """Its tensors are read on demand, so that the two `restore` methods read only this rank's pieces."""
+        torch.cuda.empty_cache()
+        self.finish()
+        team = Team()
+        source = team.first("a load", lambda: os.fspath(path))
+
+        @torch.inference_mode(False)  # or the weights could not be trained later
+        def load() -> dict[str, Any]:
+            if custom and not (os.path.isdir(source) and files.is_sharded(Location(source))):
+                return custom(source)
+            checkpoint = export.open_checkpoint(Location(source), weights_only)
+            note_common(checkpoint.get("state_dict", {}).values())
+            return checkpoint
+
+        return team.local("a load", load)
+
+    def restore_weights(self, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        with restore.loading_weights(module):
+            module.load_state_dict(keys.for_module(state_dict, module), strict=strict)
+
+    def restore_optimizers(self, module: nn.Module, optimizers: Sequence[Optimizer], states: Sequence[Any]) -> None:
+        for optimizer, saved in zip(optimizers, states, strict=False):
+            optimizer.load_state_dict(restore.optimizer_state(saved, optimizer, module))
+
+    def finish(self) -> None:
+        """Wait for the work in the background, and raise its first failure."""
+        self._backlog.finish()
