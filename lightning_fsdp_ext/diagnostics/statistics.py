@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
-from lightning_fsdp_ext.engine.optim.statistics import Pieces, gradients, on_host
+from lightning_fsdp_ext.engine.optim.statistics import Pieces, on_host
+from lightning_fsdp_ext.engine.runtime.model import models_of
 
 BINS = 64
 
@@ -48,7 +49,7 @@ def merge(parts: Iterable[Statistics]) -> Statistics:
 
 def looks_finite(module: nn.Module, params: Mapping[str, Tensor]) -> bool:
     """One pass and one collective. Huge gradients overflow the sum, so confirm a False with `measure`."""
-    grads = Pieces(list(gradients(module, params).values()))
+    grads = Pieces(list(_gradients(module, params).values()))
     return bool(grads.combine(grads.squares(), ReduceOp.SUM).isfinite().all())
 
 
@@ -56,7 +57,7 @@ def measure(
     module: nn.Module, params: Mapping[str, Tensor], scale: float = 1.0, histograms: bool = False
 ) -> dict[str, Statistics]:
     """For those of the module's `params` that have a gradient, which is divided by `scale`. All ranks must call it."""
-    named = gradients(module, params)
+    named = _gradients(module, params)
     grads, weights = Pieces(list(named.values())), Pieces([params[name] for name in named])
     squares, nonzero = grads.combine(torch.stack([grads.squares(), _nonzero(grads)], 1), ReduceOp.SUM).unbind(1)
     weight_norms = weights.combine(weights.squares(), ReduceOp.SUM).sqrt()
@@ -71,6 +72,18 @@ def measure(
     columns = nonzero.long(), squares.sqrt() / scale, weight_norms, *(extremes / scale).unbind(1)
     rows = zip((grad.numel() for grad in named.values()), *(column.tolist() for column in columns), shapes, strict=True)
     return dict(zip(named, map(Statistics._make, rows), strict=True))
+
+
+def _gradients(module: nn.Module, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The gradients of those `params` that have one, with every reduce complete. All ranks must call it."""
+    grads = {name: param.grad for name, param in params.items() if param.grad is not None and param.numel()}
+    if models := models_of(module):
+        remedy = "Every rank must measure the same gradients, so set one to None on all ranks or on none."
+        models[0].world.schedule.rendezvous(f"the statistics of {len(grads)} gradients", remedy=remedy)
+    for model in models:
+        model.finish_reduce()
+        model.mesh.wait()
+    return grads
 
 
 def _nonzero(pieces: Pieces) -> Tensor:

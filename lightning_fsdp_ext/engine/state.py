@@ -12,22 +12,18 @@ class Phase(Enum):
     IDLE = "idle"  # callbacks and the user's own code, which any rank may run alone
     FORWARD = "forward"  # a step or a module's call. Plain tensors hold this rank's own data
     BACKWARD = "backward"  # likewise, while autograd runs
-    STEPPING = "stepping"  # all ranks have met, and write their shards alike: an optimizer's step, or a load
+    STEPPING = "stepping"  # after a rendezvous, all ranks write their shards alike: an optimizer's step, or a load
     SUMMONED = "summoned"  # idle inside summon_full_params, where some parameters are whole
 
 
 IDLE, FORWARD, BACKWARD, STEPPING, SUMMONED = Phase
-# Phases nest. Each row is the current phase, and says what follows when the phase of a column begins.
-_COLUMNS = (FORWARD, BACKWARD, STEPPING, SUMMONED)
+# Phases nest. NEXT_PHASE[current][beginning] is the phase until the one that begins has ended.
 NEXT_PHASE = {
-    current: dict(zip(_COLUMNS, row, strict=True))
-    for current, row in {
-        IDLE: (FORWARD, BACKWARD, STEPPING, SUMMONED),
-        FORWARD: (FORWARD, BACKWARD, STEPPING, FORWARD),
-        BACKWARD: (BACKWARD, BACKWARD, STEPPING, BACKWARD),  # a forward here is a recompute
-        STEPPING: (FORWARD, STEPPING, STEPPING, STEPPING),  # a backward here is the optimizer's own
-        SUMMONED: (FORWARD, BACKWARD, STEPPING, SUMMONED),
-    }.items()
+    IDLE: {FORWARD: FORWARD, BACKWARD: BACKWARD, STEPPING: STEPPING, SUMMONED: SUMMONED},
+    SUMMONED: {FORWARD: FORWARD, BACKWARD: BACKWARD, STEPPING: STEPPING, SUMMONED: SUMMONED},
+    FORWARD: {FORWARD: FORWARD, BACKWARD: BACKWARD, STEPPING: STEPPING, SUMMONED: FORWARD},
+    BACKWARD: {FORWARD: BACKWARD, BACKWARD: BACKWARD, STEPPING: STEPPING, SUMMONED: BACKWARD},  # as in a recompute
+    STEPPING: {FORWARD: FORWARD, BACKWARD: STEPPING, STEPPING: STEPPING, SUMMONED: STEPPING},
 }
 
 

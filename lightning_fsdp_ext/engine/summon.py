@@ -82,7 +82,7 @@ def unshard(module: _Module) -> _Module:
 
 
 class _Copy:
-    """A whole copy of one parameter, which takes the parameter's place until it is put away."""
+    """A whole copy of one parameter, which the parameter shows until it is put away."""
 
     def __init__(self, param: Tensor, with_grad: bool, offload: bool, shown: bool) -> None:
         self.param = param

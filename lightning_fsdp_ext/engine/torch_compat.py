@@ -53,6 +53,7 @@ never_compiled = torch._disable_dynamo
 schema_of, overload_name = attrgetter("_schema"), attrgetter("_overloadname")
 TO_COPY, UNSCALE, FOREACH = "_to_copy", "_amp_foreach_non_finite_check_and_unscale_", "_foreach_"
 FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]  # past a subclass's own setter
 can_set_data = torch.ops.aten._has_compatible_shallow_copy_type.default  # asked before `tensor.data = value`
 torch_can_set_data = partial(can_set_data._op_dk, torch.DispatchKey.CompositeImplicitAutograd)  # its stock kernel
 
@@ -65,11 +66,6 @@ def wrapper_tensor(kind: type[Tensor], shape: Sequence[int], **geometry: Any) ->
     tensor = Tensor._make_wrapper_subclass(kind, shape, **geometry)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
-
-
-def set_data(tensor: Tensor, value: Tensor) -> None:
-    """`tensor.data = value`, past a subclass's own setter."""
-    torch._C.TensorBase.data.__set__(tensor, value)  # type: ignore[attr-defined]
 
 
 def has_python_dispatch(tensor: Tensor) -> bool:

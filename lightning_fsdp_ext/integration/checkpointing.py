@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -119,7 +120,7 @@ class CheckpointingStrategy(DDPStrategy):
     def _is_unwinding(self) -> bool:
         """Whether the on_exception hooks are running, perhaps on this rank alone."""
         trainer = self.lightning_module._trainer if self.lightning_module is not None else None
-        return trainer is not None and trainer.interrupted and not self._unwound
+        return trainer is not None and trainer.interrupted and not self._unwound and sys.exc_info()[1] is not None
 
     def _own_plugin(self, method: str) -> CheckpointIO | None:
         """The user's plugin, if it has its own way to do this."""

@@ -49,7 +49,7 @@ class DeferredSignals:
                 signal.signal(number, self._note)
 
     def run(self) -> None:
-        """Call this where all ranks have last met at the same meeting."""
+        """Call this where all ranks were last at the same rendezvous."""
         schedule = self._schedule
         if number := schedule.agreed_alarm:
             schedule.agreed_alarm = 0

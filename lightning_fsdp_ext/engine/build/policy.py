@@ -41,7 +41,7 @@ def plan(
 
 
 def below(module: nn.Module, hooked: Collection[nn.Module]) -> Iterator[nn.Module]:
-    """`module` and its descendants, without those that belong to another entry."""
+    """`module` and its descendants, without those that belong to another hooked module."""
     yield module
     for child in module.children():
         if child not in hooked:

@@ -44,8 +44,10 @@ def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
         reasons["parameters that share memory with another, or with a buffer"] = [result.names[p] for p in sharing]
     exact: set[Tensor] = set()
     for module in root.modules():
+        # Batch normalization's kernels need weights in the dtype of the running statistics.
+        keeps_statistics = isinstance(module, NormBase) and module.track_running_stats
         for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
-            if _keeps_statistics(module) if settings.cast_all else not is_cast_use(module, key):
+            if keeps_statistics if settings.cast_all else not is_cast_use(module, key):
                 exact.add(param)
             if param in result.names and param not in whole and (reason := _why_whole(module, param)):
                 whole.add(param)
@@ -83,12 +85,9 @@ def _sharing_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Such as the two sides of `a.weight = nn.Parameter(b.weight.t())`. Sharding would untie them."""
     real = _with_memory(tensors)
     pairs = itertools.pairwise(sorted(real, key=Tensor.data_ptr))
-    overlapping = {tensor for a, b in pairs if b.data_ptr() < _end(a) for tensor in (a, b)}
+    ends = {t: t.data_ptr() + extent(t.shape, t.stride()) * t.itemsize for t in real}
+    overlapping = {tensor for a, b in pairs if b.data_ptr() < ends[a] for tensor in (a, b)}
     return [tensor for tensor in real if tensor in overlapping]
-
-
-def _end(tensor: Tensor) -> int:
-    return tensor.data_ptr() + extent(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def is_cast_use(module: nn.Module, name: str) -> bool:
@@ -96,11 +95,6 @@ def is_cast_use(module: nn.Module, name: str) -> bool:
     kind = type(module)
     is_conv1d = (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
     return name in _CAST_NAMES and (is_conv1d or getattr(kind, "forward", None) in _CAST_FORWARDS)
-
-
-def _keeps_statistics(module: nn.Module) -> bool:
-    """Batch normalization's kernels need weights in the dtype of the running statistics."""
-    return isinstance(module, NormBase) and module.track_running_stats
 
 
 def _why_whole(module: nn.Module, param: Tensor) -> str | None:
@@ -124,8 +118,8 @@ def _refuse_unsupported(root: nn.Module) -> None:
     for name, param in root.named_parameters():
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{name} is a lazy parameter with no shape yet. Run one forward before the Trainer does.")
-        has_dispatch = has_python_dispatch(param)
-        if (has_dispatch and not isinstance(param, (ShardedTensor, Deferred))) or param.is_quantized or param.is_sparse:
+        has_dispatch = has_python_dispatch(param) and not isinstance(param, (ShardedTensor, Deferred))
+        if has_dispatch or param.is_quantized or param.is_sparse:
             kind = type(param).__name__ if has_dispatch else f"{param.layout} {param.dtype} tensor"
             raise ValueError(f"{name} is a {kind}, which can be neither sharded nor copied. Use a plain parameter.")
 

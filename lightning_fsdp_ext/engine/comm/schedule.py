@@ -1,8 +1,9 @@
-"""The only place that decides which collective comes next. It knows requests, not units or tensors.
+"""Decides which collective comes next. It knows requests, not units or tensors.
 
 Two collectives of equal size pair up without an error, so ranks agree before they act. They agree in *rounds*: one
-small all-reduce in which each rank either *asks* for a request or waits at a *meeting*. A round's answer is a *plan*,
-a list of requests that every rank launches in that order, for itself or to serve the others.
+small all-reduce in which each rank either *asks* for a request or waits at a *rendezvous*. A round's answer is a
+*plan*: requests that every rank launches in that order, for itself or to serve the others. A round also settles the
+requests that are *forecast* to follow, so that a steady step needs few.
 """
 
 import itertools
@@ -13,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from .stalls import Progress, some_ranks
+from .stalls import StallMonitor, some_ranks
 from .transport import ControlGroup
 
 FORECAST = 64  # requests that one round can settle ahead
@@ -30,7 +31,7 @@ class RanksDisagree(RuntimeError):
 
 
 class Spread(NamedTuple):
-    """The outcome of a meeting: the least and the greatest of the values that the ranks brought."""
+    """The outcome of a rendezvous: the least and the greatest of the values that the ranks brought."""
 
     least: int
     greatest: int
@@ -40,7 +41,7 @@ class _Word(NamedTuple):
     """What a rank says in a round. The answer is the maximum of each field; a negated field gives the minimum."""
 
     backward: int = 0
-    optional: int = 0  # how readily it leaves a meeting that the others do not come to
+    optional: int = 0  # how readily it leaves a rendezvous that the others do not come to
     alarm: int = 0
     name: int = _SILENT
     minus_name: int = _SILENT
@@ -49,21 +50,21 @@ class _Word(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, control: ControlGroup, progress: Progress) -> None:
+    def __init__(self, control: ControlGroup, monitor: StallMonitor) -> None:
         self.control = control
-        self.progress = progress
+        self._monitor = monitor
         self.rounds = 0
         self.busy = False
         self.failed = False  # this rank has raised, so the others may never come
         self.alarm = 0  # any rank may set it, also from a signal handler
-        self.agreed_alarm = 0  # the greatest alarm as of the last meeting, the same on all ranks
+        self.agreed_alarm = 0  # the greatest alarm as of the last rendezvous, the same on all ranks
         self._numbers = itertools.count(VARIANTS, VARIANTS)
         self._services: dict[int, tuple[weakref.WeakMethod[Service], str]] = {}
         self._plan: deque[tuple[int, Service]] = deque()
         self._history = _History()
 
     def register(self, service: Service, label: str, number: int | None = None) -> int:
-        """Give a method a request number for as long as its object lives. All ranks offer in the same order."""
+        """Give a method a request number for as long as its object lives. All ranks register in the same order."""
         key = next(self._numbers) if number is None else number
         services, history = self._services, self._history
 
@@ -96,13 +97,13 @@ class Schedule:
         return self._services[_number(request)][1]
 
     def rendezvous(self, name: str, value: int = 0, *, remedy: str = "") -> Spread:
-        """Serve the other ranks until all have come to the meeting of this name."""
+        """Serve the other ranks until all have come to the rendezvous of this name."""
         spread = self._rendezvous(name, value, remedy, optional=0)
         assert spread is not None
         return spread
 
     def try_rendezvous(self, name: str, patient: bool = False) -> bool:
-        """Like `meet`, for work that a rank can also do alone: False if the others are waiting for something else.
+        """Like `rendezvous`, for work that a rank can also do alone: False if the others are waiting for something else.
 
         A `patient` rank keeps waiting while others go off alone.
         """
@@ -136,7 +137,7 @@ class Schedule:
     def _round(self, word: _Word, requests: list[int]) -> _Word:
         """Exchange one word with all ranks, and extend the plan if any of them asks."""
         self.rounds += 1
-        self.progress.activity += 1
+        self._monitor.activity += 1
         width = FORECAST + 1
         if requests:
             padded = requests + [0] * (width - len(requests))
@@ -170,11 +171,11 @@ class Schedule:
     def _waiting(self, label: str) -> Iterator[None]:
         if self.busy:
             raise RuntimeError(
-                f"Cannot start {label} while this rank waits for {self.progress.waiting_for}. Use a sharded model from one "
-                "thread at a time, and not from a signal handler."
+                f"Cannot start {label} while this rank waits for {self._monitor.waiting_for}. Use a sharded model "
+                "from one thread at a time, and not from a signal handler."
             )
-        self.busy, self.progress.waiting_for = True, label
-        self.progress.activity += 1
+        self.busy, self._monitor.waiting_for = True, label
+        self._monitor.activity += 1
         try:
             yield
         finally:

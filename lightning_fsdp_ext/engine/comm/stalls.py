@@ -13,7 +13,6 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
@@ -29,19 +28,11 @@ _TRANSPORT = str(Path(__file__).with_name("transport.py"))
 _LIBRARIES = (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
 
 
-@dataclass
-class Progress:
-    """What the schedule tells the monitor."""
-
-    activity: int = 0  # grows with every request and rendezvous
-    waiting_for: str = ""
-
-
 class StallMonitor:
     def __init__(self, phases: Phases) -> None:
         self.thread = threading.current_thread()  # the one that trains
         self.timeout = float("inf")
-        self.progress = Progress()
+        self.activity, self.waiting_for = 0, ""  # the schedule counts its work, and says what it waits for
         self._phases = phases
         self._store = dist.PrefixStore("fsdp_ext", default_store())
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
@@ -63,14 +54,14 @@ class StallMonitor:
                 if rank != self._rank:
                     where = self._store.get(str(rank)).decode() if self._store.check([str(rank)]) else ""
                     ranks[where or "has not said where it is"].append(rank)
-        lines = [f"Rank {self._rank} waits for {self.progress.waiting_for}."]
+        lines = [f"Rank {self._rank} waits for {self.waiting_for}."]
         return "\n".join(lines + [f"  Rank {some_ranks(members)} {where}." for where, members in ranks.items()])
 
     def _watch(self, stop: threading.Event) -> None:
         activity, since, published, reported = -1, 0.0, "", False
         while not stop.wait(min(PATIENCE, self.timeout, 6) / 6):
-            if self.progress.activity != activity:
-                activity, since, reported = self.progress.activity, time.monotonic(), False
+            if self.activity != activity:
+                activity, since, reported = self.activity, time.monotonic(), False
             idle = time.monotonic() - since
             # Every rank goes quiet in a stall, so each says where it is before any of them needs to know.
             waiting, where = self._look() if idle >= min(PATIENCE, self.timeout) / 3 else (False, "")
@@ -90,7 +81,7 @@ class StallMonitor:
         own = _own_frames(frames.get(self.thread.ident or 0))
         phase = BACKWARD if self._phases.backward else self._phases.current
         where = f"in {' < '.join(own[:3]) or 'a library'} (phase: {phase.value})"
-        return waiting, f"waits for {self.progress.waiting_for}, {where}" if waiting else f"is {where}"
+        return waiting, f"waits for {self.waiting_for}, {where}" if waiting else f"is {where}"
 
 
 def some_ranks(ranks: list[int]) -> str:

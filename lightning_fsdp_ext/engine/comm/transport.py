@@ -1,4 +1,4 @@
-"""The only place that moves bytes between ranks."""
+"""Launches the collectives. No other module moves bytes between ranks."""
 
 import os
 from array import array
@@ -92,7 +92,7 @@ class Transport(Link):
         return whole[rank * size : (rank + 1) * size]
 
     def all_gather(self, whole: Tensor, shard: Tensor) -> Handle:
-        """All-gather: fill `whole` with every rank's shard. This rank's may be in its place there already."""
+        """All-gather: fill `whole` with every rank's shard. This rank's may lie there already."""
         return self._track(self._all_gather(whole, shard))
 
     def reduce_scatter(self, shard: Tensor, whole: Tensor, *then: Step) -> Handle:
@@ -149,7 +149,7 @@ class Transport(Link):
 
 
 class DirectTransport(Transport):
-    """Sends and receives straight into place, which on gloo takes half the time of its own collectives."""
+    """Point-to-point sends between the final buffers, which on gloo takes half the time of its own collectives."""
 
     @cached_property
     def _peers(self) -> list[int]:

@@ -27,7 +27,7 @@ class World:
         self.monitor = StallMonitor(self.phases)
         everyone = self.groups.new([range(self.size)], "fake" if dist.get_backend() == "fake" else "gloo")
         self.control = transport.ControlGroup(everyone, self.monitor)
-        self.schedule = Schedule(self.control, self.monitor.progress)
+        self.schedule = Schedule(self.control, self.monitor)
         self.writes = Writes(self.schedule, self.phases)
         self.meshes: dict[tuple[torch.device, int], Mesh] = {}
         self.interceptor = Interceptor(self.groups, self.schedule, self.monitor, self.meshes.values())

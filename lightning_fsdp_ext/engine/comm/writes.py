@@ -1,4 +1,4 @@
-"""Writes to shards. Every rank holds a part of the tensor, so all ranks meet first."""
+"""Writes to shards. Every rank holds a part of the tensor, so each write starts with a rendezvous."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,33 +1,20 @@
-"""Statistics of gradients, from this rank's pieces and a fixed number of small collectives. Nothing is gathered.
+"""Statistics of many tensors at once, from this rank's pieces and one small collective each. Nothing is gathered.
 
 A plain tensor is taken to be the same on every rank, so the same code serves DDP and one device.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..comm.transport import Transport
-from ..runtime.model import models_of
 from ..tensor.pieces import full_tensor, has_piece, mesh_of, own_piece
 from ..torch_compat import foreach_norm
 
 # A CPU's float32 norm loses digits over longer runs. Elsewhere the limit keeps temporaries small and counts exact.
 _CPU_CHUNK, _CHUNK = 2**18, 2**24
-
-
-def gradients(module: nn.Module, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The gradients of those `params` that have one, with every reduce complete. All ranks must call it."""
-    grads = {name: param.grad for name, param in params.items() if param.grad is not None and param.numel()}
-    if models := models_of(module):
-        remedy = "Every rank must measure the same gradients, so set one to None on all ranks or on none."
-        models[0].world.schedule.rendezvous(f"the statistics of {len(grads)} gradients", remedy=remedy)
-    for model in models:
-        model.finish_reduce()
-        model.mesh.wait()
-    return grads
 
 
 class Pieces:

@@ -18,7 +18,7 @@ class Dtypes(NamedTuple):
 
 
 class Slot:
-    """One parameter's place in a flat buffer."""
+    """One parameter's range of a flat buffer."""
 
     def __init__(self, name: str, param: Tensor, cut: Cut) -> None:
         self.name = name

@@ -79,10 +79,6 @@ class ShardedBucket(Bucket):
         for each in self.gradients:
             each.open()
 
-    def close(self, reduced: bool, ends_window: bool) -> None:
-        super().close(reduced, ends_window)
-        self.promised = 0
-
     def present(self) -> list[bool]:
         return [flag for each in self.gradients for flag in each.present()]
 

@@ -1,6 +1,6 @@
 """Gathered weights as autograd sees them: plain tensors that descend from their parameters.
 
-Autograd saves such a weight as a position in its unit, so the unit can be released, and backward gathers it again when
+Autograd saves such a weight as a position in its unit, so the unit can be resharded, and backward gathers it again when
 it asks.
 """
 

@@ -197,6 +197,8 @@ class Backward:
         for bucket in self.buckets:
             bucket.publish(anywhere)
             bucket.close(self._reduces(bucket), self.sync)
+        for bucket in self._sharded:
+            bucket.promised = 0
         if mesh.replicas:
             mesh.wait()
 

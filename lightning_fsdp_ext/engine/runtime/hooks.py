@@ -1,4 +1,4 @@
-"""Ties units to forward: while an entry runs, aliases of the gathered weights shadow its parameters' attributes."""
+"""Ties units to forward: while a hooked module runs, aliases of the gathered weights shadow its parameters."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ Use = tuple[Binding, Tensor]
 
 
 class Forward:
-    """What the entries of one model share."""
+    """What the hooked modules of one model share."""
 
     def __init__(self, backward: Backward, cast_all: bool) -> None:
         self.cast_all = cast_all
@@ -53,18 +53,13 @@ class Forward:
             self.backward.free_cleared()
         self.backward.residency.need(unit)
 
-    def unwind(self, depth: int) -> None:
-        """Leave the calls that an interrupt skipped."""
-        while len(self.calls) > depth:
-            self.calls.pop()[1].__exit__(None, None, None)
-
 
 class Parameters(dict[str, Any]):
     """A module's `_parameters`, which decides at each attribute access what a sharded weight looks like.
 
     A weight that is gathered in autocast's dtype shows only where autocast would have made that very cast, unless all
-    are cast. And a checkpoint that began inside an entry recomputes outside it, so there a weight is gathered when it
-    is asked for.
+    are cast. And a checkpoint that began inside a hooked module recomputes outside it, so there a weight is gathered
+    when it is asked for.
     """
 
     def __init__(
@@ -194,33 +189,33 @@ class Inert:
 
 
 class Enter(Inert):
-    def __init__(self, entry: HookedModule, model: object) -> None:
-        self.entry = entry
+    def __init__(self, hooked: HookedModule, model: object) -> None:
+        self.hooked = hooked
         self._model = model  # the module keeps its engine alive
 
     @never_compiled
     def __call__(self, *args: Any) -> None:
-        call = self.entry.running()
+        call = self.hooked.running()
         call.__enter__()
-        self.entry.forward.calls.append((self.entry, call))
+        self.hooked.forward.calls.append((self.hooked, call))
 
 
 class Leave(Enter):
     @never_compiled
     def __call__(self, *args: Any) -> None:
-        calls = self.entry.forward.calls
-        if calls and calls[-1][0] is self.entry:  # torch also calls this hook when entering failed
+        calls = self.hooked.forward.calls
+        if calls and calls[-1][0] is self.hooked:  # torch also calls this hook when entering failed
             calls.pop()[1].__exit__(None, None, None)
 
 
 class Checkpointed:
     """A module's forward under activation checkpointing, set on the instance so that no name changes."""
 
-    def __init__(self, module: nn.Module, entry: HookedModule, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, hooked: HookedModule, device: torch.device) -> None:
         self._module = weakref.ref(module)
         with torch.inference_mode(False):
             self._marker = torch.empty(0, device=device)
-        self._entry = entry
+        self._hooked = hooked
         self.replaced = vars(module).get("forward")
 
     @property
@@ -231,7 +226,7 @@ class Checkpointed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         def run(marker: Tensor, *args: Any) -> Any:
-            with self._entry.running():
+            with self._hooked.running():
                 return self.__wrapped__(*args, **kwargs)
 
         if not torch.is_grad_enabled():

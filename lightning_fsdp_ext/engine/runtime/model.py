@@ -66,7 +66,8 @@ class ShardedModel:
             self.forward.new_step = False
             self.residency.end_pass()
             self.mesh.schedule.end_forecast()
-            self.forward.unwind(depth)
+            while len(self.forward.calls) > depth:  # an interrupt skipped their `Leave` hooks
+                self.forward.calls.pop()[1].__exit__(None, None, None)
 
     def expect_backward(self, loss: Tensor) -> None:
         """Join the other ranks in the backward of `loss`, even if it reaches no parameter on this one."""

@@ -47,7 +47,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def call(values: dict[str, Any]) -> Any:
         return func(*(values[name] for name in op.arguments[: len(args)]), **{name: values[name] for name in kwargs})
 
-    # While a model computes, what comes of a weight is this rank's own business, as under DDP: it may be the place
+    # While a model computes, what comes of a weight is this rank's own business, as under DDP: it may be
     # where a fused loss sums this rank's gradient.
     own = computing and any(operand._storage.is_weight for operand in operands)
     # So is a copy to the host, as with `.cpu()`, unless all ranks make it in an optimizer's step or the like.
@@ -73,7 +73,7 @@ def _plain_sources(op: Op, named: dict[str, Any]) -> Iterable[tuple[StorageView,
 
 
 def _inputs(func: Any, named: dict[str, Any], target: StorageView, sources: list[Any]) -> Iterable[Tensor | float]:
-    """What decides a write and may differ from rank to rank: plain tensors, its place, scalars and the random state."""
+    """What decides a write and may differ from rank to rank: plain tensors, its offset, scalars and the random state."""
     yield from (source for _, source in sources)
     yield int(target.storage_offset())
     yield from (value for value in named.values() if isinstance(value, (int, float)))

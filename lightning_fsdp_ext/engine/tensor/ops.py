@@ -16,7 +16,7 @@ from ..torch_compat import FOREACH, FUSED_STEPS, TO_COPY, UNSCALE, OpOverload, f
 
 class Kind(enum.Enum):
     COMPOSITE = enum.auto()  # made of other operators; seen only where autograd is bypassed
-    VIEW = enum.auto()  # new sizes and strides over the same store
+    VIEW = enum.auto()  # new sizes and strides over the same storage
     RESHAPE = enum.auto()  # changes sizes or strides in place, which is refused
     FACTORY = enum.auto()  # takes only the dtype and device
     ELEMENTWISE = enum.auto()  # on the piece

@@ -60,7 +60,7 @@ def piece_of(tensor: Any, like: Any) -> Tensor:
 
 
 def piece_to_write(tensor: StorageView) -> Tensor:
-    """The caller has met the other ranks."""
+    """Only after a rendezvous."""
     tensor._storage.before_write()
     return own_piece(tensor)
 

@@ -69,9 +69,8 @@ class ShardedTensor(StorageView):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return as_plain(self, full_tensor(self).cpu()).__reduce_ex__(
-            protocol
-        )  # a whole model may not fit on the device
+        on_host = full_tensor(self).cpu()  # a whole model may not fit on the device
+        return as_plain(self, on_host).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # The copy of a model has no engine, so its weights are whole. The copy of a temporary can stay sharded.
@@ -103,7 +102,7 @@ class _Whole(torch.autograd.Function):
 
 @cache
 def patch_torch() -> ExitStack:
-    """Done when the first model is sharded, and left in place: sharded tensors may outlive their model."""
+    """Done when the first model is sharded, and never undone: sharded tensors may outlive their model."""
     stack = ExitStack()
     stack.enter_context(patches.list_operators_for(ShardedTensor))
     stack.enter_context(patches.guarded_data(ShardedTensor))
@@ -217,11 +216,8 @@ def _refuse_converted(param: Tensor) -> None:
 
 def _is_moved_alone(tensor: ShardedTensor, value: Tensor) -> bool:
     """Whether only some ranks assign values that the tensor has already, as in `module.cpu()` on rank zero."""
-    mesh = tensor._storage.mesh
-    if (
-        mesh.phases.current is STEPPING
-        or value.dtype != tensor.dtype
-        or mesh.schedule.try_rendezvous(f"setting {tensor._storage.label}")
-    ):
+    mesh, label = tensor._storage.mesh, tensor._storage.label
+    together = mesh.phases.current is STEPPING or value.dtype != tensor.dtype
+    if together or mesh.schedule.try_rendezvous(f"setting {label}"):
         return False
     return torch.equal(full_tensor(tensor).cpu(), value.cpu())

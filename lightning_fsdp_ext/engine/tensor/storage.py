@@ -44,7 +44,7 @@ class Origin:
 
 
 class ShardedStorage:
-    """A store without a home is a temporary, such as `p.grad.abs()` or an optimizer's state."""
+    """One without an origin is a temporary, such as `p.grad.abs()` or an optimizer's state."""
 
     __slots__ = ("__weakref__", "cut", "device", "is_local", "mesh", "origin", "piece")
 
@@ -66,12 +66,11 @@ class ShardedStorage:
 
     @property
     def label(self) -> str:
-        return (
-            self.origin.label if self.origin else f"a sharded temporary of {self.cut.numel} elements @{self.cut.offset}"
-        )
+        cut = self.cut
+        return self.origin.label if self.origin else f"a sharded temporary of {cut.numel} elements @{cut.offset}"
 
     def beside(self, piece: Tensor) -> "ShardedStorage":
-        """A temporary that is cut like this store, and is offloaded like it if its piece lies in the same place."""
+        """A temporary that is cut like this storage, and is offloaded like it if its piece is on the same device."""
         storage = ShardedStorage(piece, self.cut, self.mesh, self.device if piece.device == self.piece.device else None)
         storage.is_local = self.is_local
         return storage
@@ -89,7 +88,7 @@ class ShardedStorage:
         origin.request = self.mesh.schedule.register(self._assemble, f"a read of {origin.label}", origin.request)
 
     def hand_over(self, successor: "ShardedStorage") -> None:
-        """Leave the home to another store, which takes this one's memory. This one goes on with a copy."""
+        """Leave the origin to another storage, which takes this one's memory. This one goes on with a copy."""
         assert self.origin is not None
         successor.register(self.origin)
         successor.piece, self.piece, self.origin = self.piece, self.piece.clone(), None
@@ -99,7 +98,7 @@ class ShardedStorage:
             origin.sync.finish(wait=True)
 
     def before_write(self) -> None:
-        """The caller has met the other ranks."""
+        """Only after a rendezvous."""
         if (origin := self.origin) and origin.sync:
             self.mesh.shards.wait()
         for unit, weights in origin.copies if origin else ():
@@ -136,7 +135,7 @@ class ShardedStorage:
 
 
 def before_writes(storages: list[ShardedStorage], inputs: Iterable[Tensor | float] = ()) -> None:
-    """Meet the other ranks if a model's shards are about to change, from these plain `inputs` among others."""
+    """A rendezvous, if a model's shards are about to change, from these plain `inputs` among others."""
     mesh = storages[0].mesh
     in_model = [storage for storage in storages if storage.origin]
     if mesh.phases.current is STEPPING:
@@ -155,7 +154,7 @@ def before_writes(storages: list[ShardedStorage], inputs: Iterable[Tensor | floa
 
 
 def _fingerprint(inputs: Iterable[Tensor | float]) -> int:
-    """A number that rounding errors change by at most one, and that other values change by more."""
+    """A number that rounding errors change by at most one, and other values by more. It costs a pass over them."""
     total = 0.0
     for value in itertools.islice(inputs, _COMPARED):
         if not isinstance(value, Tensor):

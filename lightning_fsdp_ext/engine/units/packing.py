@@ -3,8 +3,8 @@
 A collective moves one row for each rank, so a row holds that rank's shard of every flat buffer. No flat buffer is then
 in one piece, and each must be copied out after an all-gather, or in before a reduce. But one of them, the *main* one,
 is usually far larger than the rest, and that copy can be spared. With `t` bytes of the others in a row, row `r` starts
-`r * t` bytes after the place where shard `r` belongs. So that shard travels rotated by `r * t` bytes. All but those
-bytes then land in place, and they land at the start of the next shard's place:
+`r * t` bytes after the position where shard `r` belongs. So that shard travels rotated by `r * t` bytes. All but those
+bytes then land where they belong, and those land at the start of the next shard:
 
     main flat buffer   | a a a a a a | B b b b b b | C C c c c c |
     rows               | a a a a a a x | b b b b b B y | c c c c C C z |
@@ -46,7 +46,7 @@ class Packing:
                     start += last - first
 
     def pairs(self, shards: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each part of this rank's shards, with its place in `rows`, whose last dimension is this rank's row."""
+        """Each part of this rank's shards, with its part of `rows`, whose last dimension is this rank's row."""
         if len(self._parts) == 1:
             yield 0, shards[0], rows.view(self.dtypes[0])
             return
@@ -84,7 +84,7 @@ class Packing:
                 yield buffer.view(-1, width), rows.as_strided((self._ranks, width), (self.row, 1), start)
 
     def _shift(self, rows: Tensor, source: int) -> None:
-        """Move each rotated part between its own shard's place (0) and the next one's (1)."""
+        """Move each rotated part between its own shard's position (0) and the next one's (1)."""
         if self._main is None or not self._others or self._ranks == 1:
             return
         width, count, others = self._widths[self._main], self._ranks - 1, self._others

@@ -79,13 +79,13 @@ class Residency:
         self._position = self._current = None
 
     def reshard_all(self) -> None:
-        """Release all but the units within the budget."""
+        """Reshard all but the units within the budget."""
         self.end_pass()
         for unit in list(self._gathered):
             self._reshard(unit)
 
     def _advance(self, unit: Unit, backward: bool) -> Unit | None:
-        """Record the order, release what is no longer wanted, and return the unit that came next last time."""
+        """Record the order, reshard what is no longer wanted, and return the unit that came next last time."""
         if backward != self._backward:
             self.end_pass()
         if self._position:
