@@ -187,8 +187,8 @@ def test_3_prefetched_units_under_activation_checkpointing(where, reentrant):
         assert_like_replicas(run, partial(Recomputed, where, reentrant), **mode)
     if where != "across":
         trace = steady_trace(twins(partial(Recomputed, where, reentrant))[0])
-        for index, gathers in enumerate([2, 2, 2, 1]):  # the last block is still there for backward
-            assert [str(event) for event in trace].count(f"gather blocks.{index}") == gathers
+        for index in range(4):  # a recompute shares the gather of its backward
+            assert [str(event) for event in trace].count(f"gather blocks.{index}") == 2
             assert [str(event) for event in trace].count(f"reduce blocks.{index}") == 1
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lightning_fsdp_ext.engine.schedule import RanksDisagree, Schedule
+from lightning_fsdp_ext.engine.schedule import VARIANTS, RanksDisagree, Schedule
 
 
 class Channel:
@@ -24,14 +24,18 @@ class Channel:
         return list(map(max, *self.collect(values)))
 
 
+def numbers(count):
+    return [index * VARIANTS for index in range(1, count + 1)]
+
+
 class Service:
     def __init__(self, schedule, launched):
         self.launched = launched
         self.number = schedule.offer(self.launch, "a test")
 
     def launch(self, wanted, variant):
-        self.launched.append(self.number)
-        return self.number, wanted
+        self.launched.append(self.number + variant)
+        return self.number + variant, wanted
 
 
 def simulate(ranks, program, requests=12):
@@ -56,7 +60,7 @@ def simulate(ranks, program, requests=12):
 def test_random_programs_agree_on_one_order_and_every_request_is_answered(seed):
     def program(rank, schedule):
         shared, own = random.Random(seed), random.Random(seed * 100 + rank)
-        usual = shared.choices(range(1, 13), k=8)
+        usual = [number + shared.randrange(3) for number in shared.choices(numbers(12), k=8)]
         for step in range(8):
             for backward in (False, True):
                 order = usual[::-1] if backward else list(usual)
@@ -65,7 +69,7 @@ def test_random_programs_agree_on_one_order_and_every_request_is_answered(seed):
                 for request in order:
                     assert schedule.ask(request, backward=backward, context=backward) == (request, True)
                     if own.random() < 0.05:
-                        schedule.ask(own.randint(1, 12))
+                        schedule.ask(own.choice(numbers(12)) + own.randrange(3))
                     if own.random() < 0.05:
                         assert not schedule.together(f"alone on rank {rank}")
                 assert schedule.meet(f"step {step}", rank) == (0, schedule.channel.size - 1)
@@ -77,19 +81,19 @@ def test_forecasts_make_alike_ranks_cheap_and_send_nothing_extra():
     def program(rank, schedule):
         for _ in range(5):
             before = schedule.rounds
-            for request in range(1, 33):
+            for request in numbers(32):
                 schedule.ask(request, context="forward")
             schedule.meet("step")
         return schedule.rounds - before
 
     rounds, order = simulate(3, program, requests=32)
     assert rounds == (2, 2, 2)
-    assert order == list(range(1, 33)) * 5
+    assert order == numbers(32) * 5
 
 
 def test_a_rank_that_is_behind_still_counts_as_together():
     def program(rank, schedule):
-        for request in range(1, 1 + 3 * rank):
+        for request in numbers(3 * rank):
             schedule.ask(request)
         return schedule.together("a norm")
 
