@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lightning_fsdp_ext.engine.comm.schedule import RanksDisagree, Schedule
+from lightning_fsdp_ext.engine.comm.schedule import VARIANTS, RanksDisagree, Schedule
+from types import SimpleNamespace
 
 
-class Channel:
+class Control:
     def __init__(self, rank, barrier, board):
         self.rank, self.barrier, self.board, self.size = rank, barrier, board, len(board)
 
@@ -21,7 +22,11 @@ class Channel:
         return values
 
     def all_reduce_max(self, values):
-        return list(map(max, *self.collect(values)))
+        return list(map(max, *self.all_gather_object(values)))
+
+
+def numbers(count):
+    return [index * VARIANTS for index in range(1, count + 1)]
 
 
 class Service:
@@ -30,8 +35,8 @@ class Service:
         self.number = schedule.register(self.launch, "a test")
 
     def launch(self, wanted, variant):
-        self.launched.append(self.number)
-        return self.number, wanted
+        self.launched.append(self.number + variant)
+        return self.number + variant, wanted
 
 
 def simulate(ranks, program, requests=12):
@@ -39,7 +44,7 @@ def simulate(ranks, program, requests=12):
     barrier, board = threading.Barrier(ranks, timeout=20), [None] * ranks
 
     def run(rank):
-        schedule, launched = Schedule(Channel(rank, barrier, board)), []
+        schedule, launched = Schedule(Control(rank, barrier, board), SimpleNamespace(activity=0)), []
         services = [Service(schedule, launched) for _ in range(requests)]
         result = program(rank, schedule)
         schedule.rendezvous("the end")
@@ -56,7 +61,7 @@ def simulate(ranks, program, requests=12):
 def test_random_programs_agree_on_one_order_and_every_request_is_answered(seed):
     def program(rank, schedule):
         shared, own = random.Random(seed), random.Random(seed * 100 + rank)
-        usual = shared.choices(range(1, 13), k=8)
+        usual = [number + shared.randrange(3) for number in shared.choices(numbers(12), k=8)]
         for step in range(8):
             for backward in (False, True):
                 order = usual[::-1] if backward else list(usual)
@@ -65,10 +70,10 @@ def test_random_programs_agree_on_one_order_and_every_request_is_answered(seed):
                 for request in order:
                     assert schedule.launch(request, backward=backward, context=backward) == (request, True)
                     if own.random() < 0.05:
-                        schedule.launch(own.randint(1, 12))
+                        schedule.launch(own.choice(numbers(12)) + own.randrange(3))
                     if own.random() < 0.05:
                         assert not schedule.try_rendezvous(f"alone on rank {rank}")
-                assert schedule.rendezvous(f"step {step}", rank) == (0, schedule.channel.size - 1)
+                assert schedule.rendezvous(f"step {step}", rank) == (0, schedule.control.size - 1)
 
     simulate(2 + seed % 4, program)
 
@@ -77,26 +82,26 @@ def test_forecasts_make_alike_ranks_cheap_and_send_nothing_extra():
     def program(rank, schedule):
         for _ in range(5):
             before = schedule.rounds
-            for request in range(1, 33):
+            for request in numbers(32):
                 schedule.launch(request, context="forward")
             schedule.rendezvous("step")
         return schedule.rounds - before
 
     rounds, order = simulate(3, program, requests=32)
     assert rounds == (2, 2, 2)
-    assert order == list(range(1, 33)) * 5
+    assert order == numbers(32) * 5
 
 
 def test_a_rank_that_is_behind_still_counts_as_together():
     def program(rank, schedule):
-        for request in range(1, 1 + 3 * rank):
+        for request in numbers(3 * rank):
             schedule.launch(request)
         return schedule.try_rendezvous("a norm")
 
     assert simulate(3, program)[0] == (True, True, True)
 
 
-def test_different_meetings_raise_on_every_rank_with_places_and_remedies():
+def test_different_rendezvous_raise_on_every_rank_with_names_and_remedies():
     def program(rank, schedule):
         with pytest.raises(RanksDisagree, match=r"rank 0: a write. Write everywhere.\n  rank 1, 2: a barrier"):
             schedule.rendezvous("a barrier") if rank else schedule.rendezvous("a write", remedy="Write everywhere.")
