@@ -7,6 +7,9 @@ _MOVED = {
     "strategy": "integration.strategy",  # FSDPExtStrategy, among a module's hyperparameters
     "options": "config.options",  # MixedPrecisionPolicy, likewise
     "selection": "config.selection",  # inside a pickled strategy
+    "launch": "integration.launch",  # likewise
+    "heat_map": "diagnostics.heat_map",  # inside a pickled GradientMonitor
+    "engine.statistics": "diagnostics.statistics",  # likewise
     "stock": "config.stock",  # the methods that a module pickled during fit was lent
     "companions": "integration.companions",  # in a pickled average of weights
     "engine.hooks": "engine.runtime.hooks",  # the stand-in for a pickled module's hooks

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.parity", "tests.hostile")
+pytest.register_assert_rewrite("tests.support")

@@ -19,7 +19,7 @@ from benchmarks.launch import Machine
 from benchmarks.losses import LossMismatch, check_losses
 from benchmarks.measure import Run, fit
 from benchmarks.workloads import WORKLOADS, Task
-from tests.harness import distributed
+from tests.support.harness import distributed
 
 CPU = torch.device("cpu")
 

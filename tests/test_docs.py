@@ -21,8 +21,8 @@ import lightning_fsdp_ext
 from lightning_fsdp_ext import FSDPExtStrategy
 from lightning_fsdp_ext.__main__ import main
 from lightning_fsdp_ext.diagnostics import gradient_monitor as callbacks
-from tests.harness import distributed
-from tests.parity import SGD, Task, loader, ours, trainer, weights
+from tests.support.harness import distributed
+from tests.support.parity import SGD, Task, loader, ours, trainer, weights
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,32 +1,23 @@
 """The example and its configs, as a user runs them."""
 
-import contextlib
-import csv
-import io
 import math
 import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
 from examples import train
 from examples.data import TextData, load_text
-from tests.harness import distributed
+from tests.support.commands import LINE, ROOT, assert_printed_config_loads_again, configs, exit_of, metrics, run_here
+from tests.support.harness import distributed
 
-ROOT = Path(__file__).parents[1]
 FINE_TUNING = ("finetune", "lora")  # tests/test_finetune.py runs these
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml") if path.stem not in FINE_TUNING)
 SMALL = ["--model.width=32", "--model.layers=2", "--model.context=32", "--model.learning_rate=0.01"]
 SHORT = ["--data.batch_size=4", "--trainer.max_steps=12", "--trainer.val_check_interval=12"]
-LINE = "Grüße, мир! 你好。\n"
-
-
-def configs(*names):
-    return [f"--config={ROOT / 'configs' / name}.yaml" for name in names]
 
 
 DEMO = ["fit", *configs("demo")]
@@ -38,46 +29,6 @@ def run_command(module, *args, cwd, **variables):
     env.update(variables)
     command = [sys.executable, "-m", module, *args]
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=180)
-
-
-def run_here(main, *args):
-    """Runs a command line in this process, and returns what it prints."""
-    # LightningCLI leaves its seed in the environment, where it would reseed later tests.
-    with (
-        mock.patch.dict(os.environ),
-        mock.patch.object(sys, "argv", ["example", *map(str, args)]),
-        contextlib.redirect_stdout(io.StringIO()) as printed,
-    ):
-        main()
-    return printed.getvalue()
-
-
-def exit_of(main, *args):
-    """Runs a command line that must end before training, and returns what it exits with."""
-    trains = mock.patch("lightning.pytorch.cli.LightningCLI._run_subcommand", side_effect=AssertionError("it trains"))
-    with trains, pytest.raises(SystemExit) as stop:
-        run_here(main, *args)
-    return stop.value.code
-
-
-def assert_printed_config_loads_again(main, args, folder):
-    def printed(*args):
-        def until_exit():
-            with pytest.raises(SystemExit, match=r"^0$"):
-                main()
-
-        return run_here(until_exit, "fit", *args, "--print_config")
-
-    first = printed(*args)
-    assert "fsdp_ext" in first
-    (folder / "printed.yaml").write_text(first)
-    assert printed("--config", folder / "printed.yaml") == first
-
-
-def metrics(run):
-    """Each logged value's history."""
-    rows = list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
-    return {key: [float(row[key]) for row in rows if row[key]] for key in rows[0]}
 
 
 def assert_learnt(run, printed):

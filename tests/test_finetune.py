@@ -14,9 +14,9 @@ from torch.utils.data import DistributedSampler
 
 from examples.data import Windows
 from lightning_fsdp_ext.__main__ import main as command
-from tests.harness import distributed
-from tests.parity import assert_close
-from tests.test_examples import LINE, assert_printed_config_loads_again, configs, exit_of, metrics, run_here
+from tests.support.commands import LINE, assert_printed_config_loads_again, configs, exit_of, metrics, run_here
+from tests.support.harness import distributed
+from tests.support.parity import assert_close
 
 NAME = "distilbert/distilgpt2"
 PROMPT = "Grüße"

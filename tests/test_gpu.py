@@ -18,8 +18,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_fsdp_ext.callbacks import GradientMonitor
-from tests.harness import TIMEOUT, card_environment, distributed
-from tests.parity import (
+from tests.support.harness import TIMEOUT, card_environment, distributed
+from tests.support.models import Normalized, Odd, Talking, Wandering
+from tests.support.parity import (
     ADAMW,
     SGD,
     Block,
@@ -38,8 +39,6 @@ from tests.parity import (
     trainer,
     weights,
 )
-from tests.test_ranks_differ import Talking, Wandering
-from tests.test_training import Normalized, Odd
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 on_cards = distributed(ranks=(1, 2), transports=["nccl"])

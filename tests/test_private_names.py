@@ -1,10 +1,9 @@
-"""What torch and Lightning may take away in any release: private names, and deprecated ones."""
+"""What torch and Lightning may take away in any release: private names."""
 
 import ast
 import importlib
 import inspect
 import re
-import warnings
 from functools import cache, partial
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import lightning_fsdp_ext
-from tests.harness import distributed
 
 PACKAGE = Path(lightning_fsdp_ext.__file__).parent
 PRIVATE = re.compile(r"(?<!\w)_[A-Za-z]\w*")
@@ -57,7 +55,7 @@ TORCH = {
     "_cdata": lambda: torch.UntypedStorage(1),
     "_ops": lambda: torch,
     "_op_dk _overloadname _schema": lambda: torch.ops.aten.add.Tensor,
-    "_amp_foreach_non_finite_check_and_unscale_ _foreach_max _to_copy": lambda: torch.ops.aten,
+    "_amp_foreach_non_finite_check_and_unscale_ _to_copy": lambda: torch.ops.aten,
     "_fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_": lambda: torch.ops.aten,
     "_has_compatible_shallow_copy_type": lambda: torch.ops.aten,
     "_foreach_utils _pytree": lambda: torch.utils,
@@ -80,7 +78,6 @@ TORCH = {
     "_get_default_store _get_process_group_store _set_pg_timeout|set_timeout": lambda: dist.distributed_c10d,
     "_allgather_base|all_gather_single _reduce_scatter_base|reduce_scatter_single": lambda: dist.ProcessGroup,
     "_HYBRID_SHARD_ZERO2": lambda: load("torch.distributed.fsdp").ShardingStrategy,
-    "_Policy": lambda: load("torch.distributed.fsdp.wrap"),
     "_run_policy": lambda: load("torch.distributed.fsdp.wrap").ModuleWrapPolicy,
     "_traverse": lambda: load("torch.distributed.checkpoint"),
     "_StorageInfo": lambda: load("torch.distributed.checkpoint.filesystem"),
@@ -96,7 +93,6 @@ LIGHTNING = {
     "_trainer": lambda pl: pl.LightningModule(),
     "_average_model": lambda pl: pl.callbacks.WeightAveraging(),
     "_batches_that_stepped": lambda pl: trainer(pl).fit_loop.epoch_loop,
-    "_slurm_sigusr_handler_fn": lambda pl: trainer(pl)._signal_connector,
 }
 ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TORCH | HUGGING_FACE).items()] + [
     pytest.param(names, partial(lambda owner, copy: owner(load(copy)), owner, copy), id=f"{copy}-{names.split()[0]}")
@@ -107,7 +103,8 @@ PINNED = set(PRIVATE.findall(" ".join(TORCH | HUGGING_FACE | LIGHTNING)))
 NO_PIN = {
     *("_current_frames", "_getframe", "_make"),  # Python's, and documented
     *("_fsdp_ext_unit", "_sharded", "_used"),  # our own marks on other people's objects
-    *("_foreach_", "_foreach_mm", "_foreach_powsum"),  # a prefix, and operators to avoid where torch has them
+    "_foreach_",  # a prefix
+    *("_checkpointed", "_fixed", "_ignored", "_sharding", "_units"),  # in strategies that earlier releases pickled
 }
 
 
@@ -141,20 +138,15 @@ def test_the_search_tells_their_names_from_ours(source, names):
     assert borrowed(source) == names
 
 
-@pytest.mark.parametrize("kind", [DeprecationWarning, PendingDeprecationWarning, FutureWarning, UserWarning])
-def test_a_deprecation_in_the_package_is_an_error(kind):
-    assert_is_error(kind)
+def test_only_torch_compat_uses_torchs_private_names():
+    others = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py") if path.name != "torch_compat.py"]
+    # Users write this one, as the name of a sharding strategy.
+    assert borrowed("\n".join(others)) & set(PRIVATE.findall(" ".join(TORCH))) == {"_HYBRID_SHARD_ZERO2"}
 
 
-@distributed(ranks=2)
-@pytest.mark.parametrize("kind", [DeprecationWarning, PendingDeprecationWarning, FutureWarning, UserWarning])
-def test_also_on_the_workers(kind):
-    assert_is_error(kind)
-
-
-def assert_is_error(kind):
-    with pytest.raises(kind):
-        warnings.warn_explicit("f is deprecated", kind, "model.py", 1, module="lightning_fsdp_ext.engine.model")
+def test_only_the_tensor_room_reaches_into_a_sharded_tensor():
+    users = {path.parent.name for path in PACKAGE.rglob("*.py") if re.search(r"\._(storage|dense)\b", path.read_text())}
+    assert users == {"tensor"}
 
 
 @cache

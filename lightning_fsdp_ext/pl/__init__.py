@@ -18,4 +18,4 @@ from .integration.strategy import FSDPExtStrategy  # type: ignore[import-not-fou
 __all__ = ["FSDPExtStrategy", "MixedPrecisionPolicy", "load_checkpoint", "summon_full_params", "unshard"]
 
 FSDPExtStrategy.register_strategies(_registry)
-_moved.keep_importable(__name__, "strategy", "companions")
+_moved.keep_importable(__name__, "strategy", "launch", "companions")

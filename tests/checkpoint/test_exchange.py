@@ -19,9 +19,19 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, full
 from benchmarks.peers import FSDP1Strategy
 from lightning_fsdp_ext import load_checkpoint
 from lightning_fsdp_ext.__main__ import main
-from tests.checkpoint.common import FORMATS, Run, Small, assert_same, on_first_rank, saved_state, state, strategy, train
-from tests.harness import distributed
-from tests.parity import Net, Task, assert_close, ddp, loader, trainer
+from tests.support.checkpoints import (
+    FORMATS,
+    Run,
+    Small,
+    assert_same,
+    on_first_rank,
+    saved_state,
+    state,
+    strategy,
+    train,
+)
+from tests.support.harness import distributed
+from tests.support.parity import Net, Task, assert_close, ddp, loader, trainer
 
 # Small after one epoch on two ranks, in format version 1. Never write them again: add new ones beside them.
 FIXTURES = Path(__file__).parent / "fixtures"

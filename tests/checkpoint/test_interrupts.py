@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_fsdp_ext import load_checkpoint
 from lightning_fsdp_ext.checkpoint import interrupts
-from tests.checkpoint.common import (
+from tests.support.checkpoints import (
     FORMATS,
     Run,
     assert_same,
@@ -22,8 +22,8 @@ from tests.checkpoint.common import (
     strategy,
     train,
 )
-from tests.harness import distributed
-from tests.parity import Task, build, loader, trainer
+from tests.support.harness import distributed
+from tests.support.parity import Task, build, loader, trainer
 
 
 class Trouble(L.Callback):
@@ -78,7 +78,7 @@ def test_save_from_a_signal_handler_is_whole_or_skipped(ranks, whole, tmp_path):
     messages = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interrupts, "PATIENCE", 20 if whole else 0.2)
-        patch.setattr("lightning_fsdp_ext.checkpointing.log.warning", messages.append)
+        patch.setattr("lightning_fsdp_ext.integration.checkpointing.log.warning", messages.append)
         fitter.fit(build(Run), loader(2), loader(1))
     signal.signal(signal.SIGUSR2, before)
     assert_same(state(fitter), state(train(strategy("sharded"), epochs=2)))

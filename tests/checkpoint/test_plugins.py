@@ -13,9 +13,9 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_fsdp_ext import load_checkpoint
 from lightning_fsdp_ext.checkpoint.files import Location
-from tests.checkpoint.common import FORMATS, Small, assert_same, saved_state, state, strategy, train
-from tests.harness import distributed
-from tests.parity import trainer
+from tests.support.checkpoints import FORMATS, Small, assert_same, saved_state, state, strategy, train
+from tests.support.harness import distributed
+from tests.support.parity import trainer
 
 
 class Renaming(TorchCheckpointIO):

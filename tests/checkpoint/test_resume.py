@@ -12,9 +12,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_fsdp_ext import load_checkpoint
-from tests.checkpoint.common import FORMATS, Average, Rich, Run, assert_same, saved_state, state, strategy, train
-from tests.harness import distributed
-from tests.parity import ADAMW, SGD, Block, Task, assert_close, build, ddp, loader, plain, trainer, weights
+from tests.support.checkpoints import FORMATS, Average, Rich, Run, assert_same, saved_state, state, strategy, train
+from tests.support.harness import distributed
+from tests.support.parity import ADAMW, SGD, Block, Task, assert_close, build, ddp, loader, plain, trainer, weights
 
 
 @FORMATS

@@ -17,7 +17,7 @@ from torch import nn
 
 from lightning_fsdp_ext import load_checkpoint
 from lightning_fsdp_ext.checkpoint import files, sharded
-from tests.checkpoint.common import (
+from tests.support.checkpoints import (
     FORMATS,
     Rich,
     Run,
@@ -26,8 +26,8 @@ from tests.checkpoint.common import (
     strategy,
     train,
 )
-from tests.harness import distributed
-from tests.parity import Task, loader, trainer
+from tests.support.harness import distributed
+from tests.support.parity import Task, loader, trainer
 
 
 class Counted(Task):

@@ -1,6 +1,5 @@
 """Models that are never whole on one rank."""
 
-import copy
 import warnings
 import weakref
 
@@ -13,11 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_fsdp_ext import load_checkpoint
 from lightning_fsdp_ext.checkpoint import pretrained, reader
-from lightning_fsdp_ext.checkpoint.lazy import lazy
-from lightning_fsdp_ext.engine.params.weights import Weights
-from tests.checkpoint.common import FORMATS, Run, assert_same, on_first_rank, state, strategy, train
-from tests.harness import distributed
-from tests.parity import Block, Net, Task, build, loader, trainer, weights
+from lightning_fsdp_ext.engine.build.assemble import Assembly
+from tests.support.checkpoints import FORMATS, Run, assert_same, on_first_rank, state, strategy, train
+from tests.support.harness import distributed
+from tests.support.parity import Block, Net, Task, build, loader, trainer, weights
 
 
 class Varied(Net):
@@ -191,7 +189,7 @@ def test_only_rank_zero_needs_real_weights():
 
 @distributed(2)
 def test_host_copy_is_freed_as_sharding_goes():
-    module, alive, start = Layers(), [], Weights.__init__
+    module, alive, start = Layers(), [], Assembly.add_unit
     storages = [weakref.ref(param.untyped_storage()) for param in module.parameters()]
 
     def counting(self, *args):
@@ -199,18 +197,6 @@ def test_host_copy_is_freed_as_sharding_goes():
         alive.append(sum(storage() is not None for storage in storages))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Weights, "__init__", counting)
+        patch.setattr(Assembly, "add_unit", counting)
         trainer(strategy("full")).validate(module, loader(1), verbose=False)
     assert alive == sorted(set(alive), reverse=True) and len(alive) > 6 and alive[-1] == 0
-
-
-def test_lazy_tensor_acts_as_a_plain_one():
-    values = torch.arange(24.0)
-    tensor, twin = lazy(values.__getitem__, (4, 6), torch.float32), values.view(4, 6).clone()
-    for use in (lambda t: t.t()[2:, 1], lambda t: torch.cat([t, t]), lambda t: t.half(), copy.deepcopy, torch.sum):
-        assert_same(use(tensor).clone(), use(twin))
-    for side in (tensor, twin):
-        side[1].mul_(2)
-        side.data[:, 0] = 7
-    assert tensor.tolist() == twin.tolist() and (tensor.numpy() == twin.numpy()).all()
-    assert values.tolist() == list(range(24))

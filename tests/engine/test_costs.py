@@ -6,9 +6,9 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_fsdp_ext.engine.optim.step import adapt
-from tests.harness import distributed
-from tests.hostile import live_buffers, tracing
-from tests.parity import SGD, batch, gathered, gradient_shards, shard
+from tests.support.harness import distributed
+from tests.support.hostile import live_buffers, tracing
+from tests.support.parity import SGD, batch, gathered, gradient_shards, shard
 
 DEPTH, WIDTH = 6, 384  # nothing needs padding on 2 or 3 ranks
 MATRIX = WIDTH * WIDTH

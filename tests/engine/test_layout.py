@@ -1,9 +1,7 @@
-import itertools
 import random
 
 import pytest
 
-from lightning_fsdp_ext.checkpoint.boxes import boxes
 from lightning_fsdp_ext.engine.layout import ALIGNMENT, Layout
 
 
@@ -27,16 +25,3 @@ def test_pieces_tile_tensors_and_shards(seed):
             assert pieces == [values[cut.span(rank)] for rank in range(ranks)]
             assert [item for piece in pieces for item in piece] == values
             assert list(cut.holders()) == [rank for rank in range(ranks) if pieces[rank]]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_boxes_spell_out_a_flat_range(seed):
-    rng = random.Random(seed)
-    for _ in range(200):
-        shape = [rng.randint(1, 5) for _ in range(rng.randint(0, 4))]
-        indices = list(itertools.product(*map(range, shape)))
-        span = slice(*sorted(rng.randint(0, len(indices)) for _ in range(2)))
-        found = boxes(shape, span)
-        ranges = [[range(start, start + size) for start, size in zip(*box, strict=True)] for box in found]
-        assert [index for box in ranges for index in itertools.product(*box)] == indices[span]
-        assert len(found) <= max(1, 2 * len(shape) - 1)

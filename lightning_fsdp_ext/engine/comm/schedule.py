@@ -103,7 +103,7 @@ class Schedule:
         return spread
 
     def try_rendezvous(self, name: str, patient: bool = False) -> bool:
-        """Like `rendezvous`, for work that a rank can also do alone: False if the others are waiting for something else.
+        """Like `rendezvous`, for work that a rank can also do alone: False if the others wait for something else.
 
         A `patient` rank keeps waiting while others go off alone.
         """

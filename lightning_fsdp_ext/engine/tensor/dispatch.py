@@ -73,7 +73,7 @@ def _plain_sources(op: Op, named: dict[str, Any]) -> Iterable[tuple[StorageView,
 
 
 def _inputs(func: Any, named: dict[str, Any], target: StorageView, sources: list[Any]) -> Iterable[Tensor | float]:
-    """What decides a write and may differ from rank to rank: plain tensors, its offset, scalars and the random state."""
+    """What decides a write and may differ between ranks: plain tensors, its offset, scalars and the random state."""
     yield from (source for _, source in sources)
     yield int(target.storage_offset())
     yield from (value for value in named.values() if isinstance(value, (int, float)))

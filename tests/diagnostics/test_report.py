@@ -1,0 +1,35 @@
+"""What the strategy says at start-up."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+
+from lightning_fsdp_ext.diagnostics import report
+from tests.support.harness import distributed
+from tests.support.parity import Block, Net, Task, build, loader, logged, ours, trainer
+
+
+@distributed(ranks=2)
+def test_the_table_is_printed_once_on_rank_zero():
+    module, fitter = build(partial(Task, partial(Net, depth=30))), trainer(ours(ignored_modules="net.head"))
+    messages = logged(lambda: (fitter.fit(module, loader(1)), fitter.test(module, loader(1), verbose=False)))
+    expected = """\
+fsdp_ext: FULL_SHARD, 31 units, 2 ranks
+  modules                        units  parameters each  gathered
+  (root)                             1               78   1.0 KiB
+  net.blocks.0 .. net.blocks.29     30              822   4.0 KiB
+  (replicated)                       -               42         -
+Model state per rank: 193.9 KiB, against 387.2 KiB under DDP (counting Adam's state)"""
+    assert messages == ([] if torch.distributed.get_rank() else [expected])
+
+
+@distributed(ranks=1)
+def test_a_warning_when_one_unit_holds_most_of_a_large_model():
+    for threshold, policy, warns in ((1000, Net, True), (1000, Block, False), (report._LARGE_BYTES, Net, False)):
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            patch.setattr(report, "_LARGE_BYTES", threshold)
+            trainer(ours(auto_wrap_policy=policy)).fit(build(), loader(1))
+        assert any("One unit, net, holds 100%" in str(warning.message) for warning in caught) == warns

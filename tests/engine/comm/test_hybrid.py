@@ -1,0 +1,48 @@
+"""Two replicas of two shards."""
+
+import os
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from tests.support.harness import distributed
+from tests.support.hostile import tracing
+from tests.support.models import Odd, SoFar, Wandering
+from tests.support.parity import ADAMW, Task, assert_like_ddp, build, loader, ours, trainer
+
+hybrid = partial(ours, sharding_strategy="HYBRID_SHARD", device_mesh=(2, 2))
+WINDOWS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "data": partial(loader, 5)}
+
+
+@distributed(ranks=4)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"sharding_strategy": "_hybrid_shard_zero2", "accumulation": "local"}, {"cpu_offload": True}],
+    ids=str,
+)
+def test_hybrid_sharding(options):
+    assert_like_ddp(partial(Task, Odd, ADAMW), partial(hybrid, **options), **WINDOWS)
+    assert_like_ddp(partial(SoFar, Odd), partial(hybrid, **options), **WINDOWS)
+    assert_like_ddp(partial(Task, Wandering), partial(hybrid, **options), unused=True, **WINDOWS)
+
+
+@distributed(ranks=4)
+def test_replicas_exchange_gradients_once_per_optimizer_step():
+    module, mesh = build(), init_device_mesh("cpu", (2, 2))
+    with tracing() as trace:
+        trainer(hybrid(device_mesh=mesh), accumulate_grad_batches=3).fit(module, loader(6))
+    assert module.net.stem.weight._storage.mesh.shards.size == 2
+    assert (len(trace.of("reduce")), len(trace.of("average"))) == (6 * 4, 2 * 4)
+
+
+@distributed(ranks=4)
+def test_hybrid_sharding_stays_within_a_node_by_default():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "LOCAL_RANK", str(dist.get_rank() % 2))
+        patch.setitem(os.environ, "NODE_RANK", str(dist.get_rank() // 2))
+        module = build()
+        trainer(hybrid(device_mesh=None), devices=2, num_nodes=2).fit(module, loader(1))
+    mesh = module.net.stem.weight._storage.mesh
+    assert dist.get_process_group_ranks(mesh.shards.group) == [dist.get_rank() // 2 * 2 + i for i in (0, 1)]

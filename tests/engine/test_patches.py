@@ -1,0 +1,35 @@
+"""Each patch on torch works, and can be undone."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils import _foreach_utils
+
+from lightning_fsdp_ext.engine import patches
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, patch_torch
+from tests.support.harness import distributed
+from tests.support.parity import twins
+
+
+@distributed(ranks=1)
+def test_collectives_are_announced_until_the_patch_ends():
+    methods, before = [], dict(vars(dist.ProcessGroup))
+    with patches.announced_collectives(lambda group, method: methods.append(method)):
+        dist.all_reduce(torch.ones(1))
+    dist.barrier()
+    assert methods == ["allreduce"] and dict(vars(dist.ProcessGroup)) == before
+
+
+@distributed(ranks=1)
+def test_the_patches_for_sharded_tensors_can_be_undone():
+    module, _, _ = twins()
+    with pytest.raises(RuntimeError, match="cannot become"):
+        torch.zeros(13).data = module.stem.bias
+    assert ShardedTensor in _foreach_utils._foreach_supported_types
+    patch_torch().close()
+    patch_torch.cache_clear()
+    try:
+        assert ShardedTensor not in _foreach_utils._foreach_supported_types
+        assert not any("shallow_copy" in name for name in torch.library._impls)
+    finally:
+        patch_torch()

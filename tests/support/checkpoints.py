@@ -1,0 +1,129 @@
+"""A run that has every kind of state, and ways to look at what it saved."""
+
+import multiprocessing
+import os
+import sys
+import time
+from datetime import timedelta
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import Checkpoint
+from torch import nn
+
+from tests.support.parity import ADAMW, Block, Net, Task, build, loader, ours, plain, trainer, weights
+
+FORMATS = pytest.mark.parametrize("kind", ["full", "sharded"])
+
+
+class Rich(Net):
+    """With a tie, buffers, a frozen weight, a scalar and a weight of three dimensions."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[2].up.weight = self.blocks[0].up.weight
+        self.blocks[1].down.weight.requires_grad_(False)
+        self.norm = nn.BatchNorm1d(5)
+        self.cube = nn.Parameter(torch.randn(7, 9, 5))
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, x):
+        return super().forward(self.norm(x) + self.cube.mean((0, 1))) * self.scale
+
+
+class Run(Task):
+    def __init__(self, net=Rich, optimizer=ADAMW):
+        super().__init__(net, optimizer)
+
+    def configure_optimizers(self):
+        # Not in the model's order, so that numbers and names can be confused.
+        params = list(self.parameters())
+        groups = [{"params": params[1::2]}, {"params": params[::2], "lr": 0.01}]
+        optimizer = self.make_optimizer(groups)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+class Small(Task):
+    def __init__(self):
+        super().__init__(lambda: nn.Sequential(nn.Linear(5, 5), Block(5), nn.Linear(5, 3)), ADAMW)
+
+
+class Average(L.Callback):
+    """A hand-written EMA, whose tensors are sharded."""
+
+    def __init__(self):
+        self.values = None
+
+    def on_train_batch_end(self, trainer, module, *args):
+        params = [param.detach() for param in module.parameters()]
+        self.values = [0.5 * old + 0.5 * new for old, new in zip(self.values or params, params, strict=True)]
+
+    def state_dict(self):
+        return {"values": self.values}
+
+    def load_state_dict(self, state):
+        self.values = state["values"]
+
+
+def strategy(kind, **options):
+    return ours(state_dict_type=kind, **options)
+
+
+def train(chosen, make=Run, epochs=1, path=None, callbacks=(), weights_only=None, **options):
+    saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
+    fitter = trainer(chosen, max_epochs=epochs, callbacks=list(callbacks), enable_checkpointing=saves, **options)
+    fitter.fit(build(make), loader(2), loader(1), ckpt_path=path, weights_only=weights_only)
+    return fitter
+
+
+def state(fitter):
+    """The weights and the optimizers' state, whole."""
+    optimizers = [optimizer.state_dict()["state"] for optimizer in fitter.optimizers]
+    moments = [{key: {name: plain(v) for name, v in entry.items()} for key, entry in o.items()} for o in optimizers]
+    return {"weights": weights(fitter.lightning_module), "moments": moments}
+
+
+def saved_state(checkpoint):
+    return {"weights": checkpoint["state_dict"], "moments": [o["state"] for o in checkpoint["optimizer_states"]]}
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def on_first_rank(action):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        action()
+    dist.barrier()
+
+
+def run_ranks(body, size, folder, *args, timeout=60):
+    """Run `body` in new processes, which may die. Once one has failed, so do the others. Returns the exit codes."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["lightning_fsdp_ext", "torch._dynamo", "pytest"])
+    store = os.path.join(folder, f"store-{time.monotonic_ns()}")
+    processes = [context.Process(target=_rank, args=(body, rank, size, store, args)) for rank in range(size)]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + timeout
+    try:
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+        assert not any(process.is_alive() for process in processes), f"still running after {timeout} s"
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _rank(body, rank, size, store, args):
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", None, timedelta(seconds=50), size, rank, dist.FileStore(store, size))
+    body(*args)

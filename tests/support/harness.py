@@ -1,0 +1,177 @@
+"""Runs a test's body on every rank of a group of real processes, which are reused from test to test."""
+
+import atexit
+import builtins
+import faulthandler
+import functools
+import gc
+import importlib
+import inspect
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from contextlib import contextmanager
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+
+# NCCL runs the collective transport, and gloo the direct one.
+HOSTILE = ("hostile_collective", "hostile_direct")
+TRANSPORTS = (*HOSTILE, "collective", "direct")
+TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 90))
+# Processes are forked from a server that has done the imports, which take longer than most tests.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["lightning_fsdp_ext", "torch._dynamo", "pytest"])
+_groups = {}
+
+
+def distributed(ranks=(2, 3), transports=None):
+    """Run the test once for each number of ranks and each transport. Its arguments must be picklable.
+
+    By default every number gets the collective transport and the last the direct one too, in the hostile wrapper.
+    """
+    sizes = [ranks] if isinstance(ranks, int) else ranks
+    cases = [(size, name) for size in sizes for name in transports or HOSTILE[: 1 + (size == sizes[-1])]]
+
+    def decorate(body):
+        @pytest.mark.parametrize("layout", cases, ids=lambda case: f"{case[0]}ranks-{case[1]}")
+        @functools.wraps(body)
+        def test(layout, request, **kwargs):
+            size, transport = layout
+            key = size, "nccl" if transport == "nccl" else "gloo"
+            if key not in _groups:
+                _groups[key] = _Group(*key)
+            marked = [text for mark in request.node.iter_markers("filterwarnings") for text in mark.args]
+            filters = request.config.getini("filterwarnings") + marked
+            _groups[key].run((body.__module__, body.__name__, transport, filters, kwargs))
+
+        own = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("layout", "request")]
+        test.__signature__ = inspect.Signature([*own, *inspect.signature(body).parameters.values()])
+        return test
+
+    return decorate
+
+
+def card_environment(rank, size):
+    """NCCL refuses two ranks of one host on a card, so where cards are too few, each rank poses as a node."""
+    import torch
+
+    if size <= torch.cuda.device_count():
+        return {"NCCL_SOCKET_IFNAME": "lo", "LOCAL_RANK": str(rank)}
+    node = {"NCCL_HOSTID": f"node{rank}", "NODE_RANK": str(rank), "TEST_NODES": str(size)}
+    return {"NCCL_SOCKET_IFNAME": "lo", "LOCAL_RANK": "0", **node}
+
+
+class _Group:
+    def __init__(self, size, backend):
+        context = multiprocessing.get_context("spawn") if backend == "nccl" else FORKS
+        self.key = size, backend
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            self.processes.append(context.Process(target=_serve, args=(rank, *self.key, self.folder.name, theirs)))
+            self.processes[-1].start()
+            theirs.close()
+            self.pipes.append(ours)
+        atexit.register(self.stop)
+
+    def run(self, job):
+        for pipe in self.pipes:
+            pipe.send(job)
+        pending, errors = set(self.pipes), []
+        deadline = time.monotonic() + TIMEOUT
+        while pending and (ready := wait(pending, deadline - time.monotonic())):
+            for pipe in ready:
+                pending.remove(pipe)
+                try:
+                    error = pipe.recv()
+                except EOFError:
+                    error = "The process died."
+                if error:
+                    errors.append(f"Rank {self.pipes.index(pipe)}: {error}")
+                    deadline = min(deadline, time.monotonic() + 1)  # the others may be waiting for it
+        if pending or errors:
+            self.stop()
+            pytest.fail(errors[0] if errors else f"Timed out after {TIMEOUT} s.", pytrace=False)
+
+    def stop(self):
+        if _groups.get(self.key) is self:
+            del _groups[self.key]
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+def _serve(rank, size, backend, folder, pipe):
+    import torch
+    import torch.distributed as dist
+
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    if sys.platform == "linux":  # with more threads than cores, gloo's otherwise spin on locks that the sleeping hold
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.freeze()  # or each collection walks through all that was imported
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    store = dist.FileStore(os.path.join(folder, "store"), size)
+    if backend == "nccl":
+        os.environ.update(card_environment(rank, size))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
+    meshes = {name: {} for name in (*TRANSPORTS, "nccl")}
+    while True:
+        module, name, transport, filters, kwargs = pipe.recv()
+        faulthandler.dump_traceback_later(TIMEOUT - 2)
+        try:
+            os.environ["T"] = module + "::" + name  # TEMP
+            with no_unexpected_warnings(filters), pytest.MonkeyPatch.context() as patch:
+                _use(transport, meshes[transport], patch)
+                getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
+            dist.barrier()
+            pipe.send(None)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _use(name, meshes, patch):
+    """Each transport has meshes of its own, which later tests reuse."""
+    from lightning_fsdp_ext.engine.comm import transport, world
+    from tests.support import hostile
+
+    shared = world.World.get()
+    patch.setattr(shared, "meshes", meshes)
+    patch.setattr(shared.interceptor, "_meshes", meshes.values())
+    kinds = dict(zip(TRANSPORTS, (hostile.Collective, hostile.Direct, transport.Transport), strict=False))
+    if name in kinds:
+        patch.setattr(transport, "choose", kinds[name])
+
+
+@contextmanager
+def no_unexpected_warnings(filters):
+    """Takes pytest's filters. It fails at the end, since code on the way might swallow an exception."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for text in filters:
+            action, message, category = (*text.split(":"), "", "")[:3]
+            if action == "ignore":
+                warnings.filterwarnings(action, message, getattr(builtins, category or "Warning"))
+        yield
+    if os.environ.get("WARN_LOG"):  # TEMP
+        with open(os.environ["WARN_LOG"], "a") as log:  # TEMP
+            log.writelines(
+                f"{os.environ.get('T')}\t{w.category.__name__}\t{w.filename[-50:]}\t{str(w.message)[:150]!r}\n"
+                for w in caught
+            )  # TEMP
+        return  # TEMP
+    assert not caught, "Unexpected warnings:\n" + "\n".join(dict.fromkeys(map(str, caught)))

@@ -1,0 +1,33 @@
+"""The rules that the tests themselves keep."""
+
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from tests.support.harness import distributed
+
+
+def test_no_test_imports_another():
+    sources = {path.name: path.read_text(encoding="utf-8") for path in Path(__file__).parent.rglob("*.py")}
+    assert [
+        name for name, text in sources.items() if re.search(r"(?m)^\s*(from|import) tests\b(?!\.support)", text)
+    ] == []
+
+
+@distributed(ranks=2, transports=["direct"])
+def warn_on_the_last_rank():
+    if dist.get_rank() == 1:
+        warnings.warn("a surprise", UserWarning, stacklevel=1)
+
+
+def test_a_warning_on_one_rank_fails_a_test(request):
+    with pytest.raises(pytest.fail.Exception, match=r"(?s)Rank 1.*a surprise"):
+        warn_on_the_last_rank((2, "direct"), request)
+
+
+@pytest.mark.filterwarnings("ignore:a surprise")
+def test_a_test_can_expect_a_warning(request):
+    assert warn_on_the_last_rank((2, "direct"), request) is None
