@@ -18,9 +18,8 @@ from lightning.pytorch.strategies import Strategy, StrategyRegistry
 from torch import nn
 
 import lightning_fsdp_ext
-from lightning_fsdp_ext import FSDPExtStrategy
+from lightning_fsdp_ext import FSDPExtStrategy, callbacks
 from lightning_fsdp_ext.__main__ import main
-from lightning_fsdp_ext.diagnostics import gradient_monitor as callbacks
 from tests.support.harness import distributed
 from tests.support.parity import SGD, Task, loader, ours, trainer, weights
 

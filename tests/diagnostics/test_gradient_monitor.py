@@ -14,7 +14,7 @@ from torch import nn
 from examples.centralize import CentralizeGradients
 from lightning_fsdp_ext import MixedPrecisionPolicy
 from lightning_fsdp_ext.callbacks import GradientMonitor
-from tests import parity
+from tests.support import parity
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
 from tests.support.monitoring import Awkward, ByHand, Poison, assert_logs_equal, by_hand, monitored, one_device

@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests import parity
+from tests.support import parity
 
 
 class Awkward(parity.Net):

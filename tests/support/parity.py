@@ -6,6 +6,7 @@ import os
 from functools import partial
 
 import lightning as L
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
