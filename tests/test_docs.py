@@ -2,8 +2,12 @@
 
 import ast
 import inspect
+import math
+import os
 import re
 import shlex
+import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,12 +24,14 @@ from torch import nn
 import lightning_fsdp_ext
 from lightning_fsdp_ext import FSDPExtStrategy, callbacks
 from lightning_fsdp_ext.__main__ import main
+from tests.support.commands import ENVIRONMENT
 from tests.support.harness import distributed
 from tests.support.parity import SGD, Task, loader, ours, trainer, weights
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = ROOT / "docs" / "reference.md"
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 PUBLIC = {name: getattr(module, name) for module in (lightning_fsdp_ext, callbacks) for name in module.__all__}
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
@@ -40,7 +46,7 @@ def prose(page):
 
 def samples(*languages):
     """A diff counts as the code that it ends with."""
-    for page in PAGES:
+    for page in (page for page in PAGES if page != TUTORIAL):  # which runs as a whole
         for number, (language, code) in enumerate(FENCE.findall(read(page)), 1):
             if language in languages:
                 code = re.sub(r"(?m)^-.*\n|^[+ ]", "", code) if language == "diff" else code
@@ -176,6 +182,37 @@ def test_commands_name_files_and_targets_that_exist(code):
     assert [path for path in paths if not (ROOT / path).exists()] == []
     targets = set(re.findall(r"(?m)^([\w-]+):", read(ROOT / "Makefile")))
     assert set(re.findall(r"(?m)^(?:\w+=\S+ )*make ([\w-]+)", code)) <= targets
+
+
+def test_the_tutorial_runs_as_written(tmp_path):
+    script, printed = tmp_path / "train.py", ""
+    variables = {**ENVIRONMENT, "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]}
+    for language, code in FENCE.findall(read(TUTORIAL)):
+        if language == "python":
+            script.write_text(code)
+        elif language == "diff":
+            old, new = (re.sub(rf"(?m)^\{sign}.*\n|^[-+ ]", "", code) for sign in "+-")
+            assert old in script.read_text()
+            script.write_text(script.read_text().replace(old, new))
+        else:
+            options = {"cwd": tmp_path, "env": variables, "encoding": "utf-8", "timeout": 180}
+            printed += subprocess.check_output(["sh", "-ec", code], **options)
+    under_ddp, *sharded = map(float, re.findall(r"final loss: ([\d.]+)", printed))
+    assert sharded == pytest.approx([under_ddp] * 2, abs=1e-4)
+    assert len(re.findall(r"gradient: shape \(128, 32\), norm \d", printed)) == 1
+    assert (tmp_path / "sine.ckpt").is_dir()
+    assert float(re.findall(r"is about ([\d.]+)", printed)[0]) == pytest.approx(math.sin(1), abs=0.1)
+
+
+def test_the_architecture_names_code_that_exists():
+    def exists(path, names):
+        folders = ROOT, ROOT / "lightning_fsdp_ext", ROOT / "lightning_fsdp_ext" / "engine"
+        sources = [read(folder / path) for folder in folders if (folder / path).exists()]
+        defined = re.findall(r"(?m)^ *(?:def |class )(\w+)|^(\w+)(?::.*)? =", "\n".join(sources))
+        return sources and set(filter(None, names.split("."))) <= set(map("".join, defined))
+
+    references = re.findall(r"`([\w/]+\.py):?([\w.]*)`", read(ROOT / "docs" / "architecture.md"))
+    assert len(references) > 30 and [reference for reference in references if not exists(*reference)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,7 +1,6 @@
 """The example and its configs, as a user runs them."""
 
 import math
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,16 @@ import torch.distributed as dist
 
 from examples import train
 from examples.data import TextData, load_text
-from tests.support.commands import LINE, ROOT, assert_printed_config_loads_again, configs, exit_of, metrics, run_here
+from tests.support.commands import (
+    ENVIRONMENT,
+    LINE,
+    ROOT,
+    assert_printed_config_loads_again,
+    configs,
+    exit_of,
+    metrics,
+    run_here,
+)
 from tests.support.harness import distributed
 
 FINE_TUNING = ("finetune", "lora")  # tests/test_finetune.py runs these
@@ -24,9 +32,7 @@ DEMO = ["fit", *configs("demo")]
 
 
 def run_command(module, *args, cwd, **variables):
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1", "GLOO_SOCKET_IFNAME": loopback}
-    env.update(variables)
+    env = {**ENVIRONMENT, **variables}
     command = [sys.executable, "-m", module, *args]
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=180)
 

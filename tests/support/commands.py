@@ -13,6 +13,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
 LINE = "Grüße, мир! 你好。\n"
 
 
