@@ -62,7 +62,7 @@ class Training:
         self.optimizer.zero_grad()
         if self.engine is None:
             return self._loss().backward()
-        with self.engine.step():
+        with self.engine.batch():
             loss = self._loss()
         self.engine.expect_backward(loss)
         return loss.backward()

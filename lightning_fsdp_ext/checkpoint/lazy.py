@@ -45,7 +45,7 @@ class LazyTensor(Deferred):
     _source: Source
 
     @property
-    def is_common(self) -> bool:
+    def is_common(self) -> bool:  # type: ignore[override]
         return self._source.values is None
 
     @classmethod

@@ -62,7 +62,7 @@ def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float = 2.0) 
 
 
 def no_sync(module: nn.Module) -> AbstractContextManager[None]:
-    return models_of(module)[0].backward.no_sync()
+    return models_of(module)[0].reducer.no_sync()
 
 
 def _mark(module: nn.Module, **options: Any) -> nn.Module:

@@ -4,7 +4,7 @@ import itertools
 
 from lightning_fsdp_ext.engine.params.bucket import Bucket
 from lightning_fsdp_ext.engine.params.flat import FlatBuffer
-from lightning_fsdp_ext.engine.params.sharded import ShardedBucket
+from lightning_fsdp_ext.engine.params.sharded_bucket import ShardedBucket
 from lightning_fsdp_ext.engine.runtime.model import ShardedModel
 
 _ROWS = 8

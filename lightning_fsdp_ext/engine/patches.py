@@ -5,6 +5,7 @@ Importing the package applies none. All were checked against torch 2.13.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -18,16 +19,13 @@ from .torch_compat import GROUP_METHODS, can_set_data, torch_can_set_data, types
 def announced_collectives(before: Callable[[ProcessGroup, str], None]) -> Iterator[None]:
     """Call `before` with the group and the method's name ahead of every collective. torch has no hook for that."""
 
-    def announced(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def collective(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            before(group, name)
-            return method(group, *args, **kwargs)
-
-        return collective
+    def collective(group: ProcessGroup, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before(group, name)
+        return method(group, *args, **kwargs)
 
     originals = {name: vars(ProcessGroup)[name] for name in GROUP_METHODS}
     for name in originals:
-        setattr(ProcessGroup, name, announced(name, getattr(ProcessGroup, name)))
+        setattr(ProcessGroup, name, partialmethod(collective, name, getattr(ProcessGroup, name)))
     yield
     for name, original in originals.items():
         setattr(ProcessGroup, name, original)

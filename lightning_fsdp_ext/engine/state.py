@@ -70,14 +70,14 @@ class Phases:
         return self._holding(next(phase for (phase,) in reversed(self._open) if phase is not STEPPING))
 
     @property
-    def backward(self) -> BackwardPass | None:
+    def running_pass(self) -> BackwardPass | None:
         """The running backward, from when it first reaches the engine."""
         running = self._backward()
         return running if running and running.due else None
 
     def after_backward(self, callback: Callable[[], None]) -> None:
         """Call this once, at the end of the running backward."""
-        if not (running := self.backward):
+        if not (running := self.running_pass):
             running = BackwardPass()
             self._backward = weakref.ref(running)
         running.due[callback] = None

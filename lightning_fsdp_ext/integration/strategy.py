@@ -1,4 +1,4 @@
-"""Lightning's side of sharded training. It has no offsets and no collectives of its own."""
+"""The Lightning strategy, which calls the engine from Lightning's hooks."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -246,23 +246,23 @@ class FSDPExtStrategy(CheckpointingStrategy):
         assert self._engine is not None and self.lightning_module is not None
         if self._engine.stale:
             self._shard()
-        with self._step():
+        with self._batch():
             output = super().training_step(*args, **kwargs)
         self._refuse_unsharded()
         # DDP broadcasts buffers before the step that follows one whose gradients it synchronised.
-        self._buffers_due = self._engine.backward.sync and self.lightning_module.automatic_optimization
+        self._buffers_due = self._engine.reducer.ends_window and self.lightning_module.automatic_optimization
         return output
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step():
+        with self._batch():
             return super().validation_step(*args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step():
+        with self._batch():
             return super().test_step(*args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step():
+        with self._batch():
             return super().predict_step(*args, **kwargs)
 
     def pre_backward(self, closure_loss: Tensor) -> None:
@@ -278,7 +278,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self._engine.backward.no_sync() if self._engine else nullcontext()
+        return self._engine.reducer.no_sync() if self._engine else nullcontext()
 
     def teardown(self) -> None:
         """Unlike DDP's, this leaves the model on its device, where its collectives run."""
@@ -313,9 +313,9 @@ class FSDPExtStrategy(CheckpointingStrategy):
                 "summon_full_params(), or call unshard() between batches: the next one shards the model again."
             )
 
-    def _step(self) -> AbstractContextManager[None]:
+    def _batch(self) -> AbstractContextManager[None]:
         assert self._engine is not None
         if self._buffers_due:
             self._buffers_due = False
             self._engine.sync_buffers()
-        return self._engine.step()
+        return self._engine.batch()

@@ -44,10 +44,10 @@ def step(module, engine, optimizer, before_backward=lambda: None):
     """In Lightning's order, which clears gradients between forward and backward."""
 
     def closure():
-        with engine.step():
+        with engine.batch():
             loss = loss_of(module, engine.settings.compute_dtype is not None)
         optimizer.zero_grad()
-        loss.register_hook(lambda _: engine.backward.open() or before_backward())
+        loss.register_hook(lambda _: engine.reducer.open() or before_backward())
         loss.backward()
 
     optimizer.step(closure)
@@ -128,7 +128,7 @@ def test_nothing_is_idle_as_backward_starts(settings, itemsizes):
 def test_forward_runs_without_gradients_that_were_cleared_before_it():
     module, engine, optimizer = warmed_up()
     optimizer.zero_grad()
-    with engine.step():
+    with engine.batch():
         loss_of(module, False)
     assert not gradient_shards(engine)
 

@@ -54,12 +54,12 @@ def test_phases_that_end_out_of_order_leave_none_behind():
 
 def test_a_backward_that_raises_is_over():
     phases, calls, x = Phases(), [], torch.ones(1, requires_grad=True)
-    x.register_hook(lambda _: phases.after_backward(lambda: calls.append(phases.backward is not None)))
+    x.register_hook(lambda _: phases.after_backward(lambda: calls.append(phases.running_pass is not None)))
     with x.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
         x.sum().backward()
-    assert phases.backward is None
+    assert phases.running_pass is None
     x.sum().backward()
-    assert calls == [True] and phases.backward is None
+    assert calls == [True] and phases.running_pass is None
 
 
 @distributed(ranks=2)
@@ -76,7 +76,7 @@ def test_the_states_of_gradients_in_an_accumulation_window(settings, in_window):
         (state,) = {bucket.sync.state.value for bucket in engine.parts.buckets}
         seen.append(state)
 
-    with engine.backward.no_sync():
+    with engine.reducer.no_sync():
         run(module, 0)
         note()
         module.head.weight.grad.cpu()  # a read finishes that bucket

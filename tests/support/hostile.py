@@ -34,13 +34,13 @@ class Hostile:
 
     def _all_reduce_mean(self, tensor):
         result = tensor.clone()
-        steps = super()._all_reduce_mean(result)
+        finishers = super()._all_reduce_mean(result)
         poison(tensor)
-        return [*steps, lambda: tensor.copy_(result)]
+        return [*finishers, lambda: tensor.copy_(result)]
 
     def _delayed(self, launch, destination, source):
         result = torch.empty_like(destination)
-        steps = launch(result, source.clone())
+        finishers = launch(result, source.clone())
         poison(destination)  # and with it a source that lies there
         snapshot = source.clone()
 
@@ -49,7 +49,7 @@ class Hostile:
             assert (destination.view(torch.uint8) == 255).all(), "a destination was written in flight"
             destination.copy_(result)
 
-        return [*steps, deliver]
+        return [*finishers, deliver]
 
 
 class Collective(Hostile, Transport):

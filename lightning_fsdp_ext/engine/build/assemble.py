@@ -11,7 +11,7 @@ from ..comm.mesh import Mesh
 from ..params.bucket import ReplicatedBucket
 from ..params.flat import Dtypes, FlatBuffer
 from ..params.memory import ShardMemory
-from ..params.sharded import ShardedBucket
+from ..params.sharded_bucket import ShardedBucket
 from ..params.weights import take_over
 from ..runtime.aliases import Binding
 from ..runtime.model import Parts, shared_buffers
@@ -53,9 +53,8 @@ class Assembly:
         unit = Unit(plan.name, list(flats.values()), mesh, memory.offloaded)
         # Between nodes of several ranks, an all-to-all would send a node's gradients once for each of its ranks.
         node_size = self._settings.node_size or mesh.shards.size
-        bucket = ShardedBucket(
-            unit, list(flats), memory, all_to_all=node_size == 1 or node_size % mesh.shards.size == 0
-        )
+        all_to_all = node_size == 1 or node_size % mesh.shards.size == 0
+        bucket = ShardedBucket(unit, list(flats), memory, all_to_all)
         for flat, weights in flats.items():
             for slot in flat.slots:
                 self._bindings[slot.param] = Binding(unit, weights, flat, slot, bucket)

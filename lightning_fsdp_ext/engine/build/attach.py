@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 
 from torch import nn
 
@@ -18,7 +17,8 @@ def attach(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked: lis
     boundaries = set(hooked)
 
     def on_detach(module: nn.Module, undo: Callable[[nn.Module], object]) -> None:
-        model.undo.append(partial(_if_alive, weakref.ref(module), undo))
+        reference = weakref.ref(module)
+        model.undo.append(lambda: (alive := reference()) is not None and undo(alive))
 
     def with_weights(module: nn.Module) -> HookedModule:
         return HookedModule(model.forward, list(dict.fromkeys(below(module, boundaries))))
@@ -39,11 +39,6 @@ def attach(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked: lis
     for module in map(root.get_submodule, model.settings.checkpointed):
         vars(module)["forward"] = Checkpointed(module, with_weights(module), model.mesh.device)
         on_detach(module, _restore_forward)
-
-
-def _if_alive(reference: "weakref.ref[nn.Module]", action: Callable[[nn.Module], object]) -> None:
-    if (module := reference()) is not None:
-        action(module)
 
 
 def _restore_forward(module: nn.Module) -> None:

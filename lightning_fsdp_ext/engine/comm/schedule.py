@@ -37,7 +37,7 @@ class Spread(NamedTuple):
     greatest: int
 
 
-class _Word(NamedTuple):
+class _Message(NamedTuple):
     """What a rank says in a round. The answer is the maximum of each field; a negated field gives the minimum."""
 
     backward: int = 0
@@ -91,7 +91,7 @@ class Schedule:
                     if wanted:
                         return result
                 ahead = itertools.takewhile(lambda later: _number(later) in self._services, forecast())
-                self._round(_Word(backward=backward), [request, *ahead])
+                self._round(_Message(backward=backward), [request, *ahead])
 
     def label(self, request: int) -> str:
         return self._services[_number(request)][1]
@@ -118,12 +118,12 @@ class Schedule:
             return Spread(value, value)
         self._history.interrupt()
         code = zlib.crc32(name.encode())
-        word = _Word(0, optional, self.alarm, code, -code, value, -value)
+        message = _Message(0, optional, self.alarm, code, -code, value, -value)
         with self._waiting(name):
             while True:
                 while self._plan:
                     self._launch_next(False)
-                answer = self._round(word, [])
+                answer = self._round(message, [])
                 if self._plan:
                     continue
                 if answer.name == -answer.minus_name:
@@ -134,8 +134,8 @@ class Schedule:
                 if optional == answer.optional:
                     return None
 
-    def _round(self, word: _Word, requests: list[int]) -> _Word:
-        """Exchange one word with all ranks, and extend the plan if any of them asks."""
+    def _round(self, message: _Message, requests: list[int]) -> _Message:
+        """Exchange one message with all ranks, and extend the plan if any of them asks."""
         self.rounds += 1
         self._monitor.activity += 1
         width = FORECAST + 1
@@ -144,8 +144,8 @@ class Schedule:
             columns = padded + [-request for request in padded]
         else:
             columns = [_SILENT] * (2 * width)
-        values = self.control.all_reduce_max([*columns, *word])
-        highs, lows, answer = values[:width], values[width : 2 * width], _Word(*values[2 * width :])
+        values = self.control.all_reduce_max([*columns, *message])
+        highs, lows, answer = values[:width], values[width : 2 * width], _Message(*values[2 * width :])
         if highs[0] != _SILENT:
             common = _common_prefix(highs, [-low for low in lows])
             # Numbers follow model order. Serving the rank that is behind lets it catch up and ask with the rest.

@@ -79,7 +79,7 @@ class StallMonitor:
         # On CUDA the wait may be on autograd's thread.
         waiting = any(frame.f_code.co_filename == _TRANSPORT for frame in frames.values())
         own = _own_frames(frames.get(self.thread.ident or 0))
-        phase = BACKWARD if self._phases.backward else self._phases.current
+        phase = BACKWARD if self._phases.running_pass else self._phases.current
         where = f"in {' < '.join(own[:3]) or 'a library'} (phase: {phase.value})"
         return waiting, f"waits for {self.waiting_for}, {where}" if waiting else f"is {where}"
 

@@ -19,7 +19,7 @@ from .stalls import StallMonitor
 
 _BUCKET_BYTES = 250 * 2**20
 
-Step = Callable[[], object]
+Finisher = Callable[[], object]
 
 
 class Link:
@@ -31,7 +31,7 @@ class Link:
         self.size = group.size()
         self._monitor = monitor
 
-    def _swap(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> list[Step]:
+    def _swap(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> list[Finisher]:
         works = [self._attempt(self.group.recv, [tensor.data], peer, 0) for peer, tensor in receives.items()]
         works += [self._attempt(self.group.send, [tensor.data], peer, 0) for peer, tensor in sends.items()]
         return [self._waiter(work) for work in works]
@@ -43,28 +43,28 @@ class Link:
             cause = "timed out" if "imed out" in str(error) else "lost another rank, whose own error is the first cause"
             raise RuntimeError(f"fsdp_ext {cause}. {self._monitor.explain()}") from error
 
-    def _waiter(self, work: Any) -> Step:
+    def _waiter(self, work: Any) -> Finisher:
         return partial(self._attempt, work.wait)
 
 
 class Handle:
     """A collective in flight, which keeps its buffers alive. They must be left alone until `wait`."""
 
-    def __init__(self, queue: "deque[Handle]", steps: list[Step]) -> None:
+    def __init__(self, queue: "deque[Handle]", finishers: list[Finisher]) -> None:
         self._queue = queue
-        self._steps = steps
+        self._finishers = finishers
 
     @property
     def is_pending(self) -> bool:
-        return bool(self._steps)
+        return bool(self._finishers)
 
     def wait(self) -> None:
         """Complete it, and all that its communicator launched before. On CUDA this blocks the stream, not the host."""
-        while self._steps:
+        while self._finishers:
             first = self._queue.popleft()
-            steps, first._steps = first._steps, []
-            for step in steps:
-                step()
+            finishers, first._finishers = first._finishers, []
+            for finish in finishers:
+                finish()
 
 
 DONE = Handle(deque(), [])
@@ -95,11 +95,11 @@ class Transport(Link):
         """All-gather: fill `whole` with every rank's shard. This rank's may lie there already."""
         return self._track(self._all_gather(whole, shard))
 
-    def reduce_scatter(self, shard: Tensor, whole: Tensor, *then: Step) -> Handle:
+    def reduce_scatter(self, shard: Tensor, whole: Tensor, *then: Finisher) -> Handle:
         """Reduce-scatter: fill `shard` with this rank's part of the average of `whole`. `then` runs on completion."""
         return self._track([*self._reduce_scatter(shard, whole), *then])
 
-    def all_to_all(self, received: Tensor, sent: Tensor, *then: Step) -> Handle:
+    def all_to_all(self, received: Tensor, sent: Tensor, *then: Finisher) -> Handle:
         """All-to-all: fill `received` with this rank's part of each rank's `sent`."""
         return self._track([*self._all_to_all(received, sent), *then])
 
@@ -129,22 +129,22 @@ class Transport(Link):
         if tensors and self.size > 1:
             torch_compat.broadcast_coalesced(self.group, [tensor.detach() for tensor in tensors], _BUCKET_BYTES, 0)
 
-    def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
+    def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Finisher]:
         return [self._waiter(torch_compat.all_gather(whole, shard, self.group, async_op=True))]
 
-    def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Step]:
+    def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Finisher]:
         return [self._waiter(torch_compat.reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
 
-    def _all_to_all(self, received: Tensor, sent: Tensor) -> list[Step]:
+    def _all_to_all(self, received: Tensor, sent: Tensor) -> list[Finisher]:
         return [self._waiter(dist.all_to_all_single(received, sent, group=self.group, async_op=True))]
 
-    def _all_reduce_mean(self, tensor: Tensor) -> list[Step]:
+    def _all_reduce_mean(self, tensor: Tensor) -> list[Finisher]:
         return [self._waiter(dist.all_reduce(tensor, self._mean, self.group, async_op=True))]
 
-    def _track(self, steps: list[Step]) -> Handle:
-        if not steps:
+    def _track(self, finishers: list[Finisher]) -> Handle:
+        if not finishers:
             return DONE
-        self._pending.append(Handle(self._pending, steps))
+        self._pending.append(Handle(self._pending, finishers))
         return self._pending[-1]
 
 
@@ -164,25 +164,25 @@ class DirectTransport(Transport):
         whole = piece.new_empty(cut.numel)
         holders = cut.holders()
         receives = {peer: whole[cut.span(peer)] for peer in self._peers if peer in holders}
-        steps = self._swap(receives, dict.fromkeys(self._peers if self.rank in holders else (), piece))
+        finishers = self._swap(receives, dict.fromkeys(self._peers if self.rank in holders else (), piece))
         whole[cut.span(self.rank)] = piece
-        self._track(steps).wait()
+        self._track(finishers).wait()
         return whole
 
-    def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Step]:
-        steps = self._swap(self._parts(whole), dict.fromkeys(self._peers, shard))
+    def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Finisher]:
+        finishers = self._swap(self._parts(whole), dict.fromkeys(self._peers, shard))
         self.part(whole, self.rank).copy_(shard)  # free if it is there already
-        return steps
+        return finishers
 
-    def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Step]:
+    def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Finisher]:
         spares = [self.empty(shard.numel(), shard.dtype) for _ in self._peers[1:]]
-        steps = self._swap(dict(zip(self._peers, [shard, *spares], strict=False)), self._parts(whole))
-        return [*steps, partial(self._sum, shard, whole, spares)]
+        finishers = self._swap(dict(zip(self._peers, [shard, *spares], strict=False)), self._parts(whole))
+        return [*finishers, partial(self._sum, shard, whole, spares)]
 
-    def _all_to_all(self, received: Tensor, sent: Tensor) -> list[Step]:
-        steps = self._swap(self._parts(received), self._parts(sent))
+    def _all_to_all(self, received: Tensor, sent: Tensor) -> list[Finisher]:
+        finishers = self._swap(self._parts(received), self._parts(sent))
         self.part(received, self.rank).copy_(self.part(sent, self.rank))
-        return steps
+        return finishers
 
     def _parts(self, whole: Tensor) -> dict[int, Tensor]:
         return {peer: self.part(whole, peer) for peer in self._peers}
@@ -233,8 +233,8 @@ class ControlGroup(Link):
         while distance < self.size:
             heard = message.clone()
             before, after = (self.rank - distance) % self.size, (self.rank + distance) % self.size
-            for step in self._swap({before: heard}, {after: message}):
-                step()
+            for finish in self._swap({before: heard}, {after: message}):
+                finish()
             message = torch.maximum(message, heard)
             distance *= 2
         return message.tolist()

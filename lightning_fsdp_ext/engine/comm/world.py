@@ -34,7 +34,7 @@ class World:
 
     @classmethod
     def get(cls, timeout: timedelta | None = None) -> "World":
-        """The world for a new run. Groups are made once, however many Trainers come."""
+        """The world for a new run, with the last run's failure forgotten. Groups are made only once."""
         if cls.latest is None or not cls.latest.groups.are_open:
             if cls.latest:
                 cls.latest.interceptor.stop()

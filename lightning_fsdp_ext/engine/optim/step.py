@@ -63,16 +63,18 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
     models = [model for model in live_models() if model.owns_any(_params(optimizer))]
 
     # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
-    apart = (on_pieces or (package == "torch" and name != "LBFGS")) and not has_step_hooks(optimizer)
+    closure_first = (on_pieces or (package == "torch" and name != "LBFGS")) and not has_step_hooks(optimizer)
     # The temporaries of any other would come on top of the reduce's buffers.
-    beside_reduce = apart and package == "torch" and all(group.get("fused") for group in optimizer.param_groups)
+    overlaps_reduce = (
+        closure_first and package == "torch" and all(group.get("fused") for group in optimizer.param_groups)
+    )
 
     def update(params: list[Tensor]) -> None:
         # A loss scaler's `found_inf` decides on the device whether a step counts.
         if on_pieces and package == "torch" and not hasattr(optimizer, "found_inf"):
             params = _without_idle(optimizer, params)
         for batch in _batches(params) if upcast else [params]:
-            with (_as_pieces if on_pieces else _as_they_are)(optimizer, batch, upcast):
+            with _as_pieces(optimizer, batch, upcast) if on_pieces else _as_they_are(optimizer, batch):
                 inner(**kwargs)
 
     def update_early(clip_value: float | None, params: list[Any]) -> None:
@@ -81,23 +83,23 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         members = set(_params(optimizer))
         update([param for param in params if param in members])
 
-    def evaluate() -> Any:
+    def run_closure() -> Any:
         with torch.enable_grad(), ExitStack() as stack:
             for model in models:
                 if model.settings.step_in_backward and can_step_in_parts(optimizer):
                     early_step = EarlyStep(partial(update_early, model.settings.clip_value))
-                    stack.enter_context(model.backward.overlapping_step(early_step))
-                elif beside_reduce:
-                    stack.enter_context(model.backward.overlapping_step(None))
+                    stack.enter_context(model.reducer.overlapping_step(early_step))
+                elif overlaps_reduce:
+                    stack.enter_context(model.reducer.overlapping_step(early_step=None))
             loss = closure() if closure else None
         for model in models:
             model.finish_reduce()
         return loss
 
-    if apart:
-        loss = evaluate()
+    if closure_first:
+        loss = run_closure()
         params = [param for param in _params(optimizer) if param.grad is not None]
-        late = {param for model in models for param in model.backward.still_reducing()}
+        late = {param for model in models for param in model.reducer.still_reducing()}
         with world.writes.together(_STEP):
             update([param for param in params if param not in late] if late else params)
             if late:
@@ -108,7 +110,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
 
     def paused() -> Any:
         with world.writes.paused(_STEP):
-            loss = evaluate()
+            loss = run_closure()
         if upcast:
             _upcast_gradients(_params(optimizer))
         return loss
@@ -206,7 +208,7 @@ def _showing(optimizer: Optimizer, shown: dict[Tensor, Tensor]) -> Iterator[None
 
 
 @contextmanager
-def _as_they_are(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iterator[None]:
+def _as_they_are(optimizer: Optimizer, params: list[Tensor]) -> Iterator[None]:
     stored = [param.grad for param in params]
     _upcast_gradients(params)
     try:

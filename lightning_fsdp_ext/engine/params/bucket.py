@@ -72,11 +72,11 @@ class ReplicatedBucket(Bucket):
 
     def __init__(self, params: dict[str, Tensor], dtypes: Dtypes, mesh: Mesh) -> None:
         super().__init__(next(iter(params)), [FlatBuffer(params, dtypes, ranks=1)], mesh)
-        self.holding = False
+        self.has_unreduced = False
         self._mean: Tensor | None = None
 
     def reduce_request(self) -> int | None:
-        return self.number if self.holding else None
+        return self.number if self.has_unreduced else None
 
     def open(self) -> None:
         super().open()
@@ -102,4 +102,4 @@ class ReplicatedBucket(Bucket):
             if slot.param.grad is not None:
                 mean.as_strided(*slot.geometry).copy_(dense(slot, slot.param.grad))
         self.sync.handle = self.mesh.everyone.all_reduce_mean(mean)
-        self.holding = False
+        self.has_unreduced = False

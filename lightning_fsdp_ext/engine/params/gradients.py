@@ -20,7 +20,7 @@ class Gradients:
         self.flat = flat
         # The narrowest in which they can travel.
         self.low_dtype = min(flat.dtypes.reduce, flat.dtypes.compute, key=lambda dtype: dtype.itemsize)
-        self.held: dict[Slot, Tensor] = {}  # whole, and this rank's own
+        self.unreduced: dict[Slot, Tensor] = {}  # whole, and this rank's own
         self.shard: Tensor | None = None  # None while there is nothing to keep
         self._slots, self._layout, self._dtypes = flat.slots, flat.layout, flat.dtypes
         self._memory = memory
@@ -41,24 +41,24 @@ class Gradients:
 
     def add(self, slot: Slot, grad: Tensor, for_long: bool) -> None:
         """Keep autograd's tensor as it is, unless it is to be held `for_long` or there is another to add it to."""
-        grad, earlier = dense(slot, grad), self.held.get(slot)
+        grad, earlier = dense(slot, grad), self.unreduced.get(slot)
         if earlier is None and not for_long:
-            self.held[slot] = grad
+            self.unreduced[slot] = grad
         elif slot in self._summed:
-            self.held[slot].add_(grad)
+            self.unreduced[slot].add_(grad)
         else:
-            self.held[slot] = _sum(grad, earlier, self._dtypes.reduce)
+            self.unreduced[slot] = _sum(grad, earlier, self._dtypes.reduce)
             self._summed.add(slot)
         self._touched.add(slot)
 
     def fit(self, dtype: torch.dtype) -> bool:
         """Whether what is held can travel in `dtype` and lose nothing that the sum would have kept."""
         narrow = dtype.itemsize < self._dtypes.reduce.itemsize
-        return not narrow or all(grad.dtype == dtype for grad in self.held.values())
+        return not narrow or all(grad.dtype == dtype for grad in self.unreduced.values())
 
     def take_as_buffer(self, dtype: torch.dtype) -> Tensor | None:
         """What is held, if it is a flat buffer in `dtype` already, as a large embedding's gradient is."""
-        grad = self.held.get(self._slots[0])
+        grad = self.unreduced.get(self._slots[0])
         if grad is None or (grad.dtype, grad.numel()) != (dtype, self._layout.size):
             return None
         if not grad.is_contiguous() or grad.storage_offset():  # an offset might not be aligned
@@ -66,9 +66,9 @@ class Gradients:
         self._forget()
         return grad.view(-1)
 
-    def move_to(self, buffer: Tensor) -> None:
+    def drain_into(self, buffer: Tensor) -> None:
         """Fill a flat buffer with what is held, or with zeros if that does not fit its dtype."""
-        held = self.held
+        held = self.unreduced
         if not (held and self.fit(buffer.dtype)):
             buffer.zero_()
             return
@@ -121,7 +121,7 @@ class Gradients:
             grad = slot.param.grad
             if grad is shown.tensor:
                 continue
-            self.held.pop(slot, None)
+            self.unreduced.pop(slot, None)
             self._summed.discard(slot)
             if self.shard is None:
                 self.claim()[0].zero_()
@@ -140,7 +140,7 @@ class Gradients:
         self._free()
 
     def _forget(self) -> None:
-        self.held = {}
+        self.unreduced = {}
         self._summed.clear()
 
     def _free(self) -> None:

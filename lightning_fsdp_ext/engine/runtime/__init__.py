@@ -1,1 +1,1 @@
-"""What runs in a step: the forward hooks, backward, and the choice of units to keep gathered."""
+"""The running model: forward hooks, the aliases of gathered weights, and backward."""

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ..params.flat import FlatBuffer, Slot
-from ..params.sharded import ShardedBucket
+from ..params.sharded_bucket import ShardedBucket
 from ..tensor.sharded import INTERNAL, user_attributes
 from ..torch_compat import alias, gradient_hooks, in_backward, saved_tensors_hooks_in_force, version
 from ..units.unit import Unit, Weights
-from .backward import Backward, will_accumulate
+from .backward import Reducer, will_accumulate
 
 _MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -41,9 +41,9 @@ class _Gathered(torch.autograd.Function):
     """Makes the aliases of one call descend from their parameters."""
 
     @staticmethod
-    def forward(ctx: Any, backward: Backward, bindings: list[Binding], *params: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, reducer: Reducer, bindings: list[Binding], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.engine = backward, bindings
+        ctx.engine = reducer, bindings
         if not in_backward():  # the graph of a recompute is seldom run
             for binding in bindings:
                 binding.bucket.promised += 1
@@ -51,7 +51,7 @@ class _Gathered(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        backward, bindings = ctx.engine
+        reducer, bindings = ctx.engine
         passed: list[Tensor | None] = [None] * len(grads)
         taken: dict[ShardedBucket, list[tuple[Slot, Tensor]]] = {}
         for index, ((_, weights, _, slot, bucket), grad) in enumerate(zip(bindings, grads, strict=True)):
@@ -63,14 +63,14 @@ class _Gathered(torch.autograd.Function):
             else:
                 passed[index] = grad.to(weights.shard.dtype)
         for bucket, values in taken.items():
-            backward.add(bucket, values)
+            reducer.add(bucket, values)
         return None, None, *passed
 
 
-def aliases_of(backward: Backward, bindings: list[Binding]) -> dict[Slot, Tensor]:
+def aliases_of(reducer: Reducer, bindings: list[Binding]) -> dict[Slot, Tensor]:
     if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():  # the module may turn gradients on
         with torch.inference_mode(False), torch.enable_grad():
-            return aliases_of(backward, bindings)
+            return aliases_of(reducer, bindings)
     aliases, trainable = {}, []
     for binding in bindings:
         if binding.slot.param.requires_grad:
@@ -79,14 +79,14 @@ def aliases_of(backward: Backward, bindings: list[Binding]) -> dict[Slot, Tensor
             aliases[binding.slot] = alias(binding.weights.buffer, *binding.slot.geometry)
     if trainable:
         slots = [binding.slot for binding in trainable]
-        aliases.update(zip(slots, _Gathered.apply(backward, trainable, *[slot.param for slot in slots]), strict=True))
+        aliases.update(zip(slots, _Gathered.apply(reducer, trainable, *[slot.param for slot in slots]), strict=True))
     for slot, weight in aliases.items():
         if not INTERNAL.issuperset(vars(slot.param)):
             vars(weight).update(user_attributes(slot.param))
     return aliases
 
 
-def saving(backward: Backward, bindings: list[Binding]) -> AbstractContextManager[Any]:
+def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[Any]:
     """Saved-tensor hooks for one call. They hold addresses only, since they live as long as the graph."""
     if not bindings or not torch.is_grad_enabled():
         return nullcontext()
@@ -121,7 +121,7 @@ def saving(backward: Backward, bindings: list[Binding]) -> AbstractContextManage
         unit, weights, slot, saved_version, geometry = packed
         if version(slot.param) != saved_version:
             raise RuntimeError(f"{_MODIFIED}: {slot.name}. Run backward before the optimizer step that changes it.")
-        backward.residency.need(unit)
+        reducer.residency.need(unit)
         return alias(weights.buffer, *geometry)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

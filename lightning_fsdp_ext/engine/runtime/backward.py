@@ -1,7 +1,7 @@
 """Follows a backward pass: collects gradients, starts each reduce as early as it can, and publishes `.grad`.
 
-Autograd delivers every gradient, however the weight was used, to the parameter's accumulation node. A hook there takes
-it. So tensor hooks see this rank's whole gradient, and `torch.autograd.grad` reduces nothing.
+A call's gradients come from its aliases' autograd node to `add`. Those of other uses, and those that tensor hooks must
+see, come through the parameter's accumulation node. A hook there calls `arrived` either way, and takes the gradient.
 """
 
 import weakref
@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from ..comm.mesh import Mesh
 from ..params.bucket import Bucket, ReplicatedBucket
 from ..params.flat import Slot
-from ..params.sharded import ShardedBucket
+from ..params.sharded_bucket import ShardedBucket
 from ..torch_compat import backward_id, backward_will_run, post_accumulate_hooks
 from ..units.residency import Residency
 from .early_step import EarlyStep
@@ -26,18 +26,18 @@ from .early_step import EarlyStep
 _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
 
 
-class Backward:
+class Reducer:
     """No state here is thread-local, since CUDA runs backward on another thread."""
 
     def __init__(self, buckets: list[Bucket], residency: Residency, mesh: Mesh, accumulate_locally: bool) -> None:
         self.buckets = buckets
         self.residency = residency
         self.mesh = mesh
-        self.sync = True  # False for the micro-batches before an accumulation window's last
+        self.ends_window = True  # False for the micro-batches before an accumulation window's last
         self.early_step: EarlyStep | None = None
         self.handles: list[RemovableHandle] = []
         self._local = accumulate_locally
-        self._step_follows = False  # and overlaps with the last reduce, which is therefore left in flight
+        self._leave_final_reduce = False  # in flight, for the update to overlap with
         self._sharded = [bucket for bucket in buckets if isinstance(bucket, ShardedBucket)]
         self._gradients = {s: each for b in self._sharded for each in b.gradients for s in each.flat.slots}
         self._awaited: dict[Bucket, set[Slot]] = {}  # for each bucket that backward has reached, what is to come
@@ -49,7 +49,7 @@ class Backward:
 
     @property
     def is_open(self) -> bool:
-        running = self.mesh.phases.backward
+        running = self.mesh.phases.running_pass
         return running is not None and self._close in running.due
 
     def open(self) -> None:
@@ -81,21 +81,21 @@ class Backward:
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Around the micro-batches before an accumulation window's last."""
-        outer = self.sync
-        self.sync = self.residency.kind_of_backward = False
+        outer = self.ends_window
+        self.ends_window = self.residency.ends_window = False
         try:
             yield
         finally:
-            self.sync = self.residency.kind_of_backward = outer
+            self.ends_window = self.residency.ends_window = outer
 
     @contextmanager
     def overlapping_step(self, early_step: EarlyStep | None) -> Iterator[None]:
-        """Around an optimizer's closure. Its update overlaps with all of backward, or else with the last reduce."""
-        self.early_step, self._step_follows = early_step, early_step is None
+        """Around an optimizer's closure. Its update overlaps with all of backward, or else with the final reduce."""
+        self.early_step, self._leave_final_reduce = early_step, early_step is None
         try:
             yield
         finally:
-            self.early_step, self._step_follows = None, False
+            self.early_step, self._leave_final_reduce = None, False
 
     def still_reducing(self) -> list[Tensor]:
         """The parameters whose gradients cannot be read without a wait."""
@@ -110,14 +110,14 @@ class Backward:
             self._gradients[slot].add(slot, grad, for_long)
         bucket.promised -= len(grads)
         if bucket.is_halfway:
-            self._reduce(bucket)
+            self._ask_for_reduce(bucket)
 
     def arrived(self, bucket: Bucket, slot: Slot, grad: Tensor | None) -> None:
         """Autograd has no more for this parameter in the current graph."""
         if bucket is not self._last or not self.is_open:
             self._turn_to(bucket)
         if isinstance(bucket, ReplicatedBucket):
-            bucket.holding = True
+            bucket.has_unreduced = True
         elif post_accumulate_hooks(slot.param):
             raise RuntimeError(
                 f"{slot.name} has a post-accumulate-grad hook, but a sharded parameter never accumulates this rank's "
@@ -128,7 +128,7 @@ class Backward:
         awaited = self._awaited[bucket]
         awaited.discard(slot)
         if not awaited:
-            self._complete(bucket)
+            self._all_arrived(bucket)
 
     def _listen(self, bucket: Bucket, slot: Slot, hook: Callable[..., Any]) -> None:
         param = slot.param
@@ -148,20 +148,20 @@ class Backward:
         # Unused parameters never arrive. Once backward moves on, their unit does not wait for them.
         for other, awaited in list(self._awaited.items()):
             if other is not bucket and isinstance(other, ShardedBucket) and not any(map(will_accumulate, awaited)):
-                self._complete(other)
+                self._all_arrived(other)
         if bucket not in self._awaited:
             self._awaited[bucket] = {slot for slot in bucket.slots if slot.param.requires_grad}
         self._last = bucket
 
-    def _complete(self, bucket: Bucket) -> None:
+    def _all_arrived(self, bucket: Bucket) -> None:
         del self._awaited[bucket]
         self._last = None
         if not isinstance(bucket, ShardedBucket):
-            self._reduce(bucket)
+            self._ask_for_reduce(bucket)
             return
         self.residency.after_gradients(bucket.unit)
-        self._reduce(bucket)
-        if (early := self.early_step) and self.sync and (outermost := self.mesh.phases.backward):
+        self._ask_for_reduce(bucket)
+        if (early := self.early_step) and self.ends_window and (outermost := self.mesh.phases.running_pass):
             if early.ready and early.ready is not bucket and early.ready not in self._awaited:
                 early.step(early.ready)
             # A nested backward, as in reentrant checkpointing, cannot tell whether the outer one has more to come.
@@ -169,34 +169,32 @@ class Backward:
 
     def _reduces(self, bucket: Bucket) -> bool:
         """Replicated gradients wait for the window's end, as under DDP: reducing them sooner frees nothing."""
-        return self.sync or (isinstance(bucket, ShardedBucket) and not self._local)
+        return self.ends_window or (isinstance(bucket, ShardedBucket) and not self._local)
 
-    def _reduce(self, bucket: Bucket) -> None:
+    def _ask_for_reduce(self, bucket: Bucket) -> None:
         request = bucket.reduce_request() if self._reduces(bucket) else None
         if request is None:
             return
         if isinstance(bucket, ShardedBucket):
-            # The last reduce has had this unit's backward to overlap with, and its buffers make room for this one's.
+            # The previous reduce has had this unit's backward to overlap with, and its buffers make room for this one's.
             if self._reducing:
                 self._reducing.wait_for_reduce()
             self._reducing = bucket
-        self.mesh.schedule.launch(request, backward=True, context=(self.sync,))
+        self.mesh.schedule.launch(request, backward=True, context=(self.ends_window,))  # Bucket._reduce
 
     def _close(self) -> None:
         """Reduce what is left, and learn which parameters got a gradient on any rank."""
         mesh = self.mesh
         for bucket in reversed(self.buckets):
-            self._reduce(bucket)
+            self._ask_for_reduce(bucket)
         present = [flag for bucket in self.buckets for flag in bucket.present()]
         spread = mesh.schedule.rendezvous("the end of backward", zlib.crc32(bytes(present)), remedy=_EQUAL_COUNTS)
-        anywhere = iter(
-            present if spread.least == spread.greatest else mesh.schedule.control.all_reduce_max([*present])
-        )
-        if mesh.replicas or not self._step_follows:
+        anywhere = iter(present if spread.least == spread.greatest else mesh.schedule.control.all_reduce_max(present))
+        if mesh.replicas or not self._leave_final_reduce:
             mesh.wait()
         for bucket in self.buckets:
             bucket.publish(anywhere)
-            bucket.close(self._reduces(bucket), self.sync)
+            bucket.close(self._reduces(bucket), self.ends_window)
         for bucket in self._sharded:
             bucket.promised = 0
         if mesh.replicas:
@@ -211,10 +209,10 @@ def will_accumulate(slot: Slot) -> bool:
         return False
 
 
-def _on_gradient(owner: "weakref.ref[Backward]", number: int, index: int, *grads: Any) -> tuple[None] | None:
-    backward = owner()
-    if backward is None:
+def _on_gradient(owner: "weakref.ref[Reducer]", number: int, index: int, *grads: Any) -> tuple[None] | None:
+    reducer = owner()
+    if reducer is None:
         return None
-    bucket = backward.buckets[number]
-    backward.arrived(bucket, bucket.slots[index], grads[-1][0])
-    return (None,) if len(grads) == 1 else None  # only the hook before accumulation has a single argument
+    bucket = reducer.buckets[number]
+    reducer.arrived(bucket, bucket.slots[index], grads[-1][0])
+    return (None,) if len(grads) == 1 else None  # the pre-hook has one argument, and leaves autograd nothing to store

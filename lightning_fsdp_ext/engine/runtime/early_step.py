@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..params.bucket import Bucket
-from ..params.sharded import ShardedBucket
+from ..params.sharded_bucket import ShardedBucket
 
 
 class EarlyStep:

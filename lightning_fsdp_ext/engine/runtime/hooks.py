@@ -23,7 +23,7 @@ from ..torch_compat import (
 )
 from ..units.unit import Unit, write_refused
 from .aliases import Binding, aliases_of, saving
-from .backward import Backward
+from .backward import Reducer
 from .promoting import Promoting
 
 Use = tuple[Binding, Tensor]
@@ -32,26 +32,26 @@ Use = tuple[Binding, Tensor]
 class Forward:
     """What the hooked modules of one model share."""
 
-    def __init__(self, backward: Backward, cast_all: bool) -> None:
+    def __init__(self, reducer: Reducer, cast_all: bool) -> None:
         self.cast_all = cast_all
-        self.backward = backward
+        self.reducer = reducer
         self.calls: list[tuple[HookedModule, AbstractContextManager[None]]] = []
         self.again: list[Use] = []  # the further aliases that were made in the innermost call
-        self.new_step = False  # no unit was needed since the step began
+        self.may_free_gradients = False  # no unit was needed since the step began
 
     def usable(self, bindings: list[Binding]) -> list[Binding]:
         """Those to gather. Summoned parameters are whole already, and the other cases read the sharded tensor."""
-        if self.backward.residency.stale or in_functorch_transform():
+        if self.reducer.residency.stale or in_functorch_transform():
             return []
-        if self.backward.early_step:
-            self.backward.early_step.refuse_updated(binding.bucket for binding in bindings)
+        if self.reducer.early_step:
+            self.reducer.early_step.refuse_updated(binding.bucket for binding in bindings)
         return [binding for binding in bindings if type(binding.slot.param) is ShardedTensor]
 
     def need(self, unit: Unit) -> None:
-        if self.new_step and not in_backward():
-            self.new_step = False
-            self.backward.free_cleared()
-        self.backward.residency.need(unit)
+        if self.may_free_gradients and not in_backward():
+            self.may_free_gradients = False
+            self.reducer.free_cleared()
+        self.reducer.residency.need(unit)
 
 
 class Parameters(dict[str, Any]):
@@ -62,11 +62,9 @@ class Parameters(dict[str, Any]):
     when it is asked for.
     """
 
-    def __init__(
-        self, parameters: dict[str, Any], forward: Forward, bindings: dict[str, Binding], cast: set[str]
-    ) -> None:
+    def __init__(self, params: dict[str, Any], forward: Forward, bindings: dict[str, Binding], cast: set[str]) -> None:
         """`cast` names the weights that autocast casts as the module uses them."""
-        super().__init__(parameters)
+        super().__init__(params)
         self.bindings = bindings
         self.shadows: dict[str, Tensor] = {}
         self._forward = forward
@@ -90,7 +88,7 @@ class Parameters(dict[str, Any]):
         if not (plain or self._forward.cast_all):
             return param
         self._forward.need(binding.unit)
-        weight = aliases_of(self._forward.backward, [binding])[binding.slot]
+        weight = aliases_of(self._forward.reducer, [binding])[binding.slot]
         return weight if plain else weight.as_subclass(Promoting)
 
     def _once(self, name: str, shadow: Tensor) -> Tensor:
@@ -99,7 +97,7 @@ class Parameters(dict[str, Any]):
             shadow._used = True  # type: ignore[attr-defined]
             return shadow
         binding = self.bindings[name]
-        another = aliases_of(self._forward.backward, [binding])[binding.slot]
+        another = aliases_of(self._forward.reducer, [binding])[binding.slot]
         self._forward.again.append((binding, another))
         return another
 
@@ -132,12 +130,12 @@ class HookedModule:
             unit.running += 1
         outside, forward.again = forward.again, []
         try:
-            with forward.backward.mesh.phases.begin(FORWARD):
+            with forward.reducer.mesh.phases.begin(FORWARD):
                 for unit in units:
                     forward.need(unit)
-                aliases = aliases_of(forward.backward, bindings)
+                aliases = aliases_of(forward.reducer, bindings)
                 self._shadow(aliases, shadowed)
-                with saving(forward.backward, bindings):
+                with saving(forward.reducer, bindings):
                     yield
             self._refuse_writes(bindings, aliases, forward.again)
         finally:

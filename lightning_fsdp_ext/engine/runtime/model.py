@@ -16,7 +16,7 @@ from ..tensor.storage import Origin
 from ..torch_compat import ignored_by_ddp
 from ..units.residency import Residency
 from ..units.unit import Unit
-from .backward import Backward
+from .backward import Reducer
 from .hooks import Forward
 
 _MODELS: "weakref.WeakKeyDictionary[ShardedModel, None]" = weakref.WeakKeyDictionary()
@@ -43,7 +43,7 @@ class ShardedModel:
         self.notices: list[str] = []
         self.warnings: list[str] = []
         self._has_buffers = bool(shared_buffers(root))
-        self._run(parts)
+        self._adopt(parts)
         self._lease = world.interceptor.start()
         _MODELS[self] = None
 
@@ -53,17 +53,17 @@ class ShardedModel:
         return self.detached or self.residency.stale
 
     @contextmanager
-    def step(self) -> Iterator[None]:
+    def batch(self) -> Iterator[None]:
         """A training or evaluation step, in which the module may be used in any way."""
         if error := self.world.interceptor.swallowed:
             self.world.interceptor.swallowed = None
             raise error
-        depth, self.forward.new_step = len(self.forward.calls), True
+        depth, self.forward.may_free_gradients = len(self.forward.calls), True
         try:
             with self.mesh.phases.begin(FORWARD):
                 yield
         finally:
-            self.forward.new_step = False
+            self.forward.may_free_gradients = False
             self.residency.end_pass()
             self.mesh.schedule.end_forecast()
             while len(self.forward.calls) > depth:  # an interrupt skipped their `Leave` hooks
@@ -72,7 +72,7 @@ class ShardedModel:
     def expect_backward(self, loss: Tensor) -> None:
         """Join the other ranks in the backward of `loss`, even if it reaches no parameter on this one."""
         if loss.requires_grad and self.parts.buckets:
-            loss.register_hook(lambda _: None if self.detached else self.backward.open())
+            loss.register_hook(lambda _: None if self.detached else self.reducer.open())
 
     def finish_reduce(self) -> None:
         """Finish the reduces that an accumulation window has put off."""
@@ -100,19 +100,19 @@ class ShardedModel:
             self.undo.pop()()
         self.world.interceptor.leases.discard(self._lease)
         _MODELS.pop(self, None)
-        self._run(Parts())  # so that shards are freed one by one, as their parameters move on
+        self._adopt(Parts())  # so that shards are freed one by one, as their parameters move on
 
     def owns_any(self, params: Iterable[Tensor]) -> bool:
         return any(param in self.parts.names for param in params)
 
-    def _run(self, parts: Parts) -> None:
+    def _adopt(self, parts: Parts) -> None:
         self.parts = parts
         self.residency = Residency(parts.units, self.mesh, self.settings)
-        self.backward = Backward(parts.buckets, self.residency, self.mesh, self.settings.accumulate_locally)
-        self.forward = Forward(self.backward, self.settings.cast_all)
+        self.reducer = Reducer(parts.buckets, self.residency, self.mesh, self.settings.accumulate_locally)
+        self.forward = Forward(self.reducer, self.settings.cast_all)
         for origin in parts.origins:
             origin.residency = weakref.ref(self.residency)
-        self.undo += [origin.detach for origin in parts.origins] + [handle.remove for handle in self.backward.handles]
+        self.undo += [origin.detach for origin in parts.origins] + [handle.remove for handle in self.reducer.handles]
 
 
 def live_models() -> list[ShardedModel]:

@@ -84,10 +84,7 @@ class ShardedTensor(StorageView):
 class Deferred(Tensor):
     """A tensor that reads its values on demand, as from a checkpoint. Sharding reads only this rank's piece."""
 
-    @property
-    def is_common(self) -> bool:
-        """Whether every rank would read the same values, so that they need no broadcast."""
-        raise NotImplementedError
+    is_common: bool  # every rank would read the same values, so they need no broadcast
 
 
 class _Whole(torch.autograd.Function):

@@ -17,7 +17,7 @@ class GradientSync:
 
     def finish(self, wait: bool = False) -> None:
         """Do what an accumulation window has put off. A running backward is left to itself."""
-        if self.state is COLLECTING and self._mesh.phases.backward:
+        if self.state is COLLECTING and self._mesh.phases.running_pass:
             return
         if self.state is not COMPLETE:
             self._mesh.schedule.launch(self._finish_request)

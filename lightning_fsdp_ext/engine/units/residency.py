@@ -1,10 +1,8 @@
 """Which units are gathered, and which to fetch next.
 
-A unit stays until another is needed. So a merged unit serves all its blocks, and the last unit of forward is still
-there for backward.
+A unit stays until another is needed. So a merged unit serves all its blocks, and the last unit of forward is usually
+still there for backward.
 """
-
-from collections.abc import Hashable
 
 import torch
 
@@ -20,13 +18,13 @@ _Position = tuple[bool, Unit | None, Unit]
 class Residency:
     def __init__(self, units: list[Unit], mesh: Mesh, settings: Settings) -> None:
         self.stale = False  # some parameter was converted and has left its flat buffer, so gathering is of no use
-        self.kind_of_backward: Hashable = True  # forecasts follow earlier passes of the same kind
+        self.ends_window = True  # as the reducer's. Forecasts follow earlier passes of the same kind
         self._mesh = mesh
         self._settings = settings
-        self._pinned = _within_budget(units, settings.gather_budget)
+        self._in_budget = _within_budget(units, settings.gather_budget)
         self._gathered: dict[Unit, None] = {}
-        self._backward = False
-        self._cold = False  # this pass must gather units within the budget, which makes for other forecasts
+        self._in_backward = False
+        self._cold = False  # units within the budget are not gathered yet, so this pass makes further requests
         self._current: Unit | None = None
         self._position: _Position | None = None
         self._next: dict[_Position, Unit | None] = {}
@@ -37,19 +35,19 @@ class Residency:
         """Have the unit's weights ready."""
         if backward := in_backward():
             self._mesh.phases.after_backward(self.reshard_all)
-        if unit is not self._current or backward != self._backward:
+        if unit is not self._current or backward != self._in_backward:
             upcoming = self._advance(unit, backward)
-            self._gather(unit)
+            self._ask_for_gather(unit)
             prefetch = self._settings.backward_prefetch == "pre" if backward else self._settings.forward_prefetch
             if upcoming and prefetch:
-                self._gather(upcoming)
+                self._ask_for_gather(upcoming)
         elif unit.all_gather_request():
-            self._gather(unit)
+            self._ask_for_gather(unit)
         unit.wait_for_all_gather()
 
     def before_backward(self) -> None:
         """Memory peaks now, so keep only what backward needed first last time. That may not be forward's last unit."""
-        if self._backward:
+        if self._in_backward:
             return
         self.end_pass()
         if first := self._backward_start.get(self._forward_end):
@@ -58,24 +56,24 @@ class Residency:
                 if unit not in wanted:
                     self._reshard(unit)
             if self._settings.backward_prefetch == "pre":
-                self._gather(first)
+                self._ask_for_gather(first)
 
     def after_gradients(self, finished: Unit) -> None:
         """The backward of this unit is over, and its reduce is about to start."""
-        if self._settings.backward_prefetch == "post" and self._backward and self._position:
+        if self._settings.backward_prefetch == "post" and self._in_backward and self._position:
             unit = self._position[2]
             if unit.weights[0].shard is not finished.weights[0].shard:  # a tied head shares its embedding's
                 return
             upcoming = self._next.get(self._position)
             self._reshard(unit)
             if upcoming:
-                self._gather(upcoming)
+                self._ask_for_gather(upcoming)
 
     def end_pass(self) -> None:
         """Note that nothing followed the current unit."""
         if self._position:
             self._next[self._position] = None
-            self._forward_end = None if self._backward else self._position
+            self._forward_end = None if self._in_backward else self._position
         self._position = self._current = None
 
     def reshard_all(self) -> None:
@@ -86,15 +84,15 @@ class Residency:
 
     def _advance(self, unit: Unit, backward: bool) -> Unit | None:
         """Record the order, reshard what is no longer wanted, and return the unit that came next last time."""
-        if backward != self._backward:
+        if backward != self._in_backward:
             self.end_pass()
         if self._position:
             self._next[self._position] = unit
         else:
-            self._cold = any(pinned.all_gather_request() for pinned in self._pinned)
+            self._cold = any(kept.all_gather_request() for kept in self._in_budget)
             if backward:
                 self._backward_start[self._forward_end] = unit
-        previous, self._current, self._backward = self._current, unit, backward
+        previous, self._current, self._in_backward = self._current, unit, backward
         self._position = backward, previous, unit
         kept = upcoming = self._next.get(self._position)
         if self._settings.reshard_after_forward:
@@ -109,12 +107,12 @@ class Residency:
                 self._reshard(other)
         return upcoming
 
-    def _gather(self, unit: Unit) -> None:
-        if unit not in self._pinned:
+    def _ask_for_gather(self, unit: Unit) -> None:
+        if unit not in self._in_budget:
             self._gathered[unit] = None
         if request := unit.all_gather_request():
-            kind = (self.kind_of_backward,) if in_backward() else torch.is_grad_enabled()
-            self._mesh.schedule.launch(request, backward=self._backward, context=(kind, self._cold))
+            kind = (self.ends_window,) if in_backward() else torch.is_grad_enabled()
+            self._mesh.schedule.launch(request, backward=self._in_backward, context=(kind, self._cold))  # Unit._gather
 
     def _reshard(self, unit: Unit) -> None:
         if unit in self._gathered and not unit.running:
@@ -124,9 +122,9 @@ class Residency:
 
 def _within_budget(units: list[Unit], budget: int) -> set[Unit]:
     """The units that may stay gathered. Backward needs the last ones soonest."""
-    pinned = set()
+    kept = set()
     for unit in reversed(units):
         if unit.gathered_bytes <= budget:
             budget -= unit.gathered_bytes
-            pinned.add(unit)
-    return pinned
+            kept.add(unit)
+    return kept

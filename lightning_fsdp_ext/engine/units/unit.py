@@ -35,7 +35,7 @@ class Unit:
         self._absent = self._all = sum(self._bits.values())  # those that are neither gathered nor on their way
         self._gathering = DONE
         self._arriving: tuple[list[Weights], Packing, Tensor] | None = None
-        self._plans: dict[int, tuple[list[Weights], Packing]] = {}
+        self._packings: dict[int, tuple[list[Weights], Packing]] = {}
 
     def all_gather_request(self) -> int | None:
         """What to ask the schedule for, if any weights are absent."""
@@ -60,11 +60,11 @@ class Unit:
 
     def _gather(self, wanted: bool, variant: int) -> None:
         transport = self._transport
-        if variant not in self._plans:
+        if variant not in self._packings:
             chosen = [each for each, bit in self._bits.items() if bit & variant]
             sizes, dtypes = [each.shard.numel() for each in chosen], [each.dtype for each in chosen]
-            self._plans[variant] = chosen, Packing(sizes, dtypes, transport.size, transport.rank)
-        chosen, packing = self._plans[variant]
+            self._packings[variant] = chosen, Packing(sizes, dtypes, transport.size, transport.rank)
+        chosen, packing = self._packings[variant]
         shards = [each.shard for each in chosen]
         with named("gather", self.name):
             rows = transport.empty(transport.size * packing.row, WORD)

@@ -148,7 +148,7 @@ def test_weights_read_without_calling_their_module(in_step):
 
     def step(module, index):
         engine = engine_of(module)
-        with engine.step() if engine and in_step else torch.enable_grad():
+        with engine.batch() if engine and in_step else torch.enable_grad():
             value = loss(module, index)
         value.backward()
         return value

@@ -48,7 +48,7 @@ class ShardedBucket(Bucket):
         self._plans: dict[int, _Plan] = {}
 
     def reduce_request(self) -> int | None:
-        holding = [each for each in self.gradients if each.held]
+        holding = [each for each in self.gradients if each.unreduced]
         if not holding:
             return None
         low = all(each.fit(each.low_dtype) for each in holding)
@@ -66,7 +66,7 @@ class ShardedBucket(Bucket):
         chosen = self._chosen(self._trainable)
         return self.promised == sum(len(each.flat.slots) for each in chosen) and all(
             each.low_dtype != each.flat.dtypes.reduce
-            and len(each.held) == len(each.flat.slots)
+            and len(each.unreduced) == len(each.flat.slots)
             and each.fit(each.low_dtype)
             for each in chosen
         )
@@ -108,7 +108,7 @@ class ShardedBucket(Bucket):
         with named("reduce", self.name):
             rows = chosen[0].take_as_buffer(dtype) if single else None
             if rows is None:
-                rows = packing.pack([each.move_to for each in chosen], transport.empty)
+                rows = packing.pack([each.drain_into for each in chosen], transport.empty)
             shards, new = zip(*(each.claim() for each in chosen), strict=True)
             accumulate = partial(_accumulate, plan, self._memory, shards, new)
             if all_to_all:
