@@ -151,9 +151,20 @@ def test_an_average_on_the_host_stays_sharded():
     assert all(p.is_cpu and not p._storage.is_local for p in averages[-1]._average_model.parameters())
 
 
+class TalkingAside(Talking):
+    def total(self, x):
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            dist.all_reduce(x)
+        torch.cuda.current_stream().wait_stream(side)
+        return x
+
+
 @on_cards
-def test_own_collectives_beside_a_prefetch_while_ranks_differ():
-    assert_like_ddp(partial(Task, Talking), unused=True, data=partial(loader, 8), **CUDA)
+@pytest.mark.parametrize("net", [Talking, TalkingAside])
+def test_own_collectives_beside_a_prefetch_while_ranks_differ(net):
+    assert_like_ddp(partial(Task, net), unused=True, data=partial(loader, 8), **CUDA)
 
 
 @on_cards

@@ -21,7 +21,7 @@ AnyPath = str | os.PathLike[str]
 
 
 class Checkpointer:
-    """All ranks call `save` and `load` together, and rank zero's path counts. What fails on one raises on all.
+    """All ranks call `save` and `load` together. What fails on one of them raises on all.
 
     A `custom` function is the user's own way to write, read or remove a whole checkpoint at a path.
     """
@@ -40,6 +40,7 @@ class Checkpointer:
         background: bool = False,
         custom: Callable[[dict[str, Any], str], object] | None = None,
     ) -> None:
+        """Rank zero's path counts."""
         team = Team()
         # File names hold metrics, which may differ from rank to rank.
         answers = team.each("a save", lambda: (os.fspath(path), background and self._backlog.make_room()))
@@ -78,14 +79,16 @@ class Checkpointer:
         else:
             remove()
 
+    def locate(self, path: AnyPath) -> str:
+        """Rank zero's path, to `load` from. All ranks' saves in the background have landed by then."""
+        self.finish()
+        return Team().first("a load", lambda: os.fspath(path))
+
     def load(
-        self, path: AnyPath, weights_only: bool | None = None, custom: Callable[[str], dict[str, Any]] | None = None
+        self, source: str, weights_only: bool | None = None, custom: Callable[[str], dict[str, Any]] | None = None
     ) -> dict[str, Any]:
         """Its tensors are read on demand, so that the two `restore` methods read only this rank's pieces."""
         torch.cuda.empty_cache()
-        self.finish()
-        team = Team()
-        source = team.first("a load", lambda: os.fspath(path))
 
         @torch.inference_mode(False)  # or the weights could not be trained later
         def load() -> dict[str, Any]:
@@ -95,7 +98,7 @@ class Checkpointer:
             note_common(checkpoint.get("state_dict", {}).values())
             return checkpoint
 
-        return team.local("a load", load)
+        return Team().local("a load", load)
 
     def restore_weights(self, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         with restore.loading_weights(module):

@@ -75,14 +75,14 @@ class CheckpointingStrategy(DDPStrategy):
             self._checkpointer.remove(filepath, plugin.remove_checkpoint if plugin else None)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        path = self._checkpointer.locate(checkpoint_path)
         # Lightning downloads and caches web addresses.
-        is_web = os.fspath(checkpoint_path).startswith(("http://", "https://"))
-        plugin = self.checkpoint_io if is_web else self._own_plugin("load_checkpoint")
+        plugin = self.checkpoint_io if path.startswith(("http://", "https://")) else self._own_plugin("load_checkpoint")
         custom = partial(plugin.load_checkpoint, weights_only=weights_only) if plugin else None
-        checkpoint = self._checkpointer.load(checkpoint_path, weights_only, custom)
-        if not plugin and "pytorch-lightning_version" not in checkpoint:
+        checkpoint = self._checkpointer.load(path, weights_only, custom)
+        if (not plugin or os.path.isdir(path)) and "pytorch-lightning_version" not in checkpoint:
             raise ValueError(
-                f"{checkpoint_path} is not a Lightning checkpoint. To start from weights alone, pass them to the "
+                f"{path} is not a Lightning checkpoint. To start from weights alone, pass them to the "
                 "module's load_state_dict() instead of ckpt_path."
             )
         return checkpoint

@@ -33,7 +33,11 @@ def unscaling(closure: Callable[[], Any], optimizer: Any, module: LightningModul
     trainer = module.trainer
     hook = getattr(module.configure_gradient_clipping, "__func__", None)
     stock = hook is LightningModule.configure_gradient_clipping
-    if not (stock and trainer.gradient_clip_val and trainer.scaler and getattr(optimizer, UNSCALES_IN_STEP, False)):
+    scales = trainer.scaler and trainer.scaler.is_enabled() and getattr(optimizer, UNSCALES_IN_STEP, False)
+    if scales and module.automatic_optimization:
+        # After a step that returned no loss, Lightning clips but never updates the scaler, which would stay unscaled.
+        scaler_states(trainer.scaler).pop(id(optimizer), None)
+    if not (scales and stock and trainer.gradient_clip_val):
         return closure
 
     def unscaled_closure() -> Any:

@@ -31,7 +31,7 @@ def test_a_plain_loop_resumes_exactly(kind, tmp_path):
     state = {"state_dict": module.state_dict(), "optimizer_states": [optimizer.state_dict()]}
     checkpointer.save(state, tmp_path / "a", module, [optimizer], state_dict_type=kind, background=True)
     train(module, optimizer, (2, 3))
-    loaded = checkpointer.load(tmp_path / "a")
+    loaded = checkpointer.load(checkpointer.locate(tmp_path / "a"))
     checkpointer.restore_weights(resumed, loaded["state_dict"])
     checkpointer.restore_optimizers(resumed, [its_optimizer], loaded["optimizer_states"])
     train(resumed, its_optimizer, (2, 3))

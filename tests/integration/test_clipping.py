@@ -49,6 +49,18 @@ def test_an_overflow_still_skips_the_step():
     assert actual["seen"] == [256, 256, 128, 128, 256]
 
 
+@distributed(ranks=1)  # Lightning allows such a step on one rank only
+@pytest.mark.parametrize("task", [Task, OwnClipping])
+def test_a_window_that_ends_without_a_loss_leaves_the_scaler_ready(task):
+    class Skipping(task):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx == 1 else self.loss(batch)
+
+    options = {"plugins": scaling, "gradient_clip_val": 5.0, "accumulate_grad_batches": 2}
+    actual = fit(partial(Skipping, Net, partial(SGD, fused=True)), ours(), **options)
+    assert_close(actual["weights"], fit(partial(Skipping, Net, SGD), ddp(), **options)["weights"])
+
+
 def summoning(trainer, module, optimizer):
     with summon_full_params(module, with_grads=True):
         module.net.stem.weight.grad.mul_(2)

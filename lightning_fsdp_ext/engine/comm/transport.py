@@ -50,24 +50,22 @@ class Link:
 class Handle:
     """A collective in flight, which keeps its buffers alive. They must be left alone until `wait`."""
 
-    def __init__(self, queue: "deque[Handle]", finishers: list[Finisher]) -> None:
-        self._queue = queue
-        self._finishers = finishers
+    def __init__(self, queue: "deque[Handle]", finish: Finisher | None) -> None:
+        self._queue, self._finish = queue, finish
 
     @property
     def is_pending(self) -> bool:
-        return bool(self._finishers)
+        return self._finish is not None
 
     def wait(self) -> None:
         """Complete it, and all that its communicator launched before. On CUDA this blocks the stream, not the host."""
-        while self._finishers:
+        while self._finish:
             first = self._queue.popleft()
-            finishers, first._finishers = first._finishers, []
-            for finish in finishers:
-                finish()
+            finish, first._finish = first._finish, None
+            finish()  # type: ignore[misc]
 
 
-DONE = Handle(deque(), [])
+DONE = Handle(deque(), None)
 
 
 class Transport(Link):
@@ -76,6 +74,7 @@ class Transport(Link):
     def __init__(self, group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor) -> None:
         super().__init__(group, monitor)
         self.device = device
+        self._streams = torch.get_device_module(device)
         self._pending: deque[Handle] = deque()
         # NCCL's average is faulty on a single rank.
         self._mean = dist.ReduceOp.AVG if self.size > 1 else dist.ReduceOp.SUM
@@ -142,10 +141,16 @@ class Transport(Link):
         return [self._waiter(dist.all_reduce(tensor, self._mean, self.group, async_op=True))]
 
     def _track(self, finishers: list[Finisher]) -> Handle:
-        if not finishers:
-            return DONE
-        self._pending.append(Handle(self._pending, finishers))
+        self._pending.append(Handle(self._pending, partial(self._finish_on, self._streams.current_stream(), finishers)))
         return self._pending[-1]
+
+    def _finish_on(self, stream: Any, finishers: list[Finisher]) -> None:
+        """The stream that launched needs the result, even if one of the user's is the first to wait."""
+        with self._streams.stream(stream):
+            for finish in finishers:
+                finish()
+        if (waiting := self._streams.current_stream()) != stream:
+            waiting.wait_stream(stream)
 
 
 class DirectTransport(Transport):

@@ -64,10 +64,8 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
 
     # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
     closure_first = (on_pieces or (package == "torch" and name != "LBFGS")) and not has_step_hooks(optimizer)
-    # The temporaries of any other would come on top of the reduce's buffers.
-    overlaps_reduce = (
-        closure_first and package == "torch" and all(group.get("fused") for group in optimizer.param_groups)
-    )
+    # Only these overlap with the final reduce: the temporaries of any other would come on top of its buffers.
+    fused = package == "torch" and all(group.get("fused") for group in optimizer.param_groups)
 
     def update(params: list[Tensor]) -> None:
         # A loss scaler's `found_inf` decides on the device whether a step counts.
@@ -89,7 +87,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
                 if model.settings.step_in_backward and can_step_in_parts(optimizer):
                     early_step = EarlyStep(partial(update_early, model.settings.clip_value))
                     stack.enter_context(model.reducer.overlapping_step(early_step))
-                elif overlaps_reduce:
+                elif fused and closure_first:
                     stack.enter_context(model.reducer.overlapping_step(early_step=None))
             loss = closure() if closure else None
         for model in models:

@@ -119,9 +119,8 @@ class ShardedBucket(Bucket):
                 self.sync.handle = transport.reduce_scatter(shards[0], rows.view(dtype))
             else:
                 mean = transport.empty(packing.row, WORD)
-                self.sync.handle = transport.reduce_scatter(
-                    mean.view(dtype), rows.view(dtype), partial(accumulate, mean)
-                )
+                then = partial(accumulate, mean)
+                self.sync.handle = transport.reduce_scatter(mean.view(dtype), rows.view(dtype), then)
 
     def _plan(self, chosen: list[Gradients], low: bool) -> _Plan:
         transport, sizes = self.mesh.shards, [each.flat.layout.shard_size for each in chosen]

@@ -94,9 +94,8 @@ def _on_view(func: Any, base: StorageView, args: Sequence[Any], kwargs: dict[str
     storage = base._storage
     if func is torch.ops.aten.detach.default:
         return view_of(base, base)
-    result = func(
-        shaped(torch.empty(storage.cut.numel, dtype=storage.piece.dtype, device="meta"), base), *args, **kwargs
-    )
+    flat = torch.empty(storage.cut.numel, dtype=storage.piece.dtype, device="meta")
+    result = func(shaped(flat, base), *args, **kwargs)
     if isinstance(result, (list, tuple)):
         return [view_of(base, view) for view in result]
     return func(full_tensor(base), *args, **kwargs) if result.is_conj() or result.is_neg() else view_of(base, result)
@@ -199,9 +198,8 @@ def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], opera
         return NotImplemented
     values = iter(ops.reduce(op.name, named, [t._storage.piece for t in operands], mesh.shards).unbind())
     # torch itself reduces a list's plain tensors, and a stand-in gives each other result its dtype and shape.
-    results = call(
-        {**named, "self": _mapped(lambda t: torch.empty((1,) * t.ndim, dtype=t.dtype, device=t.device), named["self"])}
-    )
+    stand_ins = _mapped(lambda t: torch.empty((1,) * t.ndim, dtype=t.dtype, device=t.device), named["self"])
+    results = call({**named, "self": stand_ins})
     for tensor, result in zip(named["self"], results, strict=True) if op.on_lists else [(first, results)]:
         if isinstance(tensor, StorageView):
             result.copy_(next(values))

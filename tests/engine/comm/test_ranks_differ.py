@@ -131,7 +131,7 @@ class RankZeroReader(L.Callback):
                 with torch.no_grad():
                     output = module.net[2](torch.ones(1, WIDTH))
                 read = [weight.norm(), weight.detach().cpu().clone(), grad_norm(module.net[3], 2), summoned, output]
-                module.seen += [*read, torch.load(folder / "weights.pt")]
+                module.seen += [*read, weight.detach().to("cpu", copy=True), torch.load(folder / "weights.pt")]
 
         for stage in ("train", "validation"):
             for name in ("batch_start", "batch_end", "epoch_start", "epoch_end"):

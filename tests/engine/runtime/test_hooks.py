@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -235,3 +236,11 @@ def test_a_step_that_catches_an_error_goes_on_exactly(phase, set_to_none):
 
     for mode in MODES[:3]:
         assert_like_replicas(step, steps=5, **mode)
+
+
+@distributed(ranks=2)
+def test_a_checkpointed_block_called_by_keyword_gives_torch_a_tensor_to_find_its_device_from():
+    module, _, _ = twins(checkpointed=("blocks.1",))
+    with mock.patch("torch.utils.checkpoint._infer_device_type", return_value="cpu") as infer:
+        module.blocks[1](x=torch.ones(2, 13)).sum().backward()
+    assert [type(argument) for argument in infer.call_args.args] == [torch.Tensor]
