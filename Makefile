@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-quick test-gpu lint bench
 
 demo: $(VENV)/.installed-cli
 	$(BIN)/python -m examples.train fit --config configs/demo.yaml $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --quick -x tests/engine tests/integration/test_training.py -k 'not scale.py' $(ARGS)
 
 # On a machine with cards, pip's torch is the CUDA build.
 test-gpu: $(VENV)/.installed-dev

@@ -88,6 +88,7 @@ def test_a_bar_follows_its_figure(name, tmp_path):
 
 @distributed(2, ["direct"])
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if name != "wide"])  # wide is deep in another size
+@pytest.mark.filterwarnings("ignore:CUDA is not available|.* has both parameters with requires_grad")
 def test_a_workloads_contenders_all_reach_the_same_numbers(name):
     workload = tiny(name)
     runs = [fit(CPU, workload, contender, steps=2, warmup=1) for contender in workload.contenders]

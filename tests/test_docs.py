@@ -147,7 +147,6 @@ def test_python_runs(code):
                     use(made)
 
 
-@pytest.mark.filterwarnings("ignore:(?s).*(instantiate_classes|only one Jsonargparse)")  # its new name needs 4.49
 @pytest.mark.parametrize("code", list(samples("yaml")))
 def test_yaml_builds_its_trainer(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

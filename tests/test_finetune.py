@@ -139,6 +139,7 @@ def test_the_export_command_gives_the_same_model(tiny, text, tmp_path):
 
 
 @distributed(ranks=2, transports=["direct"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out is set to False")
 def test_a_model_from_the_hub_learns_with_lora(text, tmp_path):
     run = tmp_path / "run"
     steps = ["--trainer.max_steps=2", "--trainer.val_check_interval=4", "--trainer.num_sanity_val_steps=0"]

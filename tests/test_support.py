@@ -23,11 +23,11 @@ def warn_on_the_last_rank():
         warnings.warn("a surprise", UserWarning, stacklevel=1)
 
 
-def test_a_warning_on_one_rank_fails_a_test(request):
+def test_a_warning_on_one_rank_fails_a_test():
     with pytest.raises(pytest.fail.Exception, match=r"(?s)Rank 1.*a surprise"):
-        warn_on_the_last_rank((2, "direct"), request)
+        warn_on_the_last_rank((2, "direct"))
 
 
 @pytest.mark.filterwarnings("ignore:a surprise")
-def test_a_test_can_expect_a_warning(request):
-    assert warn_on_the_last_rank((2, "direct"), request) is None
+def test_a_test_can_expect_a_warning():
+    assert warn_on_the_last_rank((2, "direct")) is None

@@ -77,6 +77,7 @@ class WithFSDP2(Seeded):
 @FORMATS
 @pytest.mark.parametrize("writer", ["fsdp1", "fsdp2"])
 @distributed(2)
+@pytest.mark.filterwarnings("ignore:FSDP.state_dict_type|Please use DTensor|Multiple backends|`_get_pg_default")
 def test_stock_strategies_checkpoints_resume(kind, writer, tmp_path):
     if writer == "fsdp1":
         stock = train(FSDP1Strategy(state_dict_type=kind), Seeded)

@@ -96,6 +96,7 @@ class Torn(torch.optim.SGD):
 
 
 @distributed(2)
+@pytest.mark.filterwarnings("ignore:`?.fit.ckpt_path=")
 def test_half_an_optimizer_step_is_not_saved(tmp_path):
     with pytest.raises(ArithmeticError):
         train(strategy("full"), lambda: Task(optimizer=Torn), callbacks=[OnExceptionCheckpoint(tmp_path)])

@@ -109,14 +109,14 @@ def endpoint():
 
 @FORMATS
 @distributed(2)
-def test_s3(kind, endpoint):
+def test_s3(kind, endpoint, tmp_path):
     import fsspec
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("no_proxy", "127.0.0.1")
         patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"})
-        folder = f"s3://bucket/{kind}"
+        folder = f"s3://bucket/{tmp_path.name}"
         first = train(strategy(kind), Small, epochs=2, callbacks=[ModelCheckpoint(folder, save_last=True)])
         dist.barrier()
         assert sorted(Location(folder).sizes()) == ["epoch=1-step=4.ckpt", "last.ckpt"]

@@ -6,6 +6,7 @@ import torch
 from examples import train
 from examples.data import TextData
 from examples.model import LanguageModel
+from lightning_fsdp_ext.config.dtypes import PrecisionMode
 from tests.support.commands import configs, exit_of, run_here
 
 BLOCKS = tuple(f"network.blocks.{index}" for index in range(4))
@@ -38,14 +39,13 @@ def understood(*args):
     made = []
     run_here(lambda: made.append(Untrained(LanguageModel, TextData)), "fit", *args)
     strategy, model = made[0].trainer.strategy, made[0].model
+    settings = strategy._config.settings(model, PrecisionMode("bf16-mixed", True, False), 1, None)
     return {
-        "units": "auto" if strategy._units.is_auto else strategy._units.names(model),
-        "checkpointed": strategy._checkpointed.names(model),
-        "ignored": strategy._ignored.names(model),
+        **vars(settings),
+        **vars(strategy.mixed_precision),
+        "units": settings.units or "auto",
         "sharding": strategy.sharding_strategy.name,
         "format": strategy.state_dict_type,
-        **vars(strategy.mixed_precision),
-        **strategy._fixed,
     }
 
 

@@ -13,7 +13,7 @@ from lightning_fsdp_ext import MixedPrecisionPolicy, summon_full_params, unshard
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
-from tests.support.models import Odd, SoFar
+from tests.support.models import NextToken, Odd, SoFar, gpt2
 from tests.support.parity import (
     Net,
     Task,
@@ -229,9 +229,7 @@ def test_a_parameter_that_is_resized_between_two_fits():
 
 @distributed(ranks=2)
 def test_generate_inside_a_summon():
-    from tests.support.models import Language, gpt2
-
-    class Generating(Language):
+    class Generating(NextToken):
         def on_train_end(self):
             with summon_full_params(self), tracing() as trace:
                 prompt = torch.tensor([[dist.get_rank() + 1]])

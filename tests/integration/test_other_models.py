@@ -57,6 +57,7 @@ class Foreign(Task):
 
 @distributed(ranks=2)
 @pytest.mark.parametrize("kind", ["llama", "lora", "dora", "experts", "bert", "vit", "whisper", "resnet"])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_a_model_of_transformers(kind):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(policy, "MERGE_BYTES", 1)

@@ -98,6 +98,7 @@ def test_backbone_finetuning():
 
 
 @distributed()
+@pytest.mark.filterwarnings("ignore:When using the `ThroughputMonitor`")
 def test_monitors_schedulers_and_early_stopping(tmp_path):
     def callbacks():
         return [

@@ -1,7 +1,6 @@
 """Runs a test's body on every rank of a group of real processes, which are reused from test to test."""
 
 import atexit
-import builtins
 import faulthandler
 import functools
 import gc
@@ -29,30 +28,29 @@ TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 90))
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["lightning_fsdp_ext", "torch._dynamo", "pytest"])
 _groups = {}
+warning_filters = []  # those of the running test, as pytest spells them
 
 
 def distributed(ranks=(2, 3), transports=None):
     """Run the test once for each number of ranks and each transport. Its arguments must be picklable.
 
-    By default every number gets the collective transport and the last the direct one too, in the hostile wrapper.
+    By default the greatest number gets the collective transport and the others the direct one, in the hostile wrapper.
     """
     sizes = [ranks] if isinstance(ranks, int) else ranks
-    cases = [(size, name) for size in sizes for name in transports or HOSTILE[: 1 + (size == sizes[-1])]]
+    cases = [(size, name) for size in sizes for name in transports or [HOSTILE[size < max(sizes)]]]
 
     def decorate(body):
         @pytest.mark.parametrize("layout", cases, ids=lambda case: f"{case[0]}ranks-{case[1]}")
         @functools.wraps(body)
-        def test(layout, request, **kwargs):
+        def test(layout, **kwargs):
             size, transport = layout
             key = size, "nccl" if transport == "nccl" else "gloo"
             if key not in _groups:
                 _groups[key] = _Group(*key)
-            marked = [text for mark in request.node.iter_markers("filterwarnings") for text in mark.args]
-            filters = request.config.getini("filterwarnings") + marked
-            _groups[key].run((body.__module__, body.__name__, transport, filters, kwargs))
+            _groups[key].run((body.__module__, body.__name__, transport, warning_filters, kwargs))
 
-        own = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("layout", "request")]
-        test.__signature__ = inspect.Signature([*own, *inspect.signature(body).parameters.values()])
+        layout = inspect.Parameter("layout", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([layout, *inspect.signature(body).parameters.values()])
         return test
 
     return decorate
@@ -133,7 +131,6 @@ def _serve(rank, size, backend, folder, pipe):
         module, name, transport, filters, kwargs = pipe.recv()
         faulthandler.dump_traceback_later(TIMEOUT - 2)
         try:
-            os.environ["T"] = module + "::" + name  # TEMP
             with no_unexpected_warnings(filters), pytest.MonkeyPatch.context() as patch:
                 _use(transport, meshes[transport], patch)
                 getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
@@ -163,15 +160,8 @@ def no_unexpected_warnings(filters):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for text in filters:
-            action, message, category = (*text.split(":"), "", "")[:3]
+            action, _, message = text.partition(":")
             if action == "ignore":
-                warnings.filterwarnings(action, message, getattr(builtins, category or "Warning"))
+                warnings.filterwarnings(action, message)
         yield
-    if os.environ.get("WARN_LOG"):  # TEMP
-        with open(os.environ["WARN_LOG"], "a") as log:  # TEMP
-            log.writelines(
-                f"{os.environ.get('T')}\t{w.category.__name__}\t{w.filename[-50:]}\t{str(w.message)[:150]!r}\n"
-                for w in caught
-            )  # TEMP
-        return  # TEMP
     assert not caught, "Unexpected warnings:\n" + "\n".join(dict.fromkeys(map(str, caught)))

@@ -249,6 +249,7 @@ class Flagged(Block):
 
 @distributed()
 @pytest.mark.parametrize("block", [Attention, Recurrent, Normed, HookNormed, Listed, Keeping, HandWritten, Flagged])
+@pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated")
 def test_blocks(block):
     for units in ((Block,), (nn.Linear, nn.LSTM)):
         assert_like_replicas(run, partial(Net, block), units=units)

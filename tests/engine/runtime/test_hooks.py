@@ -29,9 +29,12 @@ from tests.support.parity import (
 from tests.support.steps import loss_of, run, steady_trace
 
 MODES = [
-    {"backward_prefetch": prefetch, **sharding}
-    for prefetch in ("pre", "post", None)
-    for sharding in ({}, {"reshard_after_forward": False}, {"replicate": True})
+    {"replicate": True},  # which gathers nothing, and so has no prefetch
+    *(
+        {"backward_prefetch": prefetch, "reshard_after_forward": reshard}
+        for prefetch in ("pre", "post", None)
+        for reshard in (True, False)
+    ),
 ]
 
 

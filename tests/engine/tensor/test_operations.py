@@ -71,6 +71,7 @@ class Bag(nn.Module):
 
 @distributed(transports=HOSTILE)
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_random_sequences_of_operations(seed):
     rng = random.Random(seed)
     shapes = [
