@@ -12,7 +12,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
 
 test-quick: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --quick -x tests/engine tests/integration/test_training.py -k 'not scale.py' $(ARGS)
+	$(BIN)/python -m pytest --quick -x tests/engine tests/integration/test_training.py -k 'not scale.py and not any_model.py' $(ARGS)
 
 # On a machine with cards, pip's torch is the CUDA build.
 test-gpu: $(VENV)/.installed-dev

@@ -180,7 +180,7 @@ class Reducer:
             if self._reducing:
                 self._reducing.wait_for_reduce()
             self._reducing = bucket
-        self.mesh.schedule.launch(request, backward=True, context=(self.ends_window,))  # its `_reduce`
+        self.mesh.schedule.launch(request, backward=True, context=(self.ends_window,))  # Bucket._reduce
 
     def _close(self) -> None:
         """Reduce what is left, and learn which parameters got a gradient on any rank."""
