@@ -176,7 +176,7 @@ class Reducer:
         if request is None:
             return
         if isinstance(bucket, ShardedBucket):
-            # The previous reduce has had this unit's backward to overlap with, and its buffers make room for this one's.
+            # The previous reduce has overlapped with this unit's backward, and its buffers make room for this one's.
             if self._reducing:
                 self._reducing.wait_for_reduce()
             self._reducing = bucket
