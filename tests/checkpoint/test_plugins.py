@@ -3,12 +3,13 @@
 import os
 import threading
 import urllib.request
+from unittest import mock
 
 import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_fsdp_ext import load_checkpoint
@@ -66,6 +67,22 @@ def test_training_goes_on_during_an_async_save(kind, tmp_path):
         last = train(strategy(kind), epochs=2, callbacks=[gate, saver], plugins=[AsyncCheckpointIO()])
     assert_same(saved_state(load_checkpoint(tmp_path / "epoch=0-step=2.ckpt")), state(train(strategy(kind))))
     assert_same(saved_state(load_checkpoint(tmp_path / "epoch=1-step=4.ckpt")), state(last))
+
+
+@distributed(2)
+def test_the_save_before_a_slurm_requeue_does_not_go_to_the_background(tmp_path):
+    threads = {}
+
+    def save(trainer, *args):
+        trainer.save_checkpoint(tmp_path / "hpc_ckpt_1.ckpt")
+        trainer.save_checkpoint(tmp_path / "other.ckpt")
+
+    def write(checkpoint, target):
+        threads[os.path.basename(target.path)] = threading.current_thread() is threading.main_thread()
+
+    with mock.patch("lightning_fsdp_ext.checkpoint.full.write", write):
+        train(strategy("full"), callbacks=[LambdaCallback(on_train_epoch_end=save)], plugins=[AsyncCheckpointIO()])
+    assert threads == ({} if dist.get_rank() else {"hpc_ckpt_1.ckpt": True, "other.ckpt": False})
 
 
 def _after(event, function):

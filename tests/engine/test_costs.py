@@ -165,3 +165,13 @@ def test_a_fused_optimizer_updates_the_other_units_beside_the_last_reduce(fused)
     calls.clear()
     step(*training)
     assert calls == ([(2 * DEPTH - 2, True), (2, False)] if fused else [(2 * DEPTH, False)])
+
+
+@distributed(ranks=2)
+def test_reduces_do_not_pile_up_where_no_gather_waits_for_them():
+    module, engine, optimizer = warmed_up(reshard_after_forward=False)
+    in_flight = []
+    for layer in module:
+        layer.trained.weight.register_hook(lambda _: in_flight.append(len(engine.mesh.shards._pending)))
+    step(module, engine, optimizer)
+    assert in_flight == [0] + [1] * (DEPTH - 1)

@@ -7,6 +7,8 @@ import torch.distributed as dist
 
 from lightning_fsdp_ext.engine.comm.world import World
 from tests.support.harness import distributed
+from tests.support.parity import twins
+from tests.support.steps import run
 
 
 @distributed(ranks=2)
@@ -19,3 +21,19 @@ def test_a_collective_finishes_on_the_stream_that_launched_it():
         handle.wait()
     assert seen == [main] and mean.item() == 0.5
     side.wait_stream.assert_called_once_with(main)
+
+
+@distributed(ranks=2)
+def test_no_prefetch_is_in_flight_beside_a_collective_of_the_users():
+    module, engine, _ = twins()
+    in_flight = []
+
+    def talk(*args):
+        in_flight.append(len(engine.mesh.shards._pending))
+        dist.barrier()
+        in_flight.append(len(engine.mesh.shards._pending))
+
+    run(module, 0)
+    module.blocks[0].up.register_forward_hook(talk)
+    run(module, 1)
+    assert in_flight == [1, 0]

@@ -11,7 +11,7 @@ from torch import nn
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
 from tests.support.models import Experts, Talking, Wandering
-from tests.support.parity import SGD, WIDTH, Block, Language, Net, Task, ddp, fit, loader, ours
+from tests.support.parity import SGD, WIDTH, Block, Language, Net, Task, casting_all, ddp, fit, loader, ours
 
 # The weights stay put, so that no rounding of one can magnify the last bit of a sum.
 STILL = partial(SGD, lr=0.0)
@@ -110,3 +110,11 @@ def test_a_sum_that_the_low_dtype_cannot_hold():
 
     (step,) = fit(partial(Huge, Net, STILL), ours(), data=partial(loader, 1), plugins=plugins)["gradients"]
     assert (step["net.head.weight"] == 60000).all()
+
+
+@distributed(ranks=2)
+def test_a_tied_head_and_its_embedding_are_reduced_apart_in_the_low_dtype():
+    with tracing() as trace:
+        fit(partial(Task, Language), casting_all(), data=partial(loader, 1), precision="bf16-mixed")
+    table = [(event.nbytes, event.summed_in) for event in trace.of("reduce") if event.unit == "(root)"]
+    assert table == [(2 * 384 * WIDTH, None)] * 2

@@ -3,12 +3,13 @@
 from functools import partial
 
 import pytest
+import torch
 from torch import nn
 
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
-from tests.support.parity import Task, assert_close, ddp, fit, loader, ours, shard
-from tests.support.steps import run
+from tests.support.parity import WIDTH, Task, assert_close, ddp, fit, gathered, loader, ours, shard, twins
+from tests.support.steps import loss_of, run
 
 
 @distributed(ranks=2)
@@ -38,3 +39,26 @@ def test_the_unit_before_a_much_smaller_last_one_stays_for_backward(width, gathe
         with tracing() as trace:
             run(module, step)
     assert [event.unit for event in trace.of("gather")].count("1") == gathers
+
+
+@distributed(ranks=2)
+def test_a_last_unit_that_backward_will_not_need_is_gone_as_backward_starts():
+    module, engine, _ = twins()
+    seen = []
+    for step in range(3):
+        loss = loss_of(module, step)
+        with torch.no_grad():
+            module.blocks[0](torch.ones(1, WIDTH))
+        loss.register_hook(lambda _: engine.reducer.open() or seen.append(gathered(engine)))
+        loss.backward()
+    assert ["blocks.0" in units for units in seen] == [True, False, False]  # the first step cannot know
+
+
+@distributed(ranks=2)
+def test_nothing_stays_gathered_after_a_backward_that_needed_no_weight():
+    module = nn.Sequential(nn.Embedding(7, 3))
+    engine = shard(module, (nn.Embedding,))
+    loss = module(torch.tensor([1])).sum()
+    assert gathered(engine) == ["0"]
+    loss.backward()
+    assert gathered(engine) == []
