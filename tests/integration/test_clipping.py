@@ -51,6 +51,7 @@ def test_an_overflow_still_skips_the_step():
 
 @distributed(ranks=1)  # Lightning allows such a step on one rank only
 @pytest.mark.parametrize("task", [Task, OwnClipping])
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 def test_a_window_that_ends_without_a_loss_leaves_the_scaler_ready(task):
     class Skipping(task):
         def training_step(self, batch, batch_idx):

@@ -48,6 +48,7 @@ def fault(folder, detail):
             (folder / "struck").touch()
             if kind == "exception":
                 raise ZeroDivisionError("the first cause")
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
             os.kill(os.getpid(), getattr(signal, kind))
 
     def arm(trainer, _):
