@@ -1,0 +1,1 @@
+"""Random programs that are valid under DDP: drawn from a seed, compared with DDP in float64, and shrunk on failure."""
