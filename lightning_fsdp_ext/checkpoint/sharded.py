@@ -8,6 +8,7 @@ import math
 import os
 import pickle
 import secrets
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 
+from lightning_fsdp_ext.engine.layout import memory_order
 from lightning_fsdp_ext.engine.tensor.pieces import has_piece, identity, is_gradient, mesh_of, own_piece, span_of
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from lightning_fsdp_ext.engine.torch_compat import MODULE_VERSIONS, StorageInfo
@@ -24,7 +26,7 @@ from lightning_fsdp_ext.engine.torch_compat import MODULE_VERSIONS, StorageInfo
 from . import files, full, keys
 from .boxes import Box, boxes
 from .files import METADATA, Location
-from .team import Team
+from .team import Team, open_world
 
 VERSION = 1
 HEADER = "lightning_fsdp_ext"  # the attribute of the metadata that holds what is ours
@@ -67,9 +69,10 @@ class Save:
         self._values: dict[str, Any] = {}
         others = {}
         tied: dict[object, _Pieces] = {}
+        in_pieces = _in_pieces({key: leaves[path] for key, path in self._paths.items()})
         for key, path in self._paths.items():
             value = leaves[path]
-            if has_piece(value) and not is_gradient(value):
+            if key in in_pieces:
                 if identity(value) not in tied:
                     tied[identity(value)] = _own_pieces(value, snapshot)
                 self._values[key] = tied[identity(value)]
@@ -173,14 +176,30 @@ def _leaves(rest: dict[str, Any], names: list[list[str]]) -> Iterator[tuple[KeyP
                     yield (root, key, name), entry
 
 
+def _in_pieces(values: dict[str, Any]) -> set[str]:
+    """The keys of what every rank holds a piece of. A rank may have made one its own, and then rank zero's counts."""
+    keys = {key for key, value in values.items() if has_piece(value) and not is_gradient(value)}
+    if world := open_world():
+        spread = world.schedule.rendezvous("a save", zlib.crc32(repr(sorted(keys)).encode()))
+        if spread.least != spread.greatest:
+            return set.intersection(*world.control.all_gather_object(keys))
+    return keys
+
+
 def _own_pieces(tensor: ShardedTensor, snapshot: bool) -> _Pieces:
     replicas = mesh_of(tensor).replicas
     if replicas and replicas.rank:
         return _Pieces(tensor.shape, tensor.dtype, {})
     piece = own_piece(tensor).to("cpu", copy=True) if snapshot else own_piece(tensor)
-    own = boxes(tensor.shape, span_of(tensor))
+    order = memory_order(tensor.shape, tensor.stride()) or ()
+    own = boxes([tensor.shape[dim] for dim in order], span_of(tensor))
     parts = piece.split([math.prod(box.sizes) for box in own]) if own else ()
-    return _Pieces(tensor.shape, tensor.dtype, {b: part.view(b.sizes) for b, part in zip(own, parts, strict=True)})
+    back = [order.index(dim) for dim in range(tensor.ndim)]
+    chunks = {
+        Box(*(tuple(side[dim] for dim in back) for side in box)): part.view(box.sizes).permute(back).contiguous()
+        for box, part in zip(own, parts, strict=True)
+    }
+    return _Pieces(tensor.shape, tensor.dtype, chunks)
 
 
 def _as_pieces(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import pkgutil
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -46,6 +47,12 @@ class Selection:
             if self.is_auto
             else {m for item in self._items for m in self._match(item, modules)}
         )
+        if not chosen and self.key == "auto_wrap_policy" and self._items and all(map(_goes_by_size, self._items)):
+            # As stock FSDP does where a size suits the real model, and this is a small one.
+            warnings.warn(
+                f"{self.key}={self.policy!r} matches no module, so the whole model is one unit.", stacklevel=2
+            )
+            return ("",)
         if not chosen and (self._items or not may_be_empty):
             raise ValueError(f"{self.key}={self.policy!r} matches no module. The model has {_classes(modules)}.")
         # Hooks on a compiled module's wrapper stay out of its graph.
@@ -89,6 +96,14 @@ class Selection:
         close = difflib.get_close_matches(name, [type(module).__name__ for module in modules.values()], n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise ValueError(f"{self.key}: {name!r} matches no module.{hint} The model has {_classes(modules)}.")
+
+
+def _goes_by_size(item: Any) -> bool:
+    """torch's size-based policy, or a function of its protocol. One that names classes means to find them."""
+    if not inspect.isfunction(function := getattr(item, "func", item)):
+        return False
+    names = inspect.signature(function).parameters.keys()
+    return "recurse" in names and not names & {"transformer_layer_cls", "module_classes", "lambda_fn"}
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,4 +1,4 @@
-"""What a program written for Lightning's FSDPStrategy expects."""
+"""What a program written for Lightning's FSDPStrategy or DDPStrategy expects."""
 
 from contextlib import AbstractContextManager
 from functools import partial
@@ -33,6 +33,13 @@ def translated(arguments: dict[str, Any]) -> dict[str, Any]:
             raise ValueError("Give activation_checkpointing_policy alone. activation_checkpointing is its old name.")
         arguments["activation_checkpointing_policy"] = policy
     return arguments
+
+
+def unneeded(**arguments: Any) -> str | None:
+    """The notice for those of DDP's arguments that were given."""
+    given = ", ".join(key for key, value in arguments.items() if value is not None)
+    reason = "it finds unused parameters by itself, and its buckets are its units"
+    return f"fsdp_ext does not need {given}, which you can remove: {reason}." if given else None
 
 
 def manual_wrapping() -> AbstractContextManager[Any]:

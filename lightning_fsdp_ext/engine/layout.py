@@ -58,3 +58,16 @@ def _round_up(value: int, multiple: int) -> int:
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Elements from a non-empty tensor's first to its last. An expanded tensor spans fewer than it shows."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
+    """The dimensions from outermost to innermost, as under channels_last. None if there are gaps or overlaps."""
+    wide = [dim for dim, size in enumerate(shape) if size != 1]
+    moved = iter(sorted(wide, key=strides.__getitem__, reverse=True))
+    order = tuple(next(moved) if size != 1 else dim for dim, size in enumerate(shape))
+    step = 1
+    for dim in reversed(order):
+        if shape[dim] != 1 and strides[dim] != step:
+            return None
+        step *= shape[dim]
+    return order

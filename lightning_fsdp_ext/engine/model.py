@@ -2,19 +2,27 @@
 
 import itertools
 import zlib
+from collections import Counter
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import cache
 
 import torch
 from torch import nn
 
+from . import patches
 from .build import materialize, policy
 from .build.assemble import Assembly
 from .build.attach import attach
 from .build.survey import survey
 from .comm.world import World
 from .runtime.model import ShardedModel, models_of
+from .runtime.uses import InCall, apply_to_plain_weights, shown_to_compiler
 from .settings import Settings
-from .tensor.sharded import patch_torch
+from .summon import unshard
+from .tensor.pieces import number_of
+from .tensor.sharded import ShardedTensor, give_memory, unshard_parameter
+from .tensor.storage import HOST
 from .torch_compat import ignored_by_ddp
 
 
@@ -22,6 +30,7 @@ def shard(root: nn.Module, world: World, device: torch.device, settings: Setting
     """Shard `root` in place, on all ranks together. A module that is sharded already is cut anew."""
     mesh = world.mesh(device, settings.shards or world.size)
     _check_ranks_agree(root, world, settings)
+    _reclaim(root, world)
     found = survey(root, settings, device)
     blank, common = materialize.prepare(root, world)
     for earlier in models_of(root):
@@ -45,12 +54,44 @@ def shard(root: nn.Module, world: World, device: torch.device, settings: Setting
     return model
 
 
+@cache
+def patch_torch() -> ExitStack:
+    """Done when the first model is sharded, and never undone: sharded tensors may outlive their model."""
+    stack = ExitStack()
+    stack.enter_context(patches.list_operators_for(ShardedTensor))
+    stack.enter_context(patches.guarded_data(ShardedTensor, give_memory))
+    stack.enter_context(patches.applied_functions(apply_to_plain_weights))
+    stack.enter_context(patches.compiled_as(InCall, ("_use", "alias"), shown_to_compiler))
+    stack.enter_context(patches.announced_captures(unshard))
+    return stack
+
+
+def _reclaim(root: nn.Module, world: World) -> None:
+    """A parameter that some rank has made its own becomes ordinary on all, and so starts from rank zero's values."""
+    params = [param for name, param in root.named_parameters() if name not in ignored_by_ddp(root)]
+    numbers = list(map(number_of, params))
+    counts = Counter(numbers)  # two parameters with one number are tied by their `.data`
+    numbers = [number if counts[number] == 1 else 0 for number in numbers]
+    extremes = world.control.all_reduce_max([*numbers, *(-number for number in numbers)]) if params else []
+    with torch.inference_mode(False):
+        for param, greatest, minus_least in zip(params, extremes, extremes[len(params) :], strict=False):
+            if not greatest or greatest != -minus_least:
+                unshard_parameter(param, HOST)
+        for buffer in root.buffers():
+            unshard_parameter(buffer)
+
+
 def _check_ranks_agree(root: nn.Module, world: World, settings: Settings) -> None:
     """Ranks that cut different models would exchange bytes of equal size and train on garbage."""
     local = ignored_by_ddp(root)
     tensors = [item for item in (*root.named_parameters(), *root.named_buffers()) if item[0] not in local]
     facts = [
         f"{name}: {t.dtype}, {'lazy' if nn.parameter.is_lazy(t) else list(t.shape)}, requires_grad={t.requires_grad}"
+        + (
+            ""
+            if t.layout is not torch.strided or nn.parameter.is_lazy(t) or t.is_contiguous()
+            else f", strides {t.stride()}"
+        )
         for name, t in tensors
     ]
     facts += [f"option {key}: {value}" for key, value in asdict(settings).items()]

@@ -1,18 +1,28 @@
-"""Every change that the package makes to torch itself. Each is a context manager, and leaving it undoes the change.
+"""Every change that the package makes to torch or Python. Each is a context manager, and leaving it undoes the change.
 
 Importing the package applies none. All were checked against torch 2.13.
 """
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partialmethod
+from functools import partialmethod, wraps
+from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .torch_compat import GROUP_METHODS, can_set_data, torch_can_set_data, types_with_foreach
+from .torch_compat import (
+    CAPTURES,
+    GROUP_METHODS,
+    FunctionBase,
+    can_set_data,
+    compile_as,
+    torch_can_set_data,
+    types_with_foreach,
+)
 
 
 @contextmanager
@@ -40,15 +50,74 @@ def list_operators_for(kind: type[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def guarded_data(kind: type[Tensor]) -> Iterator[None]:
-    """Refuse `plain.data = sharded`. torch would allow it, and leave `plain` with no memory."""
+def guarded_data(kind: type[Tensor], give_memory: Callable[[Any], None]) -> Iterator[None]:
+    """Call `give_memory` ahead of `plain.data = sharded`, which would leave `plain` with none."""
 
     def check(tensor: Tensor, value: Tensor) -> bool:
         if isinstance(value, kind) and not isinstance(tensor, kind):
-            raise RuntimeError("A sharded tensor cannot become the .data of an ordinary one. Use t.data.copy_(value).")
+            give_memory(value)
         return torch_can_set_data(tensor, value)
 
     library = torch.library.Library("aten", "IMPL")
     library.impl(can_set_data, check, "PythonTLSSnapshot")  # a key that only tensor subclasses have
     yield
     del library  # which takes its kernels back
+
+
+@contextmanager
+def applied_functions(apply: Callable[..., Any]) -> Iterator[None]:
+    """Apply every autograd.Function through `apply(cls, *args)`, since torch shows them to no tensor subclass.
+
+    This class lies below the `apply` that libraries keep a reference to.
+    """
+    FunctionBase.apply = classmethod(apply)  # type: ignore[assignment]
+    yield
+    del FunctionBase.apply
+
+
+@contextmanager
+def compiled_as(kind: type[Tensor], path: Sequence[str], stand_in: Callable[[Any], Tensor | None]) -> Iterator[None]:
+    """torch.compile would take such a subclass for any Python object, and break the graph at its methods."""
+    undo = compile_as(kind, path, stand_in)
+    yield
+    undo()
+
+
+@contextmanager
+def announced_captures(before: Callable[[nn.Module], object]) -> Iterator[None]:
+    """Call `before` ahead of scripting, tracing or exporting a module. Those take its tensors past every operator."""
+
+    def announced(capture: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(capture)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            for module in (*args[:1], kwargs.get("mod")):
+                if isinstance(module, nn.Module):
+                    before(module)
+            return capture(*args, **kwargs)
+
+        return call
+
+    owners = {import_module(path): name for path, name in CAPTURES.items()}
+    originals = [(owner, name, getattr(owner, name)) for owner, name in owners.items() if hasattr(owner, name)]
+    for owner, name, original in originals:
+        setattr(owner, name, announced(original))
+    yield
+    for owner, name, original in originals:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def announced_exit(before: Callable[[], None]) -> Iterator[None]:
+    """Call `before` ahead of a successful `os._exit`, which is how forked processes end. It skips `atexit`."""
+    original = os._exit
+
+    def leave(status: int) -> Any:
+        try:
+            if not status:
+                before()
+        finally:
+            original(status)
+
+    os._exit = leave  # type: ignore[assignment]
+    yield
+    os._exit = original

@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
+from functools import partial
+from typing import Any
 
 from .torch_compat import backward_id, call_after_backward, in_backward, outside_custom_function
 
@@ -32,7 +34,7 @@ class BackwardPass:
 
     def __init__(self) -> None:
         self.id = backward_id()
-        self.due: dict[Callable[[], None], None] = {}  # called in order at its end
+        self.due: dict[Callable[[], object], None] = {}  # called in order at its end
         call_after_backward(self)
 
     def __call__(self) -> None:
@@ -47,7 +49,7 @@ class Phases:
     """One for all models of a process. Nothing here is thread-local, since CUDA runs backward on another thread."""
 
     def __init__(self) -> None:
-        self._open = [[IDLE]]  # boxed, so that each can be told from an equal one
+        self._open: list[list[Any]] = [[IDLE]]  # each with what it keeps alive
         self._backward: Callable[[], BackwardPass | None] = lambda: None
 
     @property
@@ -67,7 +69,7 @@ class Phases:
 
     def pause_stepping(self) -> AbstractContextManager[None]:
         """Go back to the phase before, as an optimizer's closure does."""
-        return self._holding(next(phase for (phase,) in reversed(self._open) if phase is not STEPPING))
+        return self._holding(next(phase for phase, *_ in reversed(self._open) if phase is not STEPPING))
 
     @property
     def running_pass(self) -> BackwardPass | None:
@@ -75,16 +77,33 @@ class Phases:
         running = self._backward()
         return running if running and running.due else None
 
-    def after_backward(self, callback: Callable[[], None]) -> None:
+    def after_backward(self, callback: Callable[[], object]) -> None:
         """Call this once, at the end of the running backward."""
         if not (running := self.running_pass):
             running = BackwardPass()
             self._backward = weakref.ref(running)
         running.due[callback] = None
 
+    def keep(self, value: object) -> None:
+        """Keep this alive until the innermost call or step ends, or else the running backward."""
+        if in_backward() and self._open[-1][0] is not BACKWARD:
+            self.after_backward(partial(id, value))
+        else:
+            self._open[-1].append(value)
+
+    def keeping(self, *values: object) -> AbstractContextManager[None]:
+        return self._holding(self._open[-1][0], *values)
+
+    @property
+    def keeps_any(self) -> bool:
+        return len(self._open[-1]) > 1
+
+    def kept(self) -> list[Any]:
+        return [value for box in self._open for value in box[1:]]
+
     @contextmanager
-    def _holding(self, phase: Phase) -> Iterator[None]:
-        self._open.append(box := [phase])
+    def _holding(self, phase: Phase, *kept: object) -> Iterator[None]:
+        self._open.append(box := [phase, *kept])
         try:
             yield
         finally:

@@ -69,12 +69,13 @@ def unshard(module: _Module) -> _Module:
     Given a part of a sharded model, it unshards all of that model.
     """
     models = models_of(module)
-    if models:
-        models[0].world.schedule.try_rendezvous("unshard")  # ranks in step never need a piece that another has let go
+    # A rank that is alone goes on serving its shards.
+    together = bool(models) and models[0].world.schedule.try_rendezvous("unshard")
     roots: list[nn.Module] = [root for model in models if (root := model.root()) is not None]
     for model in models:
         model.finish_reduce()
-        model.detach()
+        model.release()
+        model.detach(alone=not together)
     with torch.inference_mode(False):
         for param in nn.ModuleList([module, *roots]).parameters():
             unshard_parameter(param)

@@ -6,13 +6,14 @@
 # ruff: noqa: F401
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from operator import attrgetter, methodcaller
+from functools import partial, reduce
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
 from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
 from torch._ops import OpOverload
 from torch.distributed.checkpoint._traverse import set_element
@@ -28,6 +29,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 alias: Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor] = _reinterpret_tensor
 share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 version = attrgetter("_version")  # counts in-place writes
+is_view = Tensor._is_view
 foreach_add_, foreach_copy_, foreach_zero_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_zero_
 foreach_norm = torch._foreach_norm
 
@@ -49,13 +51,50 @@ def swap_tensors(first: Tensor, second: Tensor) -> None:
 PARAMETER_MARK = "_is_param"  # the attribute that makes a subclass's instance count as an nn.Parameter
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+without_dispatch = torch._C._DisableTorchDispatch
 never_compiled = torch._disable_dynamo
+_SKIPPED = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
 schema_of, overload_name = attrgetter("_schema"), attrgetter("_overloadname")
 TO_COPY, UNSCALE, FOREACH = "_to_copy", "_amp_foreach_non_finite_check_and_unscale_", "_foreach_"
 FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]  # past a subclass's own setter
 can_set_data = torch.ops.aten._has_compatible_shallow_copy_type.default  # asked before `tensor.data = value`
 torch_can_set_data = partial(can_set_data._op_dk, torch.DispatchKey.CompositeImplicitAutograd)  # its stock kernel
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break(msg="a sharded weight is used in a way that needs its master values")
+
+
+@torch.compiler.assume_constant_result
+def in_traced_function() -> bool:
+    """Whether torch.compile is inside a static `forward`, as that of an autograd.Function is."""
+    frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
+    while frame and not (frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",)):
+        frame = frame.parent
+    return frame is not None
+
+
+def compile_as(kind: type, path: Sequence[str], stand_in: Callable[[Any], Any]) -> Callable[[], object]:
+    """Have torch.compile take the attribute at `path` for an object, if `stand_in` returns it. Returns the undoing."""
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def wrap(builder: Any, value: Any) -> Any:
+        if (shown := stand_in(value)) is None:
+            return builder.wrap_user_defined(value)
+        builder.install_guards(GuardBuilder.TYPE_MATCH)
+        return VariableBuilder(builder.tx, reduce(AttrSource, path, builder.source))(shown)
+
+    VariableBuilder._type_dispatch()[kind] = wrap
+    return partial(VariableBuilder._type_dispatch().pop, kind)
+
+
+def never_traced(function: Any) -> Any:
+    """Like `never_compiled`, at no cost for each call."""
+    eval_frame.set_code_exec_strategy(function.__code__, _SKIPPED)
+    return function
 
 
 def wrapper_tensor(kind: type[Tensor], shape: Sequence[int], **geometry: Any) -> Any:
@@ -81,6 +120,9 @@ outside_custom_function = torch._C._is_fwd_grad_enabled  # an autograd.Function 
 in_functorch_transform = torch._C._are_functorch_transforms_active
 saved_tensors_hooks_in_force = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 gradient_hooks, post_accumulate_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+FunctionBase = torch.autograd.function._SingleLevelFunction
+apply_function = vars(torch._C._FunctionBase)["apply"]  # takes the class first
+saved_by = attrgetter("_raw_saved_tensors")  # of a Function's node
 is_profiling = torch.autograd._profiler_enabled
 
 
@@ -93,10 +135,15 @@ def in_backward() -> bool:
 PARAMETERS = "_parameters"  # the attribute that holds a module's own parameters
 own_parameters, own_buffers = attrgetter(PARAMETERS), attrgetter("_buffers")
 NormBase = nn.modules.batchnorm._NormBase  # batch and instance normalization
-refresh_rnn_weights = methodcaller("_update_flat_weights")
 INITIALISERS = ("reset_parameters", "_reset_parameters")
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # inside torch's two wrappers
 REPARAMETRIZED = "_orig"  # ends the name of a weight that spectral_norm has replaced
+# Where TorchScript, its tracer, the old ONNX exporter and torch.export first look at a module.
+CAPTURES = {
+    "torch.jit._recursive": "create_script_module",
+    "torch.jit": "_get_trace_graph",
+    "torch.export._trace": "_export",
+}
 MODULE_VERSIONS, EXTRA_STATE = "_metadata", "_extra_state"  # an attribute of state dicts, and the end of a key
 
 
@@ -115,8 +162,12 @@ UNSCALES_IN_STEP = "_step_supports_amp_scaling"  # an attribute of fused optimiz
 scaler_states = attrgetter("_per_optimizer_states")  # by the id of the optimizer
 
 
+def is_initialised(optimizer: torch.optim.Optimizer) -> bool:
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    own = is_initialised(optimizer) and (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
     return bool(own or optimizers._global_optimizer_pre_hooks or optimizers._global_optimizer_post_hooks)
 
 

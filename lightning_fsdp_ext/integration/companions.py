@@ -14,14 +14,6 @@ from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, swap_content
 from .._lightning import Callback, LightningModule, Trainer, callbacks
 
 
-def refuse_unsupported(trainer: Trainer) -> None:
-    if any(isinstance(callback, callbacks.ModelPruning) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-        raise ValueError(
-            "ModelPruning replaces parameters during training, which fsdp_ext cannot follow. Prune with "
-            "torch.nn.utils.prune before fit, or after unshard(model)."
-        )
-
-
 def refuse_with_step_in_backward(trainer: Trainer) -> None:
     """Gradients are gone by the end of backward, so nothing that needs them all can work."""
     module = trainer.lightning_module

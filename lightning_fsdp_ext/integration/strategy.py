@@ -87,12 +87,17 @@ class FSDPExtStrategy(CheckpointingStrategy):
         process_group: Likewise, but None. Use device_mesh.
         ignored_states: Likewise None. Use ignored_modules.
         param_init_fn: Likewise None. Give modules a reset_parameters method.
+        find_unused_parameters: For programs written for DDPStrategy. It is not needed, and has no effect.
+        gradient_as_bucket_view: Likewise.
+        static_graph: Likewise.
+        bucket_cap_mb: Likewise.
     """
 
     strategy_name = "fsdp_ext"
     mixed_precision = _setting("mixed_precision")
     cpu_offload = _setting("cpu_offload", CPUOffload)
     state_dict_type = _setting("state_dict_type")
+    _unneeded: str | None = None
 
     def __init__(
         self,
@@ -125,6 +130,10 @@ class FSDPExtStrategy(CheckpointingStrategy):
         process_group: Any = None,
         ignored_states: Any = None,
         param_init_fn: Any = None,
+        find_unused_parameters: bool | None = None,
+        gradient_as_bucket_view: bool | None = None,
+        static_graph: bool | None = None,
+        bucket_cap_mb: float | None = None,
     ) -> None:
         if not (timeout is None or (isinstance(timeout, timedelta) and timeout > timedelta(0))):
             raise ValueError(f"timeout={timeout!r} is not allowed. Give a positive datetime.timedelta.")
@@ -160,6 +169,12 @@ class FSDPExtStrategy(CheckpointingStrategy):
             ignored_states=ignored_states,
             param_init_fn=param_init_fn,
         )
+        self._unneeded = stock.unneeded(
+            find_unused_parameters=find_unused_parameters,
+            gradient_as_bucket_view=gradient_as_bucket_view,
+            static_graph=static_graph,
+            bucket_cap_mb=bucket_cap_mb,
+        )
         self._signals: launch.DeferredSignals | None = None
         self._reported = False
         self._buffers_due = False
@@ -194,12 +209,17 @@ class FSDPExtStrategy(CheckpointingStrategy):
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         # On the CPU or the meta device, since the whole model may not fit on the accelerator.
+        before = torch.get_rng_state()
         with torch.device("meta") if empty_init else nullcontext(), self.precision_plugin.tensor_init_context():
             yield
+        if self.root_device.type != "cpu" and not torch.equal(before, torch.get_rng_state()):
+            rank_zero_warn(
+                "fsdp_ext builds modules on the CPU, where DDP builds them on the GPU, so a seed gives other initial "
+                "weights. If they are not loaded later and must be DDP's, build them under `with torch.device('cuda')`."
+            )
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
-        companions.refuse_unsupported(trainer)
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == TrainerFn.FITTING
         if fitting and self._layer_sync:
@@ -209,6 +229,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
         if not self._reported:
             self._reported = True
             rank_zero_info(report.table(engine, self._config.sharding_strategy))
+            if self._unneeded:
+                rank_zero_info(self._unneeded)
             if warning := report.imbalance(engine):
                 rank_zero_warn(warning)
         for warning in engine.warnings:
@@ -286,6 +308,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
         if engine and not engine.world.schedule.failed:
             engine.world.schedule.rendezvous("the end of a run")
             engine.reshard()
+        if engine:
+            engine.release()
         clipping.undo(self.precision_plugin)
         module = self.lightning_module
         if module is not None:

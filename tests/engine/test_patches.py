@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch.utils import _foreach_utils
 
 from lightning_fsdp_ext.engine import patches
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, patch_torch
+from lightning_fsdp_ext.engine.model import patch_torch
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed
 from tests.support.parity import twins
 

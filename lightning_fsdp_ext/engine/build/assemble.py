@@ -17,7 +17,7 @@ from ..runtime.aliases import Binding
 from ..runtime.model import Parts, shared_buffers
 from ..settings import Settings
 from ..tensor.sharded import unshard_parameter
-from ..tensor.storage import Origin
+from ..tensor.storage import Bulk, Origin
 from ..torch_compat import NormBase, own_parameters
 from ..units.unit import Unit, Weights
 from . import policy
@@ -32,6 +32,7 @@ class Assembly:
         self._cast, self._common, self._mesh, self._settings = found.cast, common, mesh, settings
         self._bindings: dict[Tensor, Binding] = {}
         self._origins: dict[Tensor, Origin] = {}
+        self._bulks = Bulk(), Bulk()  # frozen and trainable
         self._heads: dict[tuple[nn.Module, str], Binding] = {}
 
     def bindings_of(self, module: nn.Module) -> dict[str, Binding]:
@@ -58,7 +59,9 @@ class Assembly:
         for flat, weights in flats.items():
             for slot in flat.slots:
                 self._bindings[slot.param] = Binding(unit, weights, flat, slot, bucket)
-                self._origins[slot.param].copies = [(unit, weights)]
+                origin = self._origins[slot.param]
+                origin.copies, origin.bulk = [(unit, weights)], self._bulks[slot.param.requires_grad]
+                origin.bulk.nbytes += slot.param.nbytes
         self.parts.origins += [self._origins[param] for param in plan.params]
         self.parts.origins += [origin for each in bucket.gradients for origin in each.origins]
         self.parts.units.append(unit)

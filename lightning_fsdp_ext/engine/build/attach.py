@@ -10,7 +10,6 @@ from ..runtime.model import ShardedModel
 from ..torch_compat import PARAMETERS, own_parameters
 from .assemble import Assembly
 from .policy import below
-from .survey import is_cast_use
 
 
 def attach(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked: list[nn.Module]) -> None:
@@ -25,8 +24,7 @@ def attach(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked: lis
 
     for module in root.modules():
         if bindings := assembly.bindings_of(module):
-            cast = {name for name in bindings if is_cast_use(module, name)}
-            setattr(module, PARAMETERS, Parameters(own_parameters(module), model.forward, bindings, cast))
+            setattr(module, PARAMETERS, Parameters(own_parameters(module), model.forward, bindings))
             on_detach(module, lambda module: setattr(module, PARAMETERS, dict(own_parameters(module).items())))
         if isinstance(module, nn.RNNBase) and any(map(assembly.bindings_of, module.modules())):
             vars(module)["flatten_parameters"] = Inert()  # cuDNN would move the weights out of their buffer

@@ -4,19 +4,23 @@ A rank that waits in a metric's `compute()` or in a barrier serves nobody, so it
 """
 
 import atexit
+import gc
 import sys
 import threading
 import weakref
+import zlib
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
 import torch.distributed as dist
 
-from ..patches import announced_collectives
+from ..patches import announced_collectives, announced_exit
 from ..torch_compat import in_backward
 from .mesh import Groups, Mesh
 from .schedule import Schedule
 from .stalls import StallMonitor
+
+_SKEW = 2.0  # seconds by which ranks that run the same lines may be apart
 
 
 class Lease:
@@ -29,15 +33,20 @@ class Interceptor:
         self.swallowed: RuntimeError | None = None  # an error that its caller may have hidden
         self._groups, self._schedule, self._monitor, self._meshes = groups, schedule, monitor, meshes
         self._running: ExitStack | None = None
+        self._offered = ""
 
     def start(self) -> Lease:
         self.leases.add(lease := Lease())
-        self._monitor.thread = threading.current_thread()
+        self._schedule.callers.runs.add(lease)
+        self._schedule.callers.thread = threading.current_thread()
         if self._schedule.control.size > 1 and not self._running:
             self._running = ExitStack()
             self._running.enter_context(announced_collectives(self._before_collective))
             self._running.enter_context(self._monitor.watching())
             self._running.callback(atexit.unregister, atexit.register(self._leave))
+            self._running.enter_context(announced_exit(self._leave))
+            gc.callbacks.append(self._after_collection)
+            self._running.callback(gc.callbacks.remove, self._after_collection)
         return lease
 
     def stop(self) -> None:
@@ -47,13 +56,14 @@ class Interceptor:
 
     def _before_collective(self, group: dist.ProcessGroup, method: str) -> None:
         schedule, is_ours = self._schedule, group in self._groups.own
-        trains = threading.current_thread() is self._monitor.thread or in_backward()
+        trains = threading.current_thread() is schedule.callers.thread or in_backward()
         if method == "shutdown":
             if is_ours or group is self._groups.default:
                 self._leave()
         elif trains and not (schedule.failed or schedule.busy or is_ours) and group.size() == schedule.control.size:
             try:
-                leases = schedule.rendezvous(f"a collective outside the engine ({method})", len(self.leases))
+                needs = len(self.leases) + len(schedule.services.kept)
+                leases = schedule.rendezvous(f"a collective outside the engine ({method})", needs)
             except RuntimeError as error:
                 # Lightning swallows exceptions around its broadcast before each batch.
                 self.swallowed = error if method == "broadcast" else None
@@ -64,8 +74,23 @@ class Interceptor:
             if not leases.greatest:  # ranks collect garbage at different times, so they stop only by agreement
                 self.stop()
 
+    def _after_collection(self, phase: str, info: dict[str, int]) -> None:
+        """After `del model; gc.collect()` on all ranks the memory is free, though no rendezvous has said so."""
+        schedule, kept = self._schedule, self._schedule.services.kept
+        if phase != "stop" or info["generation"] < 2 or schedule.callers.runs or schedule.busy:
+            return
+        if threading.current_thread() is not schedule.callers.thread or schedule.callers.is_forked:
+            return
+        name = f"dropped {zlib.crc32(repr(numbers := sorted(kept)).encode())}"
+        if any(kept.values()) and name != self._offered:
+            self._offered = name
+            with suppress(RuntimeError):  # the store may have gone with the rank that served it
+                kept.update(dict.fromkeys(numbers if self._monitor.all_arrive(name, _SKEW) else ()))
+
     def _leave(self) -> None:
         """Serve until all ranks are done, since one of them may still be saving the model."""
+        if self._schedule.callers.is_forked:
+            return
         self.stop()
         if not self._schedule.failed and not hasattr(sys, "last_value") and self._groups.are_open:
             with suppress(RuntimeError):  # a rank that failed reports that itself

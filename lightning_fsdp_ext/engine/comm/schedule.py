@@ -7,23 +7,19 @@ requests that are *forecast* to follow, so that a steady step needs few.
 """
 
 import itertools
-import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from .services import VARIANTS, Service, Services, number_of
 from .stalls import StallMonitor, some_ranks
 from .transport import ControlGroup
 
 FORECAST = 64  # requests that one round can settle ahead
+MOST_PATIENT = 3
 _SILENT = -(2**62)  # loses every maximum
-
-# Launches a collective. It is told whether this rank asked or only serves, and the request's variant.
-Service = Callable[[bool, int], Any]
-# A request is a service's number, which is a multiple of this, plus a variant that the service defines.
-VARIANTS = 2**32
 
 
 class RanksDisagree(RuntimeError):
@@ -47,6 +43,8 @@ class _Message(NamedTuple):
     minus_name: int = _SILENT
     value: int = _SILENT
     minus_value: int = _SILENT
+    news: int = _SILENT
+    minus_news: int = _SILENT
 
 
 class Schedule:
@@ -58,22 +56,11 @@ class Schedule:
         self.failed = False  # this rank has raised, so the others may never come
         self.alarm = 0  # any rank may set it, also from a signal handler
         self.agreed_alarm = 0  # the greatest alarm as of the last rendezvous, the same on all ranks
-        self._numbers = itertools.count(VARIANTS, VARIANTS)
-        self._services: dict[int, tuple[weakref.WeakMethod[Service], str]] = {}
         self._plan: deque[tuple[int, Service]] = deque()
         self._history = _History()
-
-    def register(self, service: Service, label: str, number: int | None = None) -> int:
-        """Give a method a request number for as long as its object lives. All ranks register in the same order."""
-        key = next(self._numbers) if number is None else number
-        services, history = self._services, self._history
-
-        def withdraw(_: object) -> None:
-            del services[key]
-            history.forget(key)
-
-        services[key] = weakref.WeakMethod(service, withdraw), label
-        return key
+        self.services = Services(self._history.forget)
+        self.register = self.services.register
+        self.callers = monitor.callers
 
     def launch(self, request: int, *, backward: bool = False, context: Hashable = None) -> Any:
         """Launch a request once all ranks are ready to, and return its result.
@@ -81,20 +68,20 @@ class Schedule:
         With a `context`, what followed the request the last two times in that context is planned along with it.
         """
         if self.control.size == 1:
-            return self._service(request)(True, request % VARIANTS)
-        forecast = self._history.record(request, context)
+            return self.services.find(request)[0](True, request % VARIANTS)
         with self._waiting(self.label(request)):
+            forecast = self._history.record(request, context)
             while True:
                 while self._plan:
                     wanted = self._plan[0][0] == request
                     result = self._launch_next(wanted)
                     if wanted:
                         return result
-                ahead = itertools.takewhile(lambda later: _number(later) in self._services, forecast())
+                ahead = itertools.takewhile(self.services.__contains__, forecast())
                 self._round(_Message(backward=backward), [request, *ahead])
 
     def label(self, request: int) -> str:
-        return self._services[_number(request)][1]
+        return self.services.find(request)[1]
 
     def rendezvous(self, name: str, value: int = 0, *, remedy: str = "") -> Spread:
         """Serve the other ranks until all have come to the rendezvous of this name."""
@@ -102,12 +89,17 @@ class Schedule:
         assert spread is not None
         return spread
 
-    def try_rendezvous(self, name: str, patient: bool = False) -> bool:
+    def try_rendezvous(self, name: str, patience: int = 0) -> bool:
         """Like `rendezvous`, for work that a rank can also do alone: False if the others wait for something else.
 
-        A `patient` rank keeps waiting while others go off alone.
+        A rank keeps waiting while those with less `patience` go off alone.
         """
-        return self._rendezvous(name, 0, "", optional=1 if patient else 2) is not None
+        return self._rendezvous(name, 0, "", optional=1 + MOST_PATIENT - patience) is not None
+
+    def number_newcomers(self) -> None:
+        """If all ranks have just made the same sharded tensors, let any one of them read those from now on."""
+        if self.services.news().newcomers:
+            self.try_rendezvous("the numbering of new tensors")
 
     def end_forecast(self) -> None:
         """What comes next does not follow from what came last, as at the end of a step."""
@@ -115,11 +107,12 @@ class Schedule:
 
     def _rendezvous(self, name: str, value: int, remedy: str, optional: int) -> Spread | None:
         if self.control.size == 1:
+            self.services.settle(self.services.news(), None)
             return Spread(value, value)
-        self._history.interrupt()
-        code = zlib.crc32(name.encode())
-        message = _Message(0, optional, self.alarm, code, -code, value, -value)
         with self._waiting(name):
+            self._history.interrupt()
+            code, news = zlib.crc32(name.encode()), self.services.news()
+            message = _Message(0, optional, self.alarm, code, -code, value, -value, told := news.checksum, -told)
             while True:
                 while self._plan:
                     self._launch_next(False)
@@ -128,6 +121,8 @@ class Schedule:
                     continue
                 if answer.name == -answer.minus_name:
                     self.agreed_alarm = answer.alarm
+                    if answer.news:
+                        self.services.settle(news, self.control if answer.news != -answer.minus_news else None)
                     return Spread(-answer.minus_value, answer.value)
                 if not answer.optional:
                     raise RanksDisagree(_explain(self.control.all_gather_object((name, remedy))))
@@ -150,36 +145,28 @@ class Schedule:
             common = _common_prefix(highs, [-low for low in lows])
             # Numbers follow model order. Serving the rank that is behind lets it catch up and ask with the rest.
             plan = common or [highs[0] if answer.backward else -lows[0]]
-            self._plan.extend((request, self._service(request)) for request in plan)
+            self._plan.extend((request, self.services.find(request)[0]) for request in plan)
         return answer
 
     def _launch_next(self, wanted: bool) -> Any:
         request, service = self._plan.popleft()
         return service(wanted, request % VARIANTS)
 
-    def _service(self, request: int) -> Service:
-        entry = self._services.get(_number(request))
-        service = entry[0]() if entry else None
-        if service is None:
-            raise RuntimeError(
-                "Another rank needs this rank's share of a sharded model that was deleted here. Keep the model on "
-                "every rank for as long as one uses it, or call unshard(model) on all ranks first."
-            )
-        return service
-
     @contextmanager
     def _waiting(self, label: str) -> Iterator[None]:
-        if self.busy:
-            raise RuntimeError(
-                f"Cannot start {label} while this rank waits for {self._monitor.waiting_for}. Use a sharded model "
-                "from one thread at a time, and not from a signal handler."
-            )
-        self.busy, self._monitor.waiting_for = True, label
-        self._monitor.activity += 1
-        try:
-            yield
-        finally:
-            self.busy = False
+        self.callers.admit(label)
+        with self.callers.lock:
+            if self.busy:
+                raise RuntimeError(
+                    f"Cannot start {label} while this rank waits for {self._monitor.waiting_for}. Do not use a sharded "
+                    "model from a signal handler."
+                )
+            self.busy, self._monitor.waiting_for = True, label
+            self._monitor.activity += 1
+            try:
+                yield
+            finally:
+                self.busy = False
 
 
 class _History:
@@ -198,7 +185,7 @@ class _History:
         for followers in self._open:
             followers.append(request)
         # The previous request tells apart the two visits to a unit that a pass needs twice.
-        known = self._followers.setdefault(_number(request), {})
+        known = self._followers.setdefault(number_of(request), {})
         past = known.setdefault((request, context, self._last), deque(maxlen=2))
         before = tuple(past)
         past.append([])
@@ -213,10 +200,6 @@ class _History:
 
     def forget(self, number: int) -> None:
         self._followers.pop(number, None)
-
-
-def _number(request: int) -> int:
-    return request - request % VARIANTS
 
 
 def _common_prefix(first: list[int], second: list[int]) -> list[int]:

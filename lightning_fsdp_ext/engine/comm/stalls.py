@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from ..state import BACKWARD, Phases
 from ..torch_compat import default_store
+from .callers import Callers
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ _LIBRARIES = (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), sysc
 
 class StallMonitor:
     def __init__(self, phases: Phases) -> None:
-        self.thread = threading.current_thread()  # the one that trains
+        self.callers = Callers()
         self.timeout = float("inf")
         self.activity, self.waiting_for = 0, ""  # the schedule counts its work, and says what it waits for
         self._phases = phases
@@ -45,6 +46,15 @@ class StallMonitor:
         yield
         stop.set()
         watcher.join(1)
+
+    def all_arrive(self, name: str, seconds: float) -> bool:
+        """Whether all ranks call this in time. It uses no collective, so it is safe wherever the others are."""
+        deadline = time.monotonic() + seconds
+        count = self._store.add(name, 1)
+        while count < self._size and time.monotonic() < deadline:
+            time.sleep(seconds / 200)
+            count = self._store.add(name, 0)
+        return count >= self._size
 
     def explain(self) -> str:
         """What this rank waits for, and where the other ranks last said they were."""
@@ -78,7 +88,7 @@ class StallMonitor:
         del frames[threading.get_ident()]  # a cycle through this frame would keep the others, and their tensors
         # On CUDA the wait may be on autograd's thread.
         waiting = any(frame.f_code.co_filename == _TRANSPORT for frame in frames.values())
-        own = _own_frames(frames.get(self.thread.ident or 0))
+        own = _own_frames(frames.get(self.callers.thread.ident or 0))
         phase = BACKWARD if self._phases.running_pass else self._phases.current
         where = f"in {' < '.join(own[:3]) or 'a library'} (phase: {phase.value})"
         return waiting, f"waits for {self.waiting_for}, {where}" if waiting else f"is {where}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ..state import STEPPING, Phases
 from .schedule import Schedule, Spread
@@ -12,6 +13,9 @@ _REMEDY = "Every rank holds a part of it, so make the same write on all ranks, o
 class Writes:
     def __init__(self, schedule: Schedule, phases: Phases) -> None:
         self.checksum = 0  # of the tensors written while stepping, for the ranks to compare afterwards
+        self.inputs: Any = None  # likewise a fingerprint of what went into them, while an optimizer is watched
+        self.watermark = 0  # the numbers below this were given out before the latest step began
+        self.lent: list[Any] = []  # storages that have a whole copy for somebody to point to
         self._schedule, self._phases = schedule, phases
 
     def before_one(self, name: str, value: int = 0) -> Spread:

@@ -5,6 +5,7 @@ an update, one that is known to be elementwise is shown plain pieces instead, so
 Any other runs unmodified on the sharded tensors.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,9 +20,21 @@ from torch.optim import Optimizer
 from ..comm.world import World
 from ..runtime.early_step import EarlyStep
 from ..runtime.model import live_models
-from ..tensor.pieces import cut_like, from_piece, is_cut_like, mesh_of, own_piece, piece_of, piece_to_write
+from ..state import STEPPING
+from ..tensor.agreement import fingerprint, rounded, warn_of_mixing
+from ..tensor.pieces import (
+    cut_like,
+    from_piece,
+    full_tensor,
+    has_piece,
+    is_cut_like,
+    mesh_of,
+    own_piece,
+    piece_of,
+    piece_to_write,
+)
 from ..tensor.sharded import Deferred, ShardedTensor
-from ..torch_compat import foreach_add_, has_step_hooks
+from ..torch_compat import foreach_add_, has_step_hooks, is_initialised
 
 # By the package and the name of the class that defines `step`.
 _ELEMENTWISE = {
@@ -30,6 +43,7 @@ _ELEMENTWISE = {
     "apex": {"FusedAdam"},
 }
 _STEP = "an optimizer step"
+_HALF = 2**30  # two numbers share one message
 _UPCAST_BYTES = 2**24  # low-precision gradients are upcast about this much at a time
 
 
@@ -48,7 +62,10 @@ def adapt(optimizer: Optimizer, world: World) -> None:
     del step.__wrapped__
     step._sharded = True  # type: ignore[attr-defined]
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
-    optimizer.register_load_state_dict_pre_hook(_cut_loaded_state)
+    # A wrapper that never called Optimizer.__init__ has no hooks, and leaves its state to the one inside.
+    for each in (optimizer, *vars(optimizer).values()):
+        if isinstance(each, Optimizer) and is_initialised(each):
+            each.register_load_state_dict_pre_hook(_cut_loaded_state)
 
 
 def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure: Any, kwargs: dict[str, Any]) -> Any:
@@ -61,6 +78,8 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
     )
 
     models = [model for model in live_models() if model.owns_any(_params(optimizer))]
+    if models and all(model.reducer.released for model in models):  # each rank may step on gradients of its own
+        return inner(closure=closure, **kwargs) if closure else inner(**kwargs)
 
     # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
     closure_first = (on_pieces or (package == "torch" and name != "LBFGS")) and not has_step_hooks(optimizer)
@@ -91,19 +110,21 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
                     stack.enter_context(model.reducer.overlapping_step(early_step=None))
             loss = closure() if closure else None
         for model in models:
-            model.finish_reduce()
+            model.before_update()
         return loss
 
     if closure_first:
         loss = run_closure()
         params = [param for param in _params(optimizer) if param.grad is not None]
         late = {param for model in models for param in model.reducer.still_reducing()}
-        with world.writes.together(_STEP):
+        _compare_inputs(optimizer, params, world)
+        with world.phases.begin(STEPPING):
             update([param for param in params if param not in late] if late else params)
             if late:
                 update([param for param in params if param in late])
         for model in models:
             model.mesh.wait()
+        world.schedule.number_newcomers()
         return loss
 
     def paused() -> Any:
@@ -113,17 +134,35 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
             _upcast_gradients(_params(optimizer))
         return loss
 
-    world.writes.checksum = 0
-    with world.writes.together(_STEP):
-        if closure:
-            loss = inner(closure=paused, **kwargs)
-        else:
-            paused()
-            loss = inner(**kwargs)
-    spread = world.schedule.rendezvous(f"the end of {_STEP}", world.writes.checksum)
-    if spread.least != spread.greatest:
+    writes, outer = world.writes, world.writes.inputs
+    writes.checksum, writes.inputs = 0, []
+    try:
+        with writes.together(_STEP):
+            if closure:
+                loss = inner(closure=paused, **kwargs)
+            else:
+                paused()
+                loss = inner(**kwargs)
+        # Such an optimizer is bound by Python, so the device has caught up and reading this costs little.
+        inputs = rounded(sum(writes.inputs))
+    finally:
+        writes.inputs = outer
+    spread = world.schedule.rendezvous(f"the end of {_STEP}", writes.checksum % _HALF * _HALF + inputs % _HALF)
+    if spread.least // _HALF != spread.greatest // _HALF:
         raise RuntimeError(_divides_work(optimizer))
+    if spread.greatest - spread.least > 1:
+        warn_of_mixing(f"in {type(optimizer).__name__}.step()")
     return loss
+
+
+def _compare_inputs(optimizer: Optimizer, params: list[Tensor], world: World) -> None:
+    """The rendezvous before an update. Ranks may differ in a learning rate, or in a gradient that they assigned."""
+    options = [value for group in optimizer.param_groups for value in group.values() if type(value) is float]
+    own = (p.grad for p in params if isinstance(p, ShardedTensor) and not has_piece(p.grad))
+    value = fingerprint(options, limit=None) + fingerprint(map(full_tensor, own), limit=None)  # type: ignore[arg-type]
+    spread = world.writes.before_one(_STEP, rounded(value))
+    if spread.greatest - spread.least > 1:
+        warn_of_mixing(f"in {type(optimizer).__name__}.step(), from learning rates or assigned gradients that differ")
 
 
 def _divides_work(optimizer: Optimizer) -> str:
@@ -286,7 +325,7 @@ def _cut_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[
     def cut(value: Any, param: Tensor | None) -> Any:
         ordinary = type(value) in (Tensor, ShardedTensor) or isinstance(value, Deferred)
         fits = ordinary and isinstance(param, ShardedTensor) and value.shape == param.shape
-        return cut_like(value, param) if fits else value  # type: ignore[arg-type]
+        return cut_like(value, param) if fits and not is_cut_like(value, param) else value  # type: ignore[arg-type]
 
     state = {
         key: {name: cut(value, params.get(key)) for name, value in values.items()}
@@ -294,4 +333,6 @@ def _cut_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[
         else values
         for key, values in state_dict["state"].items()
     }
+    for param in itertools.islice(filter(has_piece, params.values()), 1):
+        mesh_of(param).schedule.number_newcomers()
     return {**state_dict, "state": state}

@@ -31,6 +31,7 @@ class Bucket(ABC):
 
     def close(self, reduced: bool, ends_window: bool) -> None:
         """That backward has ended on all ranks."""
+        self.sync.is_early = not ends_window
         if self.sync.state is COLLECTING:
             self.sync.move_to(UNAVERAGED if reduced else HELD)
             if reduced and (ends_window or not self.mesh.replicas):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..layout import Cut, Layout
+from ..layout import Cut, Layout, memory_order
 from ..tensor.pieces import full_tensor
 
 
@@ -24,7 +24,10 @@ class Slot:
         self.name = name
         self.param = param
         self.cut = cut
-        self.geometry = tuple(param.shape), torch.empty(param.shape, device="meta").stride(), cut.offset
+        # It keeps its order in memory, such as channels_last.
+        strides = memory_order(param.shape, param.stride()) is not None and param.stride()
+        self.geometry = tuple(param.shape), strides or torch.empty(param.shape, device="meta").stride(), cut.offset
+        self.was_frozen = not param.requires_grad
         self.node: torch.autograd.graph.Node | None = None  # where autograd delivers the gradient
 
 

@@ -29,7 +29,7 @@ class Gradients:
         self._nothing = torch.empty(0, dtype=flat.dtypes.gradient, device=mesh.device)
         self.origins = [Origin(f"the gradient of {slot.name}", sync=sync) for slot in flat.slots]
         pairs = zip(flat.slots, self.origins, strict=True)
-        self._shown = [GradientTensor(self._nothing, slot.cut, mesh, slot.param.shape, each) for slot, each in pairs]
+        self._shown = [GradientTensor(self._nothing, slot.cut, mesh, slot.param, each) for slot, each in pairs]
         parts = [cut.in_shard(mesh.shards.rank) for cut in flat.layout.cuts]
         self._pieces = [((part.stop - part.start,), (1,), part.start) for part in parts]
         *gaps, tail = flat.layout.gaps()
@@ -61,10 +61,10 @@ class Gradients:
         grad = self.unreduced.get(self._slots[0])
         if grad is None or (grad.dtype, grad.numel()) != (dtype, self._layout.size):
             return None
-        if not grad.is_contiguous() or grad.storage_offset():  # an offset might not be aligned
+        if grad.stride() != self._slots[0].geometry[1] or grad.storage_offset():  # an offset might not be aligned
             return None
         self._forget()
-        return grad.view(-1)
+        return grad.as_strided((grad.numel(),), (1,))
 
     def drain_into(self, buffer: Tensor) -> None:
         """Fill a flat buffer with what is held, or with zeros if that does not fit its dtype."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..comm.mesh import Mesh
 from ..tensor.pieces import own_piece, piece_of
-from ..tensor.sharded import ShardedTensor, new_sharded, swap_contents
+from ..tensor.sharded import ShardedTensor, keep_aliases, new_sharded, swap_contents
 from ..tensor.storage import Origin
 from .flat import Slot
 
@@ -13,15 +13,16 @@ from .flat import Slot
 def take_over(slot: Slot, shard: Tensor, mesh: Mesh, is_common: bool) -> Origin:
     """The parameter becomes a sharded tensor over its part of `shard`, and starts from rank zero's values."""
     param = values = slot.param
-    origin = Origin(slot.name, id(param))
-    sharded = new_sharded(shard.data[slot.cut.in_shard(mesh.shards.rank)], slot.cut, mesh, param.shape, origin)
+    origin, like = Origin(slot.name, id(param)), torch.empty_strided(*slot.geometry[:2], device="meta")
+    sharded = new_sharded(shard.data[slot.cut.in_shard(mesh.shards.rank)], slot.cut, mesh, like, origin)
     if param.device.type == "meta":  # zeros that take no memory. Its initialiser runs later
-        values = torch.zeros(1, dtype=param.dtype).expand(param.numel())
+        values = torch.zeros(1, dtype=param.dtype).expand(param.shape)
     if not (is_common or isinstance(param, ShardedTensor)):
         values = values.detach().to(mesh.device, memory_format=torch.contiguous_format, copy=True)
         mesh.everyone.broadcast([values])
     own_piece(sharded).copy_(piece_of(values, sharded))
     grad = param.grad
+    keep_aliases(param, sharded)
     swap_contents(param, sharded)
     param.grad_dtype = None  # type: ignore[attr-defined]  # whole gradients and stored ones may differ in dtype
     # A parameter that was resized through `.data` still has the gradient of its old shape.

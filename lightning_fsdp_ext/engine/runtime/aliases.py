@@ -4,7 +4,9 @@ Autograd saves such a weight as a position in its unit, so the unit can be resha
 it asks.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +14,20 @@ from torch import Tensor
 
 from ..params.flat import FlatBuffer, Slot
 from ..params.sharded_bucket import ShardedBucket
-from ..tensor.sharded import INTERNAL, user_attributes
-from ..torch_compat import alias, gradient_hooks, in_backward, saved_tensors_hooks_in_force, version
+from ..tensor.dispatch import Copy
+from ..tensor.sharded import INTERNAL, ShardedTensor, origin_of, user_attributes, values_of
+from ..torch_compat import (
+    alias,
+    apply_function,
+    gradient_hooks,
+    in_backward,
+    is_view,
+    never_traced,
+    saved_tensors_hooks_in_force,
+    share_memory,
+    version,
+    without_torch_function,
+)
 from ..units.unit import Unit, Weights
 from .backward import Reducer, will_accumulate
 
@@ -40,6 +54,8 @@ class Binding(NamedTuple):
 class _Gathered(torch.autograd.Function):
     """Makes the aliases of one call descend from their parameters."""
 
+    apply = classmethod(apply_function)  # type: ignore[assignment]
+
     @staticmethod
     def forward(ctx: Any, reducer: Reducer, bindings: list[Binding], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -58,7 +74,12 @@ class _Gathered(torch.autograd.Function):
             if grad is None:
                 continue
             # Where nobody else is to see a gradient, it goes to the reduce in the dtype that it has.
-            if slot.param.requires_grad and not gradient_hooks(slot.param) and will_accumulate(slot):
+            if (
+                not reducer.released
+                and slot.param.requires_grad
+                and not gradient_hooks(slot.param)
+                and will_accumulate(slot)
+            ):
                 taken.setdefault(bucket, []).append((slot, grad))
             else:
                 passed[index] = grad.to(weights.shard.dtype)
@@ -90,38 +111,77 @@ def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[
     """Saved-tensor hooks for one call. They hold addresses only, since they live as long as the graph."""
     if not bindings or not torch.is_grad_enabled():
         return nullcontext()
-    outer = saved_tensors_hooks_in_force()
+    outer, phases = saved_tensors_hooks_in_force(), reducer.mesh.phases
     spans = [
         (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, unit, weights, flat)
         for unit, weights, flat in {binding[:3] for binding in bindings}
         if (buffer := weights.buffer) is not None
     ]
 
-    def pack(tensor: Tensor) -> tuple[Any, ...]:
+    def pack(tensor: Tensor) -> Any:
         try:
-            address = tensor.data_ptr()
+            address = 0 if isinstance(tensor, ShardedTensor) else tensor.data_ptr()
         except RuntimeError:  # sparse and wrapper tensors have none
             address = 0
         for start, end, unit, weights, flat in spans:
             if start <= address < end and tensor.dtype == weights.dtype:
-                offset = int(tensor.storage_offset())
-                slot = flat.slot_at(offset)
-                return unit, weights, slot, version(slot.param), (tuple(tensor.shape), tensor.stride(), offset)
+                slot = flat.slot_at(offset := int(tensor.storage_offset()))
+                read = partial(_in_unit, reducer, unit, weights, slot.cut.offset)
+                return Position(
+                    tensor, slot.param, offset - slot.cut.offset, read, weights.dtype != weights.shard.dtype
+                )
+        if address and phases.keeps_any and (position := within(tensor, phases.kept())):
+            return position
         # Detached, or a saved output would keep its own graph alive.
         return (outer[0](tensor),) if outer else (tensor.detach(), version(tensor))
 
-    def unpack(packed: tuple[Any, ...]) -> Tensor:
-        # Hooks switch off autograd's check for tensors that changed since they were saved, so it is made here.
-        if len(packed) == 2:
-            if version(packed[0]) != packed[1]:
-                raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(packed[0].shape)}.")
-            return packed[0]
-        if outer and len(packed) == 1:
+    def unpack(packed: Any) -> Tensor:
+        if isinstance(packed, Position):
+            return packed.values()
+        if len(packed) == 1:
             return outer[1](packed[0])
-        unit, weights, slot, saved_version, geometry = packed
-        if version(slot.param) != saved_version:
-            raise RuntimeError(f"{_MODIFIED}: {slot.name}. Run backward before the optimizer step that changes it.")
-        reducer.residency.need(unit)
-        return alias(weights.buffer, *geometry)
+        # Hooks switch off autograd's check for tensors that changed since they were saved, so it is made here.
+        if version(packed[0]) != packed[1]:
+            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(packed[0].shape)}.")
+        return packed[0]
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    return torch.autograd.graph.saved_tensors_hooks(never_traced(pack), never_traced(unpack))
+
+
+class Position:
+    """A saved tensor that lies within a weight, `offset` elements from its start. `read` gathers that again."""
+
+    __slots__ = ("_geometry", "_is_copy", "_is_view", "_label", "_read", "_saved", "_version", "_weight")
+
+    def __init__(self, tensor: Tensor, weight: Tensor, offset: int, read: Callable[[], Tensor], is_copy: bool) -> None:
+        self._geometry = tensor.dtype, tuple(tensor.shape), tensor.stride(), offset
+        self._weight, self._read, self._is_copy, self._is_view = weight, read, is_copy, is_view(tensor)
+        with without_torch_function():
+            self._version = version(weight)
+        origin = origin_of(weight)
+        self._label, self._saved = (origin.label, origin.save(is_copy)) if origin else ("a weight", None)
+
+    def values(self) -> Tensor:
+        (dtype, *geometry), saved = self._geometry, self._saved
+        earlier = saved and saved.values is not None and (self._is_copy or (saved.is_rebound and self._is_view))
+        with without_torch_function():
+            if version(self._weight) != self._version and not (earlier and self._is_copy):
+                raise RuntimeError(
+                    f"{_MODIFIED}: {self._label}. Run backward before the optimizer step that changes it."
+                )
+        return alias(saved.values.to(dtype) if earlier else self._read(), *geometry)  # type: ignore[union-attr]
+
+
+def within(tensor: Tensor, kept: list[Any]) -> Position | None:
+    """Where the tensor lies, if that is in one of these copies of weights."""
+    for copy in kept:
+        if isinstance(copy, Copy) and share_memory(tensor, copy.values) and tensor.dtype == copy.values.dtype:
+            offset = int(tensor.storage_offset()) - int(copy.values.storage_offset())
+            if 0 <= offset < copy.values.numel() and not version(copy.values):
+                return Position(tensor, copy.weight, offset, values_of(copy), tensor.dtype != copy.weight.dtype)
+    return None
+
+
+def _in_unit(reducer: Reducer, unit: Unit, weights: Weights, start: int) -> Tensor:
+    reducer.residency.need(unit)
+    return alias(weights.buffer, (1,), (1,), start)

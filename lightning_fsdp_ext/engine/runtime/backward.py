@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
+from ..alerts import warn
 from ..comm.mesh import Mesh
 from ..params.bucket import Bucket, ReplicatedBucket
 from ..params.flat import Slot
@@ -34,6 +35,7 @@ class Reducer:
         self.residency = residency
         self.mesh = mesh
         self.ends_window = True  # False for the micro-batches before an accumulation window's last
+        self.released = False  # after a Trainer call, a backward is this rank's own, as under DDP
         self.early_step: EarlyStep | None = None
         self.handles: list[RemovableHandle] = []
         self._local = accumulate_locally
@@ -116,6 +118,8 @@ class Reducer:
         """Autograd has no more for this parameter in the current graph."""
         if bucket is not self._last or not self.is_open:
             self._turn_to(bucket)
+        if slot.was_frozen and slot.param.requires_grad:
+            self._warn_of_thawing(slot)
         if isinstance(bucket, ReplicatedBucket):
             bucket.has_unreduced = True
         elif post_accumulate_hooks(slot.param):
@@ -129,6 +133,16 @@ class Reducer:
         awaited.discard(slot)
         if not awaited:
             self._all_arrived(bucket)
+
+    def _warn_of_thawing(self, thawed: Slot) -> None:
+        for slot in (slot for bucket in self.buckets for slot in bucket.slots):
+            slot.was_frozen = False
+        if self.mesh.everyone.size > 1:
+            warn(
+                f"{thawed.name} was frozen when the Trainer call began. Its gradient is averaged now, which DDP would "
+                "not do: there the ranks' weights would drift apart. To get these numbers under DDP too, start with it "
+                "trainable, and freeze it in on_fit_start."
+            )
 
     def _listen(self, bucket: Bucket, slot: Slot, hook: Callable[..., Any]) -> None:
         param = slot.param
@@ -211,7 +225,7 @@ def will_accumulate(slot: Slot) -> bool:
 
 def _on_gradient(owner: "weakref.ref[Reducer]", number: int, index: int, *grads: Any) -> tuple[None] | None:
     reducer = owner()
-    if reducer is None:
+    if reducer is None or reducer.released:
         return None
     bucket = reducer.buckets[number]
     reducer.arrived(bucket, bucket.slots[index], grads[-1][0])

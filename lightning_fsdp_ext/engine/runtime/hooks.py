@@ -1,108 +1,73 @@
-"""Ties units to forward: while a hooked module runs, aliases of the gathered weights shadow its parameters."""
+"""Ties units to forward: while a hooked module runs, its weights are gathered and its parameters are `InCall`."""
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..alerts import warn
 from ..params.flat import Slot
 from ..state import FORWARD
 from ..tensor.sharded import ShardedTensor
 from ..torch_compat import (
     in_backward,
-    in_functorch_transform,
     never_compiled,
     own_parameters,
-    refresh_rnn_weights,
+    set_data,
     share_memory,
     version,
+    without_dispatch,
+    without_torch_function,
+    wrapper_tensor,
 )
-from ..units.unit import Unit, write_refused
+from ..units.unit import write_refused
 from .aliases import Binding, aliases_of, saving
-from .backward import Reducer
-from .promoting import Promoting
+from .uses import Forward, InCall, Use, may_write_unseen
 
-Use = tuple[Binding, Tensor]
-
-
-class Forward:
-    """What the hooked modules of one model share."""
-
-    def __init__(self, reducer: Reducer, cast_all: bool) -> None:
-        self.cast_all = cast_all
-        self.reducer = reducer
-        self.calls: list[tuple[HookedModule, AbstractContextManager[None]]] = []
-        self.again: list[Use] = []  # the further aliases that were made in the innermost call
-        self.may_free_gradients = False  # no unit was needed since the step began
-
-    def usable(self, bindings: list[Binding]) -> list[Binding]:
-        """Those to gather. Summoned parameters are whole already, and the other cases read the sharded tensor."""
-        if self.reducer.residency.stale or in_functorch_transform():
-            return []
-        if self.reducer.early_step:
-            self.reducer.early_step.refuse_updated(binding.bucket for binding in bindings)
-        return [binding for binding in bindings if type(binding.slot.param) is ShardedTensor]
-
-    def need(self, unit: Unit) -> None:
-        if self.may_free_gradients and not in_backward():
-            self.may_free_gradients = False
-            self.reducer.free_cleared()
-        self.reducer.residency.need(unit)
+# torch's fused inference kernels are chosen only for weights that override no function.
+_FUSED = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward}
 
 
 class Parameters(dict[str, Any]):
-    """A module's `_parameters`, which decides at each attribute access what a sharded weight looks like.
+    """A module's `_parameters`. A checkpoint that began inside a hooked module recomputes outside it, and asks here."""
 
-    A weight that is gathered in autocast's dtype shows only where autocast would have made that very cast, unless all
-    are cast. And a checkpoint that began inside a hooked module recomputes outside it, so there a weight is gathered
-    when it is asked for.
-    """
-
-    def __init__(self, params: dict[str, Any], forward: Forward, bindings: dict[str, Binding], cast: set[str]) -> None:
-        """`cast` names the weights that autocast casts as the module uses them."""
+    def __init__(self, params: dict[str, Any], forward: Forward, bindings: dict[str, Binding]) -> None:
         super().__init__(params)
         self.bindings = bindings
-        self.shadows: dict[str, Tensor] = {}
         self._forward = forward
-        self._cast = cast
 
     def __getitem__(self, name: str) -> Any:
-        shadow = self.shadows.get(name)
-        if shadow is not None:
-            if name in self._cast and _is_autocast_to(shadow.dtype, shadow.device.type):
-                return shadow if torch.compiler.is_compiling() else self._once(name, shadow)
-            if self._forward.cast_all:
-                return shadow if torch.compiler.is_compiling() else shadow.as_subclass(Promoting)
         param = dict.__getitem__(self, name)
-        if torch.compiler.is_compiling() or not (in_backward() and torch.is_grad_enabled()):
-            return param
-        binding = self.bindings.get(name)
-        if binding is None or binding.slot.param is not param or not self._forward.usable([binding]):
-            return param
-        dtype = binding.weights.dtype
-        plain = dtype == param.dtype or (name in self._cast and _is_autocast_to(dtype, param.device.type))
-        if not (plain or self._forward.cast_all):
-            return param
-        self._forward.need(binding.unit)
-        weight = aliases_of(self._forward.reducer, [binding])[binding.slot]
-        return weight if plain else weight.as_subclass(Promoting)
+        if not torch.compiler.is_compiling() and type(param) is ShardedTensor and in_backward():
+            binding = self.bindings.get(name)
+            if binding and binding.slot.param is param and torch.is_grad_enabled():
+                _enter(param, Use(self._forward, binding, None))
+                self._forward.reducer.mesh.phases.after_backward(partial(_leave, param, None))
+        return param
 
-    def _once(self, name: str, shadow: Tensor) -> Tensor:
-        """Each use gets its own alias, or autograd would sum their gradients in the low dtype, where DDP has fp32."""
-        if not (vars(shadow).get("_used") and shadow.requires_grad and torch.is_grad_enabled()):
-            shadow._used = True  # type: ignore[attr-defined]
-            return shadow
-        binding = self.bindings[name]
-        another = aliases_of(self._forward.reducer, [binding])[binding.slot]
-        self._forward.again.append((binding, another))
-        return another
+    @never_compiled
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Compiled code, as in `functional_call`, puts back the alias that it took for the parameter."""
+        param = self.bindings[name].slot.param if name in self.bindings else None
+        is_alias = type(param) is InCall and value is not None and value is param._use.alias
+        super().__setitem__(name, param if is_alias else value)
 
     def __reduce__(self) -> Any:
         return dict, (), None, None, iter(self.items())
+
+
+def _enter(param: Any, use: Use) -> None:
+    param._use, param.__class__ = use, InCall
+
+
+def _leave(param: Any, outer: Use | None) -> None:
+    if type(param) is InCall:
+        param._use, param.__class__ = outer, InCall if outer else ShardedTensor
 
 
 class HookedModule:
@@ -110,31 +75,40 @@ class HookedModule:
 
     def __init__(self, forward: Forward, modules: list[nn.Module]) -> None:
         self.forward = forward
-        self._names = [
-            (weakref.ref(module), name, binding)
-            for module in modules
-            if isinstance(own_parameters(module), Parameters)
-            for name, binding in own_parameters(module).bindings.items()
-        ]
-        self._bindings = list(dict.fromkeys(binding for _, _, binding in self._names))
-        self._rnns = [weakref.ref(module) for module in modules if isinstance(module, nn.RNNBase)]
+        tables = {module: table for module in modules if isinstance(table := own_parameters(module), Parameters)}
+        self._bindings = list(dict.fromkeys(b for table in tables.values() for b in table.bindings.values()))
+        self._first = weakref.ref(modules[0]) if modules else lambda: None
+        self._fused = [weakref.ref(m) for m in modules if type(m).forward in _FUSED and _is_batch_first(m)]
+        # A module of the user's may hand its own weight straight to C++, so for the call that gets real memory.
+        self._hollow = {
+            binding.slot: wrapper_tensor(ShardedTensor, (param := binding.slot.param).shape, **_geometry(param))
+            for module, table in tables.items()
+            for binding in table.bindings.values()
+            if not type(module).forward.__module__.startswith("torch.")
+            and binding.weights.dtype == binding.weights.shard.dtype
+        }
+        self._writes_unseen = any(may_write_unseen(kind) for kind in set(map(type, modules)))
         self._compared: set[tuple[bool, bool]] = set()
+        self._earlier: list[tuple[weakref.ref[torch.UntypedStorage], Binding, int]] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
         forward = self.forward
         bindings = forward.usable(self._bindings)
         units = dict.fromkeys(binding.unit for binding in bindings)
-        shadowed: list[tuple[dict[str, Any], str, Tensor | None]] = []
+        if bindings:
+            forward.reducer.mesh.schedule.callers.admit(bindings[0].slot.name)
         for unit in units:
             unit.running += 1
         outside, forward.again = forward.again, []
+        entered: list[tuple[Slot, Use | None]] = []
         try:
             with forward.reducer.mesh.phases.begin(FORWARD):
                 for unit in units:
                     forward.need(unit)
-                aliases = aliases_of(forward.reducer, bindings)
-                self._shadow(aliases, shadowed)
+                with without_torch_function():
+                    aliases = aliases_of(forward.reducer, bindings)
+                    self._enter(bindings, aliases, entered)
                 with saving(forward.reducer, bindings):
                     yield
             self._refuse_writes(bindings, aliases, forward.again)
@@ -142,30 +116,35 @@ class HookedModule:
             forward.again = outside
             for unit in units:
                 unit.running -= 1
-            for shadows, name, outer in shadowed:
-                if outer is None:
-                    shadows.pop(name, None)
-                else:
-                    shadows[name] = outer
-            for reference in self._rnns:  # their own list of weights would keep the gathered buffer alive
-                if rnn := reference():
-                    refresh_rnn_weights(rnn)
+            with without_torch_function(), without_dispatch():
+                for slot, outer in reversed(entered):
+                    if slot in self._hollow and type(slot.param) is InCall and not (outer and outer.alias is not None):
+                        set_data(slot.param, self._hollow[slot])
+                    _leave(slot.param, outer)
+        self._look_for_kept_views(bindings)
 
-    def _shadow(self, aliases: dict[Slot, Tensor], shadowed: list[tuple[dict[str, Any], str, Tensor | None]]) -> None:
-        for reference, name, (_, weights, _, slot, _) in self._names:
-            module = reference()
-            # The user may have put another tensor there, as torch.func.functional_call does.
-            if module is not None and slot in aliases and own_parameters(module).get(name) is slot.param:
-                exact = weights.dtype == weights.shard.dtype
-                shadows = vars(module) if exact else own_parameters(module).shadows
-                shadowed.append((shadows, name, shadows.get(name)))
-                shadows[name] = aliases[slot]
+    def _enter(self, bindings: list[Binding], aliases: dict[Slot, Tensor], entered: list[Any]) -> None:
+        if self._fused and not torch.is_autocast_enabled():
+            modules = (module for reference in self._fused if (module := reference()) and not module.training)
+            unseen = {p for m in modules for p in m.parameters() if not (p.requires_grad and torch.is_grad_enabled())}
+            bindings = [binding for binding in bindings if binding.slot.param not in unseen]
+        with without_dispatch():
+            for binding in bindings:
+                slot, param = binding.slot, binding.slot.param
+                outer = param._use if type(param) is InCall else None
+                entered.append((slot, outer))
+                _enter(param, Use(self.forward, binding, aliases[slot]))
+                if slot in self._hollow and not (outer and outer.alias is not None):
+                    set_data(param, aliases[slot])
 
-    def _refuse_writes(self, bindings: list[Binding], aliases: dict[Slot, Tensor], again: list[Use]) -> None:
-        # A write through .data bumps no version. Comparing waits for the device, so only a mode's first call does it.
-        module = self._names[0][0]() if bindings else None
+    def _refuse_writes(self, bindings: list[Binding], aliases: dict[Slot, Tensor], again: list[Any]) -> None:
+        """Writes to the parameter reach its shard. One to an alias, as through a view, would be lost."""
+        # A write through `.data` bumps no version. Comparing waits for the device, so after a mode's first call it is
+        # done only for code that names `.data`.
+        module = self._first()
         mode = module is not None and module.training, torch.is_grad_enabled()
-        compare = mode not in self._compared
+        compare = mode not in self._compared or self._writes_unseen or self.forward.writes_unseen
+        self.forward.writes_unseen = False
         for binding, alias in [(binding, aliases[binding.slot]) for binding in bindings] + again:
             rebound = not share_memory(alias, binding.weights.buffer)
             thawed = alias.is_leaf and alias.requires_grad
@@ -174,6 +153,27 @@ class HookedModule:
                 raise write_refused(binding.slot.name)
         if bindings:
             self._compared.add(mode)
+
+    def _look_for_kept_views(self, bindings: list[Binding]) -> None:
+        """A view that outlasts an update and the next call would have followed its weight under DDP."""
+        alive = [entry for entry in self._earlier if entry[0]() is not None]
+        if stale := [binding for _, binding, writes in alive if binding.weights.writes != writes]:
+            warn(
+                f"A view of {stale[0].slot.name}, or of a weight beside it, was taken inside a forward and is still "
+                "kept. Under DDP it would follow training, but here it keeps that step's values. Take it anew in "
+                "each call, take it from weight.detach(), or clone() it if you want a snapshot."
+            )
+            alive = []
+        latest = {binding.weights: binding for binding in reversed(bindings)}
+        self._earlier = alive or [(weakref.ref(w.buffer.untyped_storage()), b, w.writes) for w, b in latest.items()]
+
+
+def _geometry(param: Tensor) -> dict[str, Any]:
+    return {"strides": param.stride(), "dtype": param.dtype, "device": param.device}
+
+
+def _is_batch_first(module: nn.Module) -> bool:
+    return any(getattr(part, "batch_first", False) for part in module.modules())
 
 
 class Inert:
@@ -234,7 +234,3 @@ class Checkpointed:
 
     def __reduce__(self) -> Any:
         return (getattr, (self._module(), "forward")) if self.replaced is None else (next, (iter([self.replaced]),))
-
-
-def _is_autocast_to(dtype: torch.dtype, device_type: str) -> bool:
-    return torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == dtype

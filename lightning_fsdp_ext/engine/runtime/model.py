@@ -8,16 +8,18 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from ..comm.mesh import Mesh
+from ..comm.schedule import MOST_PATIENT
 from ..comm.world import World
 from ..params.bucket import Bucket
 from ..settings import Settings
 from ..state import FORWARD
-from ..tensor.storage import Origin
-from ..torch_compat import ignored_by_ddp
+from ..tensor.sharded import unshard_parameter
+from ..tensor.storage import Origin, take_back_copies
+from ..torch_compat import ignored_by_ddp, own_buffers
 from ..units.residency import Residency
 from ..units.unit import Unit
 from .backward import Reducer
-from .hooks import Forward
+from .uses import Forward
 
 _MODELS: "weakref.WeakKeyDictionary[ShardedModel, None]" = weakref.WeakKeyDictionary()
 
@@ -42,7 +44,7 @@ class ShardedModel:
         self.undo: list[Callable[[], object]] = []  # what takes the hooks off
         self.notices: list[str] = []
         self.warnings: list[str] = []
-        self._has_buffers = bool(shared_buffers(root))
+        self._buffer_tables = [own_buffers(module) for module in root.modules()]  # a callback may add to them
         self._adopt(parts)
         self._lease = world.interceptor.start()
         _MODELS[self] = None
@@ -58,6 +60,8 @@ class ShardedModel:
         if error := self.world.interceptor.swallowed:
             self.world.interceptor.swallowed = None
             raise error
+        take_back_copies(self.mesh)
+        self.mesh.writes.watermark = self.mesh.schedule.services.next_number
         depth, self.forward.may_free_gradients = len(self.forward.calls), True
         try:
             with self.mesh.phases.begin(FORWARD):
@@ -79,11 +83,28 @@ class ShardedModel:
         for bucket in self.parts.buckets:
             bucket.sync.finish()
 
+    def before_update(self) -> None:
+        for bucket in self.parts.buckets[:1]:
+            bucket.sync.warn_if_early("An optimizer steps")
+        for bucket in self.parts.buckets:
+            bucket.sync.is_early = False
+        self.finish_reduce()
+
     def sync_buffers(self) -> None:
         """Give every rank the buffers of rank zero."""
-        root = self.root() if self._has_buffers else None
-        if root is not None and self.mesh.schedule.try_rendezvous("the broadcast of buffers", patient=True):
-            self.mesh.everyone.broadcast(shared_buffers(root))
+        if any(self._buffer_tables) and (root := self.root()) is not None:
+            for buffer in (buffers := shared_buffers(root)):
+                unshard_parameter(buffer)  # one that was made from a weight, as a pruning mask is
+            if buffers and self.mesh.schedule.try_rendezvous("the broadcast of buffers", MOST_PATIENT):
+                self.mesh.everyone.broadcast(buffers)
+
+    def release(self) -> None:
+        """The Trainer call is over. What sharding cannot do now makes weights whole on the rank that asks."""
+        self.reducer.released = True
+        self.mesh.schedule.callers.runs.discard(self._lease)
+        for part in (*self.parts.origins, *self.parts.units):
+            part.released = True
+        take_back_copies(self.mesh)
 
     def reshard(self) -> None:
         """Free every gathered weight."""
@@ -92,13 +113,16 @@ class ShardedModel:
             unit.reshard()
         self.mesh.wait()
 
-    def detach(self) -> None:
+    def detach(self, alone: bool = False) -> None:
         """Take the hooks off the module. Its parameters stay sharded, and readable."""
         self.reshard()
+        for unit in self.parts.units:
+            unit.released = alone
         self.detached = True
         while self.undo:
             self.undo.pop()()
         self.world.interceptor.leases.discard(self._lease)
+        self.mesh.schedule.callers.runs.discard(self._lease)
         _MODELS.pop(self, None)
         self._adopt(Parts())  # so that shards are freed one by one, as their parameters move on
 

@@ -2,20 +2,30 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
 from ..state import STEPPING
-from ..torch_compat import TO_COPY, UNSCALE
+from ..torch_compat import FOREACH, TO_COPY, UNSCALE
 from . import ops
+from .agreement import before_writes, fingerprint, is_alike
 from .ops import Kind, Op
 from .pieces import StorageView, from_piece, full_tensor, is_cut_like, piece_of, shaped, view_of
-from .storage import ALONE, ShardedStorage, before_writes
+from .storage import ALONE, HOST, ShardedStorage
 
-_HOST = torch.device("cpu")
+_BLIND = {"zero_", "fill_", f"{FOREACH}zero_", "empty_like", "zeros_like", "ones_like", "full_like"}  # to the values
+_UNIFORM = {"c10d::allreduce_", "c10d::broadcast_"}  # the collectives that give all ranks the same
+
+
+class Copy(NamedTuple):
+    """A weight's values that the running call has made whole. Autograd can save a part of them as a position."""
+
+    values: Tensor
+    weight: StorageView
 
 
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -32,54 +42,82 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     written = _sharded(named.get(name) for name in op.written)
     if op.kind is Kind.RESHAPE:
         raise RuntimeError(f"{op.name}() cannot change a sharded tensor's layout. Call unshard(model) first.")
-    for operand in operands:
-        operand._storage.before_read()
-    phases = operands[0]._storage.mesh.phases
-    computing, stepping = phases.computing, phases.current is STEPPING
+    sources = [each for operand in operands if not (each := operand._storage).is_local]
+    mesh = operands[0]._storage.mesh
+    if sources:
+        mesh.schedule.callers.admit(sources[0].label)
+    for source in sources:
+        if source.origin and source.origin.sync:
+            before_users_read(source, op.name in _BLIND)
+    computing, stepping = mesh.phases.computing, mesh.phases.current is STEPPING
+    inputs = partial(_inputs, func, op, named, operands[0])
+    if stepping and mesh.writes.inputs is not None:
+        mesh.writes.inputs += [fingerprint(inputs(plain=bool(written)))]
     if written:
-        sources = [] if stepping else list(_plain_sources(op, named))
-        for target, source in sources:
+        for target, plain in () if stepping else _plain_sources(op, named):
             # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
-            if not target._storage.origin and (source.ndim or computing):
+            if not target._storage.origin and (plain.ndim or computing):
                 target._storage.make_local()
-        before_writes([tensor._storage for tensor in written], _inputs(func, named, written[0], sources))
+        before_writes([tensor._storage for tensor in written], inputs(), _action(func, named, operands), sources)
 
     def call(values: dict[str, Any]) -> Any:
         return func(*(values[name] for name in op.arguments[: len(args)]), **{name: values[name] for name in kwargs})
 
     # While a model computes, what comes of a weight is this rank's own business, as under DDP: it may be
     # where a fused loss sums this rank's gradient.
-    own = computing and any(operand._storage.is_weight for operand in operands)
+    own = not sources or (computing and any(source.is_weight for source in sources))
     # So is a copy to the host, as with `.cpu()`, unless all ranks make it in an optimizer's step or the like.
-    own |= op.name == TO_COPY and named.get("device") == _HOST and not stepping
-    if written or not own:
-        result = NotImplemented
-        if op.kind is Kind.ELEMENTWISE:
-            result = _on_pieces(call, op, named, computing)
-        elif op.kind is Kind.REDUCTION:
-            result = _on_reduction(call, op, named, operands)
-        if result is not NotImplemented:
-            return result
-    return _on_whole(call, op, named, written, computing)
+    own |= op.name == TO_COPY and named.get("device") == HOST and not stepping
+    result: Any = NotImplemented
+    if op.kind is Kind.ELEMENTWISE and (written or not own) and (rows := _rows(op, named, computing)):
+        if written or stepping:
+            result = _on_pieces(call, op, named, *rows)
+        elif is_alike(_action(func, named, operands), sources, inputs(), writes=False):
+            result = _on_pieces(call, op, named, *rows)
+            for made in _sharded([result]):
+                if made._storage.is_unnumbered:
+                    made._storage.register()
+    elif op.kind is Kind.REDUCTION and not own:
+        result = _on_reduction(call, op, named, operands)
+    if result is NotImplemented:
+        result = _on_whole(call, op, named, written, computing)
+    for tensor in written:
+        tensor._storage.after_write()
+    return result
+
+
+def before_users_read(storage: ShardedStorage, is_blind: bool = False) -> None:
+    if not is_blind and storage.origin and storage.origin.sync:
+        storage.origin.sync.warn_if_early("A gradient is used")
+    storage.before_read()
+
+
+def _action(func: Any, named: dict[str, Any], operands: list[StorageView]) -> tuple[Any, ...]:
+    """What is done, apart from the values that go into it."""
+    options = [value for value in named.values() if isinstance(value, (str, torch.dtype))]
+    return func.__name__, options, [(t.shape, t.stride(), t.storage_offset()) for t in operands if not t._dense]
 
 
 def _plain_sources(op: Op, named: dict[str, Any]) -> Iterable[tuple[StorageView, Tensor]]:
-    """Each written tensor with each plain one that goes into it and may differ from rank to rank."""
+    """Each tensor that is written, or else read, with each beside it that may differ from rank to rank."""
     columns = _columns(op, named)
     for row in zip(*columns.values(), strict=False):
-        targets = [t for key, t in zip(columns, row, strict=True) if key in op.written and isinstance(t, StorageView)]
-        plain = [t for t in _tensors(row) if not isinstance(t, StorageView)]
-        yield from ((target, source) for target in targets for source in plain)
+        if plain := [t for t in _tensors(row) if not isinstance(t, StorageView) or t._storage.is_local]:
+            targets = _sharded(t for key, t in zip(columns, row, strict=True) if key in op.written or not op.written)
+            yield from ((target, source) for target in targets for source in plain if not target._storage.is_local)
 
 
-def _inputs(func: Any, named: dict[str, Any], target: StorageView, sources: list[Any]) -> Iterable[Tensor | float]:
-    """What decides a write and may differ between ranks: plain tensors, its offset, scalars and the random state."""
-    yield from (source for _, source in sources)
-    yield int(target.storage_offset())
-    yield from (value for value in named.values() if isinstance(value, (int, float)))
-    if torch.Tag.nondeterministic_seeded in func.tags:
-        default = torch.cuda.default_generators[target.device.index] if target.is_cuda else torch.default_generator
+def _inputs(func: Any, op: Op, named: dict[str, Any], first: StorageView, plain: bool = True) -> Iterable[Any]:
+    """What decides a result and may differ between ranks: plain tensors, an offset, scalars and the random state."""
+    yield from (full_tensor(source) for _, source in _plain_sources(op, named) if plain or not source.ndim)
+    yield int(first.storage_offset())
+    if torch.Tag.nondeterministic_seeded in func.tags and op.written:
+        default = torch.cuda.default_generators[first.device.index] if first.is_cuda else torch.default_generator
         yield zlib.crc32(bytes((named.get("generator") or default).get_state().tolist()))
+    if op.name.startswith("c10d::") and op.name not in _UNIFORM:
+        yield first._storage.mesh.everyone.rank
+    for value in named.values():
+        yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, (int, float)))
 
 
 def _columns(op: Op, named: dict[str, Any]) -> dict[str, Any]:
@@ -101,14 +139,23 @@ def _on_view(func: Any, base: StorageView, args: Sequence[Any], kwargs: dict[str
     return func(full_tensor(base), *args, **kwargs) if result.is_conj() or result.is_neg() else view_of(base, result)
 
 
-def _on_pieces(call: Callable[..., Any], op: Op, named: dict[str, Any], computing: bool) -> Any:
+def _rows(op: Op, named: dict[str, Any], computing: bool) -> tuple[dict[str, Any], list[Any]] | None:
+    """The operator's columns, and the tensor that leads each row. None if it cannot work on pieces."""
     columns = _columns(op, named)
-    rest = {key: value for key, value in named.items() if key not in columns and key != "memory_format"}
     targets = [index for index, key in enumerate(columns) if key in op.written]
-    rows = list(zip(*columns.values(), strict=True))
-    leads = [_lead(row, targets, computing) for row in rows]
-    if _sharded(rest.values()) or any(lead is NotImplemented for lead in leads):
-        return NotImplemented
+    leads = [_lead(row, targets, computing) for row in zip(*columns.values(), strict=True)]
+    if any(lead is NotImplemented for lead in leads) or _sharded(v for k, v in named.items() if k not in columns):
+        return None
+    wanted = named.get("memory_format")
+    keeps_order = wanted in (None, torch.preserve_format) or leads[0].is_contiguous(memory_format=wanted)
+    return (columns, leads) if keeps_order else None
+
+
+def _on_pieces(
+    call: Callable[..., Any], op: Op, named: dict[str, Any], columns: dict[str, Any], leads: list[Any]
+) -> Any:
+    rest = {key: value for key, value in named.items() if key not in columns and key != "memory_format"}
+    rows = zip(*columns.values(), strict=True)
     local = [[_operand(tensor, lead) for tensor in row] for row, lead in zip(rows, leads, strict=True)]
     if op.name.endswith("lerp_"):  # the one operator of optimizers that would refuse a low-precision gradient
         local = [[tensor.to(row[0].dtype) for tensor in row] for row in local]
@@ -121,7 +168,7 @@ def _on_pieces(call: Callable[..., Any], op: Op, named: dict[str, Any], computin
         result = _row_by_row(call, op, rest, list(columns))
     else:
         result = call({"memory_format": None, **rest})
-    if op.name == UNSCALE:  # all ranks must skip the same steps
+    if op.name == UNSCALE and not storage.is_local:  # all ranks must skip the same steps
         storage.mesh.shards.all_reduce(named["found_inf"], ReduceOp.MAX)
     if op.written:
         return _returned(op, named) if op.returned else None
@@ -183,16 +230,19 @@ def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], opera
     first, dims = operands[0], named.get("dim")
     mesh = first._storage.mesh
     dims = [dims] if isinstance(dims, int) else dims
-    partial = bool(dims) and len(dims or ()) < first.ndim
+    in_part = dims is not None and len(dims) < first.ndim and (bool(dims) or op.name in ("any", "all"))
     # Partial results travel as float64, which holds neither of these dtypes.
-    if partial or not all(t._dense and t.dtype != torch.int64 and not t.is_complex() for t in operands):
+    if in_part or not all(t._dense and t.dtype != torch.int64 and not t.is_complex() for t in operands):
         return NotImplemented
     if not mesh.groups.are_open or any(t._storage.mesh is not mesh or t._storage.is_local for t in operands):
         return NotImplemented
     name = f"{op.name} of {first._storage.label}" + (f" and {len(operands) - 1} more" if op.on_lists else "")
-    details = [t._storage.label for t in operands], [value for key, value in named.items() if key != "self"]
+    details = (
+        [t._storage.request or t._storage.label for t in operands],
+        [value for key, value in named.items() if key != "self"],
+    )
     name += f" #{zlib.crc32(repr(details).encode()):x}"
-    if not all(t._storage.origin for t in operands):
+    if mesh.phases.current is STEPPING:
         mesh.schedule.rendezvous(name, remedy=ALONE)
     elif not mesh.schedule.try_rendezvous(name):
         return NotImplemented
@@ -212,16 +262,22 @@ def _on_whole(call: Callable[..., Any], op: Op, named: dict[str, Any], written: 
 
     def gathered(tensor: StorageView) -> Tensor:
         storage = tensor._storage
-        if storage not in flats:
+        if storage.is_local and storage.piece.device == storage.device:
+            flats[storage] = storage.piece.data
+        elif storage not in flats:
             resident = None
             if computing and not changed and storage.is_weight:
                 # Autocast's cast of a weight that is gathered in that very dtype needs no master copy.
-                cast = named.get("dtype") if op.name == TO_COPY and tensor.dtype == storage.piece.dtype else None
-                resident = storage.in_unit(cast or storage.piece.dtype)
+                resident = storage.in_unit((tensor.dtype == storage.piece.dtype and cast) or storage.piece.dtype)
             flats[storage] = storage.all_gather() if resident is None else resident
         return shaped(flats[storage], tensor)
 
+    cast = named.get("dtype") if op.name == TO_COPY else None
     result = call({key: _mapped(gathered, value) for key, value in named.items()})
+    if cast and (weight := named["self"])._dense and (origin := weight._storage.origin):
+        same = (result.stride(), result.device) == (weight.stride(), weight.device)
+        if same and any(unit.running for unit, _ in origin.copies):
+            weight._storage.mesh.phases.keep(Copy(result, weight))
     if op.name.startswith("c10d::"):  # the user's own collective must finish before its result is kept
         Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
     for storage in changed:

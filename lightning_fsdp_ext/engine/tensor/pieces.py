@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..comm.mesh import Mesh
+from ..layout import memory_order
 from ..torch_compat import wrapper_tensor
 from .storage import ShardedStorage
 
@@ -16,17 +17,28 @@ class StorageView(Tensor):
     """Sizes and strides over a sharded storage. `ShardedTensor` adds the behaviour, which is built on this module."""
 
     _storage: ShardedStorage
-    _dense: bool  # it shows the whole storage in order, so it can be worked on piece by piece
+    _dense: bool  # it shows each element of the storage once, so it can be worked on piece by piece
+    _kind: "type[StorageView]"  # the class of its views and results
 
 
 own_piece: Callable[[Tensor], Tensor] = attrgetter("_storage.piece")  # as it is now, even in mid-reduce
-span_of: Callable[[Tensor], slice] = attrgetter("_storage.span")  # where that lies in the flattened tensor
+span_of: Callable[[Tensor], slice] = attrgetter("_storage.span")  # where that lies in the tensor's memory
 mesh_of: Callable[[Tensor], Mesh] = attrgetter("_storage.mesh")
 
 
 def has_piece(value: Any) -> bool:
-    """Whether it is a sharded tensor whose values on this rank are its piece, which those of `p.t()` are not."""
-    return isinstance(value, StorageView) and value._dense
+    """Whether it is a sharded tensor whose values on this rank are its piece, which those of `p[0]` are not."""
+    return isinstance(value, StorageView) and value._dense and not value._storage.is_local
+
+
+def number_of(value: Any) -> int:
+    """The same on all ranks that hold a piece of one tensor. It is 0 for any other value."""
+    return (has_piece(value) and value._storage.request) or 0
+
+
+def in_memory_order(tensor: Tensor, like: Tensor) -> Tensor:
+    """With its dimensions in the order in which those of `like` lie in memory, as under channels_last."""
+    return tensor if like.is_contiguous() else tensor.permute(memory_order(like.shape, like.stride()) or ())
 
 
 def is_gradient(tensor: StorageView) -> bool:
@@ -34,7 +46,10 @@ def is_gradient(tensor: StorageView) -> bool:
 
 
 def is_cut_like(value: Any, other: StorageView) -> bool:
-    return has_piece(value) and value._storage.is_cut_like(other._storage)
+    if not (isinstance(value, StorageView) and value._dense and value._storage.is_cut_like(other._storage)):
+        return False
+    same = value.stride() == other.stride() and value.shape == other.shape
+    return same or (value.is_contiguous() and other.is_contiguous())
 
 
 def identity(tensor: StorageView) -> Hashable:
@@ -54,7 +69,7 @@ def full_tensor(tensor: Tensor) -> Tensor:
 def piece_of(tensor: Any, like: Any) -> Tensor:
     """The part of `tensor` that matches the piece of `like`. It is free if the two are cut alike."""
     if not is_cut_like(tensor, like):
-        return full_tensor(tensor).reshape(-1)[span_of(like)]
+        return in_memory_order(full_tensor(tensor), like).reshape(-1)[span_of(like)]
     tensor._storage.before_read()
     return own_piece(tensor)
 
@@ -67,7 +82,7 @@ def piece_to_write(tensor: StorageView) -> Tensor:
 
 def from_piece(piece: Tensor, like: StorageView) -> StorageView:
     """A temporary that is shaped and cut like `like`."""
-    return wrap(type(like), like._storage.beside(piece), like.shape)
+    return wrap(like._kind, like._storage.beside(piece), like)
 
 
 def cut_like(tensor: Tensor, other: StorageView, device: torch.device | None = None) -> StorageView:
@@ -76,16 +91,17 @@ def cut_like(tensor: Tensor, other: StorageView, device: torch.device | None = N
     return from_piece(piece_of(tensor, other).to(target, copy=True), other)
 
 
-def wrap(kind: type[StorageView], storage: ShardedStorage, shape: Sequence[int]) -> StorageView:
-    """A tensor that shows the whole storage."""
-    return _view(kind, storage, True, shape, dtype=storage.piece.dtype)
+def wrap(kind: type[StorageView], storage: ShardedStorage, like: Tensor) -> StorageView:
+    """A tensor that shows the whole storage, with the shape and strides of `like`."""
+    return _view(kind, storage, True, like.shape, strides=like.stride(), dtype=storage.piece.dtype)
 
 
 def view_of(base: StorageView, like: Tensor) -> StorageView:
     storage, offset = base._storage, like.storage_offset()
     whole = not offset and (like.numel(), like.dtype) == (storage.cut.numel, storage.piece.dtype)
     geometry = {"strides": like.stride(), "storage_offset": offset, "dtype": like.dtype}
-    return _view(type(base), storage, whole and like.is_contiguous(), like.shape, **geometry)
+    dense = whole and (like.is_contiguous() or memory_order(like.shape, like.stride()) is not None)
+    return _view(base._kind, storage, dense, like.shape, **geometry)
 
 
 def shaped(flat: Tensor, like: StorageView) -> Tensor:

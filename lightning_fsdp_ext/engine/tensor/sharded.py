@@ -2,24 +2,34 @@
 
 import copy
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import cache
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import patches
+from ..alerts import warning_from_here
 from ..comm.mesh import Mesh
 from ..layout import Cut
 from ..state import STEPPING
-from ..torch_compat import PARAMETER_MARK, never_compiled, no_torch_function, set_data, swap_tensors
-from .dispatch import dispatch
-from .pieces import StorageView, cut_like, full_tensor, view_of, wrap
-from .storage import Origin, ShardedStorage, before_writes
+from ..torch_compat import (
+    PARAMETER_MARK,
+    apply_function,
+    never_compiled,
+    no_torch_function,
+    set_data,
+    swap_tensors,
+    without_dispatch,
+)
+from ..units.unit import write_refused
+from .agreement import before_writes, fingerprint, is_alike
+from .dispatch import Copy, before_users_read, dispatch
+from .pieces import StorageView, cut_like, full_tensor, has_piece, is_cut_like, shaped, view_of, wrap
+from .storage import Origin, ShardedStorage
 
-INTERNAL = frozenset({"_storage", "_dense", "_source", PARAMETER_MARK})  # attributes that are not the user's
+# Attributes that are not the user's.
+INTERNAL = frozenset({"_storage", "_dense", "_source", "_memory", "_use", PARAMETER_MARK})
 
 
 class ShardedTensor(StorageView):
@@ -40,33 +50,50 @@ class ShardedTensor(StorageView):
     def data(self, value: Tensor) -> None:
         _rebind(self, value)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """As parametrizations do it. Any other form is refused."""
+        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+            return super().set_(*args, **kwargs)
+        _rebind(self, args[0])
+        return self
+
     def cpu(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         """An ordinary, whole copy, also where the piece is on the CPU already."""
-        return _Whole.apply(self).cpu(*args, **kwargs)
+        return self._whole().cpu(*args, **kwargs)
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = _Whole.apply(self).numpy(force=force)
+        array = self._whole().numpy(force=force)
         array.flags.writeable = False  # a write to the copy would be lost
         return array
 
     def tolist(self) -> Any:
-        return full_tensor(self).tolist()
+        return self._whole().tolist()
 
     def data_ptr(self) -> int:
-        raise RuntimeError(
-            f"{self._storage.label} is sharded, so it has no memory to point to. Use it inside its module's forward or "
-            "inside summon_full_params(module), or list its module in ignored_modules."
-        )
+        return shaped(_memory(self), self).data_ptr()
 
     def untyped_storage(self) -> Any:
-        return self.data_ptr()
+        memory = _memory(self)
+        start = int(memory.storage_offset()) * memory.itemsize
+        storage = memory.untyped_storage()
+        return storage if storage.nbytes() == memory.nbytes else storage[start : start + memory.nbytes]
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
+        """A part of a tensor shows its values. Printing a whole one, or a state dict, gathers nothing."""
+        if not has_piece(self):
+            return repr(as_plain(self, full_tensor(self)))
         span = self._storage.span
         return (
             f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}', "
             f"requires_grad={self.requires_grad}, piece={span.start}:{span.stop} of {self._storage.cut.numel})"
         )
+
+    def _whole(self) -> Tensor:
+        before_users_read(self._storage)
+        return _Whole.apply(self, full_tensor)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         on_host = full_tensor(self).cpu()  # a whole model may not fit on the device
@@ -81,6 +108,9 @@ class ShardedTensor(StorageView):
         return plain
 
 
+ShardedTensor._kind = ShardedTensor
+
+
 class Deferred(Tensor):
     """A tensor that reads its values on demand, as from a checkpoint. Sharding reads only this rank's piece."""
 
@@ -88,37 +118,97 @@ class Deferred(Tensor):
 
 
 class _Whole(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return full_tensor(tensor)
+    apply = classmethod(apply_function)  # type: ignore[assignment]
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        return grads[0]
+    def forward(ctx: Any, tensor: Tensor, read: Callable[[Any], Tensor]) -> Tensor:
+        return read(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
 
 
-@cache
-def patch_torch() -> ExitStack:
-    """Done when the first model is sharded, and never undone: sharded tensors may outlive their model."""
-    stack = ExitStack()
-    stack.enter_context(patches.list_operators_for(ShardedTensor))
-    stack.enter_context(patches.guarded_data(ShardedTensor))
-    return stack
+def plain_weight(tensor: ShardedTensor) -> Tensor:
+    """For a kernel: a plain tensor that descends from a weight or from a view of one. Any other stays as it is."""
+    storage = tensor._storage
+    if not (storage.is_weight or storage.is_local):
+        return tensor
+    storage.mesh.schedule.callers.admit(storage.label)
+    flat = storage.piece if storage.piece.device == storage.device and storage.is_local else None
+    flat = storage.for_compute(storage.piece.dtype) if flat is None else flat
+    plain = _Whole.apply(tensor, lambda tensor: shaped(flat, tensor).data)
+    vars(plain).update(user_attributes(tensor))
+    return plain
 
 
-def new_sharded(piece: Tensor, cut: Cut, mesh: Mesh, shape: Sequence[int], origin: Origin) -> Tensor:
+def origin_of(tensor: Any) -> Origin | None:
+    return tensor._storage.origin if isinstance(tensor, ShardedTensor) else None
+
+
+def values_of(copy: Copy) -> Callable[[], Tensor]:
+    """A way to make the copy again, flattened, which keeps no memory."""
+    return partial(copy.weight._storage.for_compute, copy.values.dtype)
+
+
+def _memory(tensor: ShardedTensor) -> Tensor:
+    """All of its storage's values in real memory, which lasts for as long as a pointer into it is likely to."""
+    storage, phases = tensor._storage, tensor._storage.mesh.phases
+    if storage.is_local and (storage.piece.device == storage.device or not phases.computing):
+        return storage.piece
+    storage.mesh.schedule.callers.admit(storage.label)
+    if phases.computing and (storage.is_weight or storage.is_local):
+        for kept in phases.kept():
+            if isinstance(kept, tuple) and kept[1] is storage:
+                return kept[0]
+        phases.keep((memory := storage.for_compute(storage.piece.dtype), storage))
+        return memory
+    if phases.current is STEPPING:
+        raise RuntimeError(
+            f"{storage.label} is sharded, so it has no memory for a kernel to update. Use an optimizer that is written "
+            "with torch's operators, or list the module in ignored_modules."
+        )
+    if storage.origin and storage.origin.released:
+        storage.make_local()
+        return storage.piece
+    if not (storage.origin and storage.origin.anchor == id(tensor)):
+        vars(tensor)["_memory"] = storage.lend()  # a thread may still be writing it to a file
+    return storage.lend()
+
+
+def give_memory(tensor: ShardedTensor) -> None:
+    """Ahead of `plain.data = tensor`, which then shares this rank's whole copy."""
+    storage = tensor._storage
+    if storage.is_bound:
+        raise RuntimeError(
+            f"During training, {storage.label} cannot become the .data of an ordinary tensor. Use t.data.copy_(value)."
+        )
+    storage.make_local(storage.device)
+    with without_dispatch(), torch.inference_mode(False):
+        set_data(tensor, shaped(storage.piece, tensor))
+
+
+def new_sharded(piece: Tensor, cut: Cut, mesh: Mesh, like: Tensor, origin: Origin) -> Tensor:
     """A weight or a gradient of a model."""
-    storage = ShardedStorage(piece, cut, mesh, mesh.device)
-    storage.register(origin)
-    return wrap(ShardedTensor, storage, shape)
+    storage = ShardedStorage(piece, cut, mesh, mesh.device, origin.label)
+    storage.origin = origin
+    storage.register()
+    return wrap(ShardedTensor, storage, like)
+
+
+def keep_aliases(param: Tensor, successor: Any) -> None:
+    """A parameter is cut anew. Its views, such as an earlier state dict's, go on following it."""
+    if isinstance(param, ShardedTensor):
+        param._storage.become(successor._storage)
+        successor._storage = param._storage
 
 
 class GradientTensor:
     """The tensor that a parameter shows as `.grad`. A new one for each step would cost 10 microseconds a parameter."""
 
-    def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, shape: Sequence[int], origin: Origin) -> None:
+    def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, like: Tensor, origin: Origin) -> None:
         self.origin = origin
-        self.tensor: Any = new_sharded(piece, cut, mesh, shape, origin)
+        self.tensor: Any = new_sharded(piece, cut, mesh, like, origin)
         self.origin.anchor = id(self.tensor)
 
     def show(self, piece: Tensor) -> None:
@@ -131,7 +221,7 @@ class GradientTensor:
             old = self.tensor._storage
             new = old.beside(old.piece)
             old.hand_over(new)
-            self.tensor = wrap(ShardedTensor, new, self.tensor.shape)
+            self.tensor = wrap(ShardedTensor, new, self.tensor)
             self.origin.anchor = id(self.tensor)
 
 
@@ -168,40 +258,94 @@ def become(tensor: Tensor, values: Tensor) -> None:
         setattr(tensor, PARAMETER_MARK, True)
 
 
-def unshard_parameter(param: Tensor) -> None:
-    """Turn a sharded parameter into an ordinary one, gradient included."""
+def unshard_parameter(param: Tensor, device: torch.device | None = None) -> None:
+    """Turn a sharded parameter into an ordinary one, gradient included. Its views go on following it."""
     if isinstance(param, ShardedTensor):
-        plain = as_plain(param, full_tensor(param))
-        plain.grad = None if param.grad is None else full_tensor(param.grad).to(param.dtype)
+        plain = as_plain(param, _made_whole(param, device or param.device))
+        plain.grad = None if param.grad is None else full_tensor(param.grad).to(plain)
         swap_contents(param, plain)
+
+
+def _made_whole(tensor: Tensor, device: torch.device) -> Tensor:
+    if not isinstance(tensor, ShardedTensor):
+        return tensor.detach()
+    with torch.inference_mode(False):
+        tensor._storage.make_local(device)
+        return shaped(tensor._storage.piece, tensor).data
 
 
 def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
     """`tensor.data = value`. As in torch, earlier aliases keep the old values."""
-    old = tensor._storage
-    source = value._storage if isinstance(value, ShardedTensor) and value._dense else None
-    if value.shape != tensor.shape or not tensor._dense:
-        raise RuntimeError(f"Cannot give {old.label} another shape while it is sharded. Call unshard(model) first.")
-    if source is old:
+    old, mesh = tensor._storage, tensor._storage.mesh
+    source = value._storage if isinstance(value, ShardedTensor) and has_piece(value) else None
+    fits = value.shape == tensor.shape and tensor._dense
+    if fits and source is old and value.stride() == tensor.stride():
         return
     origin = old.origin if old.origin and old.origin.anchor == id(tensor) else None
-    adoptable = source and source.is_cut_like(old) and source.piece.device == old.piece.device
-    if source is None or not adoptable or (origin and source.origin) or value.device != tensor.device:
-        source = cut_like(value, tensor, value.device)._storage
     converted = (value.dtype, value.device) != (tensor.dtype, tensor.device)
+    # To keep channels_last, the model is cut anew.
+    reordered = value.ndim > 3 and tensor.is_contiguous() and not value.is_contiguous() and not mesh.phases.computing
+    together = mesh.phases.current is not STEPPING  # at a rendezvous
+    if origin and old.is_bound:
+        if not fits:
+            raise RuntimeError(f"Cannot give {old.label} another shape during training. Call unshard(model) first.")
+        if (converted or reordered) and any(unit.running for unit, _ in origin.copies):
+            raise write_refused(old.label)
+        inputs = [] if source else [full_tensor(value)]
+        if mesh.phases.current is STEPPING and mesh.writes.inputs is not None:
+            mesh.writes.inputs.append(fingerprint(inputs))
+        if not source and _is_moved_alone(tensor, value):
+            together = False
+        else:
+            before_writes([old], inputs, "", [], rebinding=True)
+        if source and source.origin and source.is_weight:
+            source.origin.untied = warning_from_here(
+                f"{old.label} was given the .data of {source.label}. Under DDP that ties them, but sharded weights are "
+                "copied, and now go apart. Tie them before the Trainer call, or use copy_() if a copy is meant."
+            )
+    elif not (fits and _stays_sharded(tensor, value, source)):
+        plain = as_plain(tensor, _made_whole(value, value.device))
+        if tensor.is_leaf and tensor.grad is not None and plain.shape == tensor.shape and not converted:
+            plain.grad = tensor.grad
+        swap_contents(tensor, plain)
+        return
+    like = torch.empty_like(value, device="meta") if reordered and not source else tensor
+    adoptable = source and is_cut_like(value, tensor) and source.piece.device == old.piece.device
+    if source is None or not adoptable or (origin and source.origin) or value.device != tensor.device:
+        source = cut_like(value, wrap(ShardedTensor, old, like), value.device)._storage
     if origin:
-        if isinstance(value, ShardedTensor) or not _is_moved_alone(tensor, value):
-            before_writes([old], [] if isinstance(value, ShardedTensor) else [value])
         piece = source.piece
         old.hand_over(source)
-        source.piece = piece if converted else source.piece.copy_(piece)
+        source.piece = piece if converted or like is not tensor else source.piece.copy_(piece)
     tensor._storage = source
-    if converted:
-        set_data(tensor, wrap(ShardedTensor, source, tensor.shape))
+    if converted or like is not tensor:
+        set_data(tensor, wrap(ShardedTensor, source, like))
         if origin and (residency := origin.residency()):
             residency.stale = True
-            if tensor.requires_grad and source.is_weight and not origin.refusal:
+            if tensor.requires_grad and source.is_weight and source.is_bound and not origin.refusal:
                 origin.refusal = tensor.register_post_accumulate_grad_hook(_refuse_converted)
+    if origin:
+        if together:
+            old.register()
+        source.after_write()
+
+
+def _stays_sharded(tensor: ShardedTensor, value: Tensor, source: ShardedStorage | None) -> bool:
+    """Whether `tensor.data = value` can keep to pieces, where training does not rest on `tensor`."""
+    old = tensor._storage
+    if old.is_local:
+        return False
+    if not (old.origin and old.origin.anchor == id(tensor)):
+        return old.mesh.phases.current is STEPPING or (source is not None and is_cut_like(value, tensor))
+    if source and source.origin:  # a tie
+        return False
+    inputs = [] if source else [full_tensor(value)]
+    if not (stepping := old.mesh.phases.current is STEPPING):
+        old.keep_for_backward(rebinding=True)
+    if not (stepping or is_alike(("data", value.dtype), [old, *filter(None, [source])], inputs, writes=True)):
+        return False
+    old.before_write()
+    return True
 
 
 def _refuse_converted(param: Tensor) -> None:

@@ -1,12 +1,10 @@
 """The values behind a sharded tensor and its views: this rank's piece, and the way to the other pieces."""
 
-import itertools
-import math
-import warnings
-import zlib
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import psutil
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
@@ -18,43 +16,70 @@ from ..units.gradient_sync import GradientSync
 from ..units.residency import Residency
 from ..units.unit import Unit, Weights, write_refused
 
-_COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
-ALONE = (
-    "It was computed from sharded tensors, so all ranks must use it together. To work on some ranks only, start "
-    "from a whole copy, such as p.detach().cpu() or p.grad.cpu()."
-)
+HOST = torch.device("cpu")
+ALONE = "Not all ranks made it, or kept it. To work on some ranks only, start from a whole copy, as .cpu() gives."
+
+
+@dataclass(eq=False)
+class Bulk:
+    """The bytes of a model's trainable weights, or of its frozen ones, that are not whole on this rank."""
+
+    nbytes: int = 0
+
+
+class Saved:
+    """Stands for a weight's values in autograd's graphs, which hold a position and no memory."""
+
+    is_copy = False  # some graph would hold a copy under DDP, as autocast makes one
+    values: Tensor | None = None  # those from before a write that the graph must not see
+    is_rebound = False  # that write was `p.data = t`, which views of `p` do not see either
 
 
 @dataclass(eq=False)
 class Origin:
-    """A weight or a gradient of a model. Every rank has it under the same request, so one rank can read it alone."""
+    """What makes a sharded tensor a weight or a gradient of a model."""
 
     label: str
     anchor: int = 0  # id() of the parameter or gradient itself, as opposed to its aliases
     sync: GradientSync | None = None  # a gradient has this,
     copies: Sequence[tuple[Unit, Weights]] = ()  # and a weight these, in which it is gathered
-    request: int | None = None
     residency: Callable[[], Residency | None] = lambda: None  # weak: a tensor does not keep its whole model alive
     refusal: RemovableHandle | None = None  # the hook on a weight that was converted
+    bulk: Bulk | None = None
+    released: bool = False  # the Trainer call is over, so a rank may do with it as it likes
+    saved: Callable[[], Saved | None] = lambda: None
+    untied: Callable[[], None] | None = None  # warns that another weight took its `.data`, and will not follow it
 
     def detach(self) -> None:
         self.residency, self.copies = lambda: None, ()
         if self.refusal:
             self.refusal.remove()
 
+    def save(self, is_copy: bool) -> Saved:
+        if (saved := self.saved()) is None:
+            self.saved = weakref.ref(saved := Saved())
+        saved.is_copy |= is_copy
+        return saved
+
 
 class ShardedStorage:
     """One without an origin is a temporary, such as `p.grad.abs()` or an optimizer's state."""
 
-    __slots__ = ("__weakref__", "cut", "device", "is_local", "mesh", "origin", "piece")
+    __slots__ = ("__weakref__", "cut", "device", "is_local", "lent", "mesh", "name", "origin", "piece", "request")
 
-    def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, device: torch.device | None = None) -> None:
+    def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, device: torch.device, name: str) -> None:
+        self.request: int | None = None  # the same on all ranks, so that one can read it alone
         self.piece = piece
-        self.device = device or piece.device  # what its tensors show, also while the piece is offloaded to the host
+        self.device = device  # what its tensors show, also while the piece is offloaded to the host
         self.cut = cut
         self.mesh = mesh
+        self.name = name  # of the weight or gradient that it is, or comes from
         self.origin: Origin | None = None
         self.is_local = False  # the piece is the whole, and this rank's own
+        self.lent: Tensor | None = None  # a whole copy that somebody may point to
+
+    def __del__(self) -> None:
+        self._retire(self)
 
     @property
     def span(self) -> slice:
@@ -65,46 +90,78 @@ class ShardedStorage:
         return self.origin is not None and self.origin.sync is None
 
     @property
+    def is_bound(self) -> bool:
+        """Whether training rests on it, so that it must stay sharded and the same on all ranks."""
+        return self.origin is not None and not self.origin.released
+
+    @property
+    def is_unnumbered(self) -> bool:
+        return self.request is None and not self.is_local
+
+    @property
     def label(self) -> str:
-        cut = self.cut
-        return self.origin.label if self.origin else f"a sharded temporary of {cut.numel} elements @{cut.offset}"
-
-    def beside(self, piece: Tensor) -> "ShardedStorage":
-        """A temporary that is cut like this storage, and is offloaded like it if its piece is on the same device."""
-        storage = ShardedStorage(piece, self.cut, self.mesh, self.device if piece.device == self.piece.device else None)
-        storage.is_local = self.is_local
-        return storage
-
-    def make_local(self) -> None:
-        """Stop being sharded, so as to hold values that differ from rank to rank."""
-        if not self.is_local and self.mesh.shards.size > 1:
-            self.piece, self.cut, self.is_local = self.all_gather(), Cut(0, self.cut.numel, self.cut.numel), True
+        return self.name if self.origin else f"a tensor made from {self.name}"
 
     def is_cut_like(self, other: "ShardedStorage") -> bool:
         return self.cut == other.cut and self.mesh.shards is other.mesh.shards and self.is_local == other.is_local
 
-    def register(self, origin: Origin) -> None:
-        self.origin = origin
-        origin.request = self.mesh.schedule.register(self._assemble, f"a read of {origin.label}", origin.request)
+    # Birth and death.
+
+    def beside(self, piece: Tensor) -> "ShardedStorage":
+        """A temporary that is cut like this storage, and is offloaded like it if its piece is on the same device."""
+        device = self.device if piece.device == self.piece.device else piece.device
+        storage = ShardedStorage(piece, self.cut, self.mesh, device, self.name)
+        storage.is_local = self.is_local
+        self.mesh.schedule.services.newcomers.append(weakref.ref(storage))
+        return storage
+
+    def register(self, number: int | None = None) -> None:
+        self.request = self.mesh.schedule.register(self._assemble, f"a read of {self.label}", number)
 
     def hand_over(self, successor: "ShardedStorage") -> None:
         """Leave the origin to another storage, which takes this one's memory. This one goes on with a copy."""
-        assert self.origin is not None
-        successor.register(self.origin)
-        successor.piece, self.piece, self.origin = self.piece, self.piece.clone(), None
+        successor._retire()
+        successor.origin, successor.name, successor.piece = self.origin, self.name, self.piece
+        successor.register(self.request)
+        self.piece, self.origin, self.request = self.piece.clone(), None, None
+        self.mesh.schedule.services.newcomers.append(weakref.ref(self))
+
+    def become(self, other: "ShardedStorage") -> None:
+        """All ranks cut the weight anew, and its views follow."""
+        if self.request is not None:
+            self.mesh.schedule.services.keep(self.request, None, "")
+        for field in self.__slots__[1:]:
+            setattr(self, field, getattr(other, field))
+        other.request = None
+        self.register(self.request)
+
+    def make_local(self, device: torch.device | None = None) -> None:
+        """Stop being sharded on this rank, so as to hold values of its own. It goes on serving its old piece."""
+        if self.is_local:
+            self.piece = self.piece.to(device or self.piece.device)
+            return
+        self.before_read()
+        self.take_back()
+        device = device or (HOST if self.origin else self.piece.device)
+        self._reserve(device)
+        whole = self.all_gather().to(device)
+        self._retire()
+        self.piece, self.cut, self.is_local, self.origin = whole, Cut(0, self.cut.numel, self.cut.numel), True, None
+
+    def _retire(self, server: "ShardedStorage | None" = None) -> None:
+        """Give up the number. Another rank may still ask for it, unless all drop it together."""
+        number, self.request = self.request, None
+        if number is not None:
+            wanted = self.mesh.shards.size > 1 and not (server and self.is_bound)
+            wanted &= self.mesh.phases.current is not STEPPING
+            server = server or ShardedStorage(self.piece, self.cut, self.mesh, self.device, self.name)
+            self.mesh.schedule.services.keep(number, server._assemble if wanted else None, f"a read of {self.label}")
+
+    # Reads.
 
     def before_read(self) -> None:
         if (origin := self.origin) and origin.sync and origin.residency():
             origin.sync.finish(wait=True)
-
-    def before_write(self) -> None:
-        """Only after a rendezvous."""
-        if (origin := self.origin) and origin.sync:
-            self.mesh.shards.wait()
-        for unit, weights in origin.copies if origin else ():
-            if unit.running:
-                raise write_refused(self.label)
-            unit.reshard(weights)
 
     def in_unit(self, dtype: torch.dtype) -> Tensor | None:
         """A weight that is read outside its module's call, flattened, from its unit's buffer if that will do."""
@@ -112,8 +169,14 @@ class ShardedStorage:
             for unit, weights in reversed(self.origin.copies):
                 if weights.dtype in (dtype, weights.shard.dtype):
                     residency.need(unit)
-                    return weights.buffer.data[self.cut.offset : self.cut.offset + self.cut.numel]
+                    return self._within(weights)
         return None
+
+    def for_compute(self, dtype: torch.dtype) -> Tensor:
+        """All the values, flattened, in `dtype`. They must not be written."""
+        self.before_read()
+        resident = self.in_unit(dtype) if self.mesh.phases.computing else None
+        return (self.all_gather() if resident is None else resident).to(dtype)
 
     def all_gather(self) -> Tensor:
         """A new flat tensor with all the values."""
@@ -124,8 +187,9 @@ class ShardedStorage:
                 f"Cannot read {self.label}: its pieces are on other ranks, and the process group was destroyed. Save "
                 "the model, or call unshard(model) on all ranks, before destroy_process_group()."
             )
-        if self.origin and self.origin.request:
-            return self.mesh.schedule.launch(self.origin.request)
+        self.mesh.schedule.callers.admit(self.label)
+        if self.request is not None:
+            return self.mesh.schedule.launch(self.request)
         self.mesh.schedule.rendezvous(f"a gather of {self.label}", remedy=ALONE)
         return self._assemble()
 
@@ -133,34 +197,79 @@ class ShardedStorage:
         self.mesh.shards.wait()  # a reduce may still be writing the piece
         return self.mesh.shards.all_gather_pieces(self.piece.to(self.mesh.device), self.cut).to(self.device)
 
+    def _within(self, weights: Weights) -> Tensor:
+        return weights.buffer.data[self.cut.offset : self.cut.offset + self.cut.numel]
 
-def before_writes(storages: list[ShardedStorage], inputs: Iterable[Tensor | float] = ()) -> None:
-    """A rendezvous, if a model's shards are about to change, from these plain `inputs` among others."""
-    mesh = storages[0].mesh
-    in_model = [storage for storage in storages if storage.origin]
-    if mesh.phases.current is STEPPING:
-        mesh.writes.checksum += sum(zlib.crc32(storage.label.encode()) for storage in storages if not storage.is_local)
-    elif in_model:
-        spread = mesh.writes.before_one(f"a write to {in_model[0].label}", _fingerprint(inputs))
-        if spread.greatest - spread.least > 1:
-            warnings.warn(
-                f"The ranks wrote different values to {in_model[0].label}, which is sharded. Under DDP each would keep "
-                "its own, but here each keeps only its piece of them. Broadcast or reduce the values before you write "
-                "them, seed random fills alike, or list the module in ignored_modules.",
-                stacklevel=2,
+    # Whole copies in host memory.
+
+    def lend(self) -> Tensor:
+        """A whole copy for code that wants a pointer, such as safetensors. It lasts until a write, or the next step."""
+        if self.lent is None:
+            self.before_read()
+            self._reserve(HOST)
+            self.lent = self.all_gather().cpu()
+            self.mesh.writes.lent.append(weakref.ref(self))
+        return self.lent
+
+    def take_back(self) -> None:
+        if self.lent is None:
+            return
+        lent, self.lent = self.lent, None
+        if self.origin and self.origin.bulk:
+            self.origin.bulk.nbytes += lent.nbytes
+        if not torch.equal(lent[self.span].view(torch.uint8), self.piece.cpu().view(torch.uint8)):
+            raise RuntimeError(
+                f"{self.label} was written through its pointer, which leads to a copy, so the write is lost. Make it "
+                "inside summon_full_params(module), or list the module in ignored_modules."
             )
-    for storage in in_model:
-        storage.before_write()
+
+    def _reserve(self, device: torch.device) -> None:
+        """Who wants one weight whole usually wants all of its kind, so fail before the first if those do not fit."""
+        own, bulk = self.cut.numel * self.piece.itemsize, self.origin and self.origin.bulk
+        needed = max(own, bulk.nbytes if bulk else 0)
+        if device == HOST and needed > (free := psutil.virtual_memory().available):
+            raise RuntimeError(
+                f"This needs {self.label} whole, and so the model, which would take {needed / 2**30:.1f} GiB of host "
+                f"memory where {free / 2**30:.1f} GiB are free. Save a checkpoint with state_dict_type='sharded', and "
+                "convert it with `python -m lightning_fsdp_ext export`."
+            )
+        if bulk:
+            bulk.nbytes -= own
+
+    # Writes.
+
+    def keep_for_backward(self, rebinding: bool) -> None:
+        """Ahead of a write's rendezvous. Under DDP, graphs that hold a copy or a view would not see the write."""
+        saved = self.origin and self.origin.saved()
+        if self.origin and saved and (rebinding or saved.is_copy):
+            saved.values, saved.is_rebound, self.origin.saved = self.all_gather(), rebinding, lambda: None
+
+    def before_write(self, in_call: bool = False) -> None:
+        """Only after a rendezvous. A write that is allowed `in_call` must be followed by `after_write`."""
+        if self.lent is not None:
+            self.take_back()
+        if not (origin := self.origin):
+            return
+        if origin.sync:
+            self.mesh.shards.wait()
+        if origin.untied:
+            warn, origin.untied = origin.untied, None
+            warn()
+        for unit, weights in origin.copies:
+            if not unit.running:
+                unit.reshard(weights)
+                weights.writes += 1
+            elif not in_call:
+                raise write_refused(self.label)
+
+    def after_write(self) -> None:
+        """Show the new values to the calls that are running."""
+        for _, weights in self.origin.copies if self.origin else ():
+            if weights.buffer is not None:
+                self._within(weights).copy_(self.all_gather())
 
 
-def _fingerprint(inputs: Iterable[Tensor | float]) -> int:
-    """A number that rounding errors change by at most one, and other values by more. It costs a pass over them."""
-    total = 0.0
-    for value in itertools.islice(inputs, _COMPARED):
-        if not isinstance(value, Tensor):
-            total += zlib.crc32(repr(value).encode()) if isinstance(value, int) else 1e3 * math.asinh(1e4 * value)
-        elif not value.is_meta:
-            values = value.detach().float()
-            norm = values.norm()
-            total += float((1e3 * (values.sum() / norm + torch.asinh(1e4 * norm))).nan_to_num(0, 0, 0))
-    return int(total) if math.isfinite(total) else 0
+def take_back_copies(mesh: Mesh) -> None:
+    while mesh.writes.lent:
+        if storage := mesh.writes.lent.pop()():
+            storage.take_back()

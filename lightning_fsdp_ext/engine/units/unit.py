@@ -18,6 +18,7 @@ class Weights:
     shard: Tensor
     dtype: torch.dtype
     buffer: Any = None
+    writes: int = 0  # after which the whole had to be gathered again
 
 
 class Unit:
@@ -30,12 +31,18 @@ class Unit:
         self.gathered_bytes = mesh.shards.size * sum(each.shard.numel() * each.dtype.itemsize for each in weights)
         self._offloaded = offloaded
         self._transport = mesh.shards
+        self.released = False  # its Trainer call is over, so this rank may drop it while another still runs it
+        self._services = mesh.schedule.services
         self._number = mesh.schedule.register(self._gather, f"the gather of {name}")
         self._bits = {each: 1 << index for index, each in enumerate(weights)}
         self._absent = self._all = sum(self._bits.values())  # those that are neither gathered nor on their way
         self._gathering = DONE
         self._arriving: tuple[list[Weights], Packing, Tensor] | None = None
         self._packings: dict[int, tuple[list[Weights], Packing]] = {}
+
+    def __del__(self) -> None:
+        serves = self.released and self._transport.size > 1
+        self._services.keep(self._number, self._gather if serves else None, f"the gather of {self.name}")
 
     def all_gather_request(self) -> int | None:
         """What to ask the schedule for, if any weights are absent."""

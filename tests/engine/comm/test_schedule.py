@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from lightning_fsdp_ext.engine.comm.schedule import VARIANTS, RanksDisagree, Schedule
+from lightning_fsdp_ext.engine.comm.callers import Callers
+from lightning_fsdp_ext.engine.comm.schedule import RanksDisagree, Schedule
+from lightning_fsdp_ext.engine.comm.services import VARIANTS
 
 
 class Control:
@@ -44,7 +46,7 @@ def simulate(ranks, program, requests=12):
     barrier, board = threading.Barrier(ranks, timeout=20), [None] * ranks
 
     def run(rank):
-        schedule, launched = Schedule(Control(rank, barrier, board), SimpleNamespace(activity=0)), []
+        schedule, launched = Schedule(Control(rank, barrier, board), SimpleNamespace(activity=0, callers=Callers())), []
         services = [Service(schedule, launched) for _ in range(requests)]
         result = program(rank, schedule)
         schedule.rendezvous("the end")

@@ -1,0 +1,27 @@
+"""Warnings that point at the user's line, however deep in torch and the engine they arise."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_OURS = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}", contextlib.__file__)
+
+
+def warning_from_here(message: str) -> Callable[[], None]:
+    """Call the result to give the warning, now or once it turns out to be due."""
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    module, seen = frame.f_globals.get("__name__", ""), frame.f_globals.setdefault("__warningregistry__", {})
+    return partial(warnings.warn_explicit, message, UserWarning, frame.f_code.co_filename, frame.f_lineno, module, seen)
+
+
+def warn(message: str) -> None:
+    warning_from_here(message)()

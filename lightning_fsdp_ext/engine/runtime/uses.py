@@ -1,0 +1,259 @@
+"""What operators get in place of a weight.
+
+`module.weight` is always the parameter itself, so whatever goes by its identity works. While a call holds its unit, the
+parameter's class is `InCall`, which hands an alias of the gathered weight to each operator that computes with it.
+"""
+
+import enum
+import inspect
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..tensor.dispatch import Copy
+from ..tensor.pieces import has_piece, mesh_of, own_piece, piece_of
+from ..tensor.sharded import ShardedTensor, origin_of, plain_weight
+from ..torch_compat import (
+    apply_function,
+    break_graph,
+    in_backward,
+    in_functorch_transform,
+    in_traced_function,
+    never_traced,
+    saved_by,
+    saved_tensors_hooks_in_force,
+    tree_leaves,
+    version,
+    without_torch_function,
+)
+from ..units.unit import Unit, write_refused
+from .aliases import Binding, Position, aliases_of, within
+from .backward import Reducer
+from .promoting import Promoting
+
+
+class Forward:
+    """What the hooked modules of one model share."""
+
+    def __init__(self, reducer: Reducer, cast_all: bool) -> None:
+        self.cast_all = cast_all
+        self.reducer = reducer
+        self.calls: list[tuple[object, Any]] = []  # each hooked module that is running, with its context
+        self.again: list[tuple[Binding, Tensor]] = []  # the further aliases that were made in the innermost call
+        self.writes_unseen = False  # an autograd.Function in that call may have written to an alias
+        self.may_free_gradients = False  # no unit was needed since the step began
+
+    def usable(self, bindings: list[Binding]) -> list[Binding]:
+        """Those to gather. Some parameters are whole already, and the other cases read the sharded tensor."""
+        if self.reducer.residency.stale or in_functorch_transform():
+            return []
+        if self.reducer.early_step:
+            self.reducer.early_step.refuse_updated(binding.bucket for binding in bindings)
+        return [binding for binding in bindings if origin_of(binding.slot.param)]
+
+    def need(self, unit: Unit) -> None:
+        if self.may_free_gradients and not in_backward():
+            self.may_free_gradients = False
+            self.reducer.free_cleared()
+        self.reducer.residency.need(unit)
+
+
+class Use:
+    """One weight in one call. Without an alias it serves a recompute that runs outside its module's call."""
+
+    __slots__ = ("alias", "binding", "forward", "is_low", "is_taken")
+
+    def __init__(self, forward: Forward, binding: Binding, alias: Tensor | None) -> None:
+        self.forward, self.binding, self.alias = forward, binding, alias
+        self.is_low = binding.weights.dtype != binding.weights.shard.dtype
+        self.is_taken = False
+
+    def casts(self, is_cast_op: bool) -> bool:
+        """Whether autocast would cast the weight to the very dtype in which it is gathered."""
+        device, dtype = self.binding.bucket.mesh.device.type, self.binding.weights.dtype
+        return is_cast_op and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype
+
+    def take(self, param: Tensor, casts: bool) -> Tensor:
+        """A low alias serves only where it gives DDP's numbers, unless all weights are cast."""
+        alias, forward = self.alias, self.forward
+        if self.is_low and not ((casts := self.casts(casts)) or forward.cast_all):
+            return param
+        if alias is None:
+            if not (in_backward() and forward.usable([self.binding])):
+                return param
+            forward.need(self.binding.unit)
+            alias = self._another()
+        elif self.is_low and casts:
+            # Each use gets its own, or autograd would sum their gradients in the low dtype, where DDP has fp32.
+            if self.is_taken and alias.requires_grad and torch.is_grad_enabled() and not in_functorch_transform():
+                alias = self._another()
+            self.is_taken = True
+        return alias.as_subclass(Promoting) if self.is_low and not casts else alias
+
+    def follow(self, param: Tensor) -> None:
+        """The parameter may have been frozen or thawed."""
+        if self.alias is not None and self.alias.requires_grad != param.requires_grad:
+            self.alias, self.is_taken = self._another(), False
+
+    def _another(self) -> Tensor:
+        alias = aliases_of(self.forward.reducer, [self.binding])[self.binding.slot]
+        if self.alias is not None:
+            self.forward.again.append((self.binding, alias))
+        return alias
+
+
+class _Takes(enum.Enum):
+    ITSELF = enum.auto()  # it asks about the parameter, changes it, or makes a tensor that must follow it
+    FLAG = enum.auto()  # likewise, and it may freeze or thaw it
+    TARGET = enum.auto()  # it writes its first argument, and computes with the others
+    VALUES = enum.auto()
+    CAST = enum.auto()  # autocast gives it low values
+
+
+_ITSELF = {"detach", "grad", "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
+_ITSELF |= {"__hash__", "__len__", "__format__", "__delete__", "dim", "numel", "stride", "is_contiguous"}
+_VALUES = {"T", "mT", "H", "mH", "real", "imag"}  # of the attributes
+_CAST_FUNCTIONS = (
+    *(F.linear, F.multi_head_attention_forward, torch.matmul, torch.mm, torch.addmm, Tensor.matmul, Tensor.__matmul__),
+    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+)
+_IN_PLACE = re.compile(r"__setitem__|__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor)__|.*[^_]_")
+
+
+@lru_cache(1024)
+def _takes(func: Callable[..., Any]) -> _Takes:
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name == "__get__":
+        return _Takes.VALUES if getattr(func.__self__, "__name__", "") in _VALUES else _Takes.ITSELF  # type: ignore[attr-defined]
+    if name in ("__set__", "requires_grad_"):
+        return _Takes.FLAG
+    if _IN_PLACE.fullmatch(name):
+        return _Takes.TARGET
+    return _Takes.ITSELF if name in _ITSELF else _Takes.CAST if func in _CAST_FUNCTIONS else _Takes.VALUES
+
+
+class InCall(ShardedTensor):
+    _use: Use
+
+    @classmethod
+    @never_traced
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if torch.compiler.is_compiling():
+            return _in_graph(func, args, kwargs or {}, func in _CAST_FUNCTIONS)
+        takes, kwargs = _takes(func), kwargs or {}
+        with without_torch_function():
+            if takes is _Takes.ITSELF or takes is _Takes.FLAG:
+                result = func(*args, **kwargs)
+                if takes is _Takes.FLAG and type(args[0]) is cls:
+                    args[0]._use.follow(args[0])
+                return result
+            casts, kept = takes is _Takes.CAST, takes is _Takes.TARGET
+            args = (*args[:kept], *[_stand_in(value, casts) for value in args[kept:]])
+            if kwargs and not kept:
+                kwargs = {key: value if key == "out" else _stand_in(value, casts) for key, value in kwargs.items()}
+            others = len(types) > 1 and [kind for kind in types if kind not in (cls, Tensor)]
+            if not others and Promoting not in map(type, (*args, *kwargs.values())):
+                return func(*args, **kwargs)
+        others = others or [Promoting]
+        return others[0].__torch_function__(func, tuple(others), args, kwargs)
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        use = self._use
+        return use.binding.weights.dtype if use.forward.cast_all else use.binding.weights.shard.dtype
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def t(self) -> Tensor:
+        """In a graph, a transposed weight is taken to be on its way into a product."""
+        return _in_graph(Tensor.t, [self], {}, True) if torch.compiler.is_compiling() else super().t()
+
+    @property
+    def T(self) -> Tensor:  # type: ignore[override]
+        return self.t() if len(self.shape) == 2 else super().T
+
+    def storage_offset(self) -> int:
+        """Within its own storage, whatever memory it is lent."""
+        return 0
+
+
+def shown_to_compiler(param: InCall) -> Tensor | None:
+    """A compiled graph takes the alias for the parameter, unless that depends on the operator."""
+    return param._use.alias if param._use.forward.cast_all or not param._use.is_low else None
+
+
+def _in_graph(func: Any, args: Any, kwargs: dict[str, Any], is_cast_op: bool) -> Any:
+    """What torch.compile traces of a low weight. Any use but autocast's breaks the graph, and runs as above."""
+    # In a traced autograd.Function, the gradient of an argument that is not a plain tensor would be dropped.
+    if in_traced_function():
+        break_graph()
+
+    def traced(value: Any) -> Any:
+        if type(value) is not InCall:
+            return value
+        if value._use.alias is None or not value._use.casts(is_cast_op):
+            break_graph()
+        return value._use.alias
+
+    if not is_cast_op:
+        break_graph()
+    return func(*map(traced, args), **{key: traced(value) for key, value in kwargs.items()})
+
+
+def _stand_in(value: Any, casts: bool) -> Any:
+    kind = type(value)
+    if kind is InCall:
+        return value._use.take(value, casts)
+    return kind(_stand_in(item, casts) for item in value) if kind is list or kind is tuple else value
+
+
+@lru_cache(1024)
+def may_write_unseen(kind: type) -> bool:
+    """Whether the forward of a module or an autograd.Function, or a method that it names, names `.data`."""
+    methods, names = ["forward"], set[str]()
+    for name in methods:
+        if code := getattr(inspect.unwrap(getattr(kind, name, len)), "__code__", None):
+            methods += set(code.co_names) - names
+            names.update(code.co_names)
+    return "data" in names and not kind.__module__.startswith("torch.")
+
+
+@never_traced
+def apply_to_plain_weights(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply an autograd.Function. It may hand its arguments to a kernel, so weights among them get real memory."""
+    if not any(isinstance(value, ShardedTensor) for value in args) or in_functorch_transform():
+        return apply_function(function, *args, **kwargs)
+    with without_torch_function():
+        for value in args if may_write_unseen(function) else ():
+            if type(value) is InCall:
+                value._use.forward.writes_unseen = True
+        args = _stand_in(args, False)
+        plain = [plain_weight(value) if isinstance(value, ShardedTensor) else value for value in args]
+        copies = [Copy(new, old) for new, old in zip(plain, args, strict=True) if new is not old and origin_of(old)]
+    hooked, dense = saved_tensors_hooks_in_force(), [copy for copy in copies if has_piece(copy.weight)]
+    if not copies:
+        return apply_function(function, *plain, **kwargs)
+    with mesh_of(copies[0].weight).phases.keeping(*dense):
+        result = apply_function(function, *plain, **kwargs)
+    for values, weight in copies:
+        unseen = (
+            may_write_unseen(function)
+            and has_piece(weight)
+            and not torch.equal(piece_of(values, weight), own_piece(weight).to(values))
+        )
+        if unseen or (not values.is_inference() and version(values)):
+            raise write_refused(origin_of(weight).label)  # type: ignore[union-attr]
+    # Hooks around the call would keep torch.func out of it.
+    nodes = {output.grad_fn for output in tree_leaves(result) if isinstance(output, Tensor) and not hooked}
+    for saved in (
+        each for node in nodes if isinstance(node, torch.autograd.function.FunctionCtx) for each in saved_by(node)
+    ):
+        if isinstance(saved.data, Tensor) and saved.unpack_hook is None and (position := within(saved.data, dense)):
+            saved.register_hooks(lambda _, position=position: position, Position.values)
+    return result
