@@ -31,10 +31,11 @@ def shard(root: nn.Module, world: World, device: torch.device, settings: Setting
     mesh = world.mesh(device, settings.shards or world.size)
     _check_ranks_agree(root, world, settings)
     _reclaim(root, world)
-    found = survey(root, settings, device)
-    blank, common = materialize.prepare(root, world)
+    world.schedule.rendezvous("the start of sharding")  # nobody needs the earlier units any more
     for earlier in models_of(root):
         earlier.detach()
+    found = survey(root, settings, device)
+    blank, common = materialize.prepare(root, world)
     patch_torch()
     chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
     units, hooked = policy.plan(root, found.sharded, chosen)

@@ -7,7 +7,7 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from .torch_compat import backward_id, call_after_backward, in_backward, outside_custom_function
+from .torch_compat import backward_id, call_after_backward, in_backward, outside_custom_function, without_functorch
 
 
 class Phase(Enum):
@@ -39,8 +39,9 @@ class BackwardPass:
 
     def __call__(self) -> None:
         try:
-            for callback in list(self.due):
-                callback()
+            with without_functorch():
+                for callback in list(self.due):
+                    callback()
         finally:
             self.due.clear()
 

@@ -51,7 +51,7 @@ def swap_tensors(first: Tensor, second: Tensor) -> None:
 PARAMETER_MARK = "_is_param"  # the attribute that makes a subclass's instance count as an nn.Parameter
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
-without_dispatch = torch._C._DisableTorchDispatch
+without_dispatch, without_functorch = torch._C._DisableTorchDispatch, torch._C._DisableFuncTorch
 never_compiled = torch._disable_dynamo
 _SKIPPED = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
 schema_of, overload_name = attrgetter("_schema"), attrgetter("_overloadname")

@@ -10,7 +10,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.plugins import FSDPPrecision, Precision
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.fsdp.wrap import wrap
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, wrap
 
 from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy
 from lightning_fsdp_ext.config import options
@@ -250,3 +250,30 @@ def test_a_program_for_the_stock_strategy():
     module = strategy.lightning_module
     assert [unit.name for unit in models_of(module)[0].parts.units] == ["(root)", "net.blocks.0", "net.blocks.2"]
     assert isinstance(module.net.blocks[1].up.weight, ShardedTensor)
+
+
+@distributed(ranks=2)
+def test_a_size_that_no_module_reaches_makes_one_unit():
+    module = build()
+    with pytest.warns(UserWarning, match="matches no module, so the whole model is one unit"):
+        policy = partial(size_based_auto_wrap_policy, min_num_params=10**8)
+        trainer(ours(auto_wrap_policy=policy)).fit(module, loader(1))
+    assert len(models_of(module)[0].parts.units) == 1
+
+
+@distributed(ranks=2)
+def test_ddps_arguments_get_one_notice():
+    given = {"find_unused_parameters": True, "gradient_as_bucket_view": True, "static_graph": False, "bucket_cap_mb": 5}
+    fitter, module = trainer(ours(**given)), build()
+    messages = logged(lambda: (fitter.fit(module, loader(1)), fitter.validate(module, loader(1), verbose=False)))
+    notices = [message for message in messages if "does not need" in message]
+    assert len(notices) == (torch.distributed.get_rank() == 0)
+    assert all(name in notice for notice in notices for name in given)
+
+
+def test_building_on_the_cpu_for_a_gpu_warns_if_it_draws_random_numbers():
+    strategy = FSDPExtStrategy(parallel_devices=[torch.device("cuda", 0)])
+    with strategy.tensor_init_context(empty_init=True):
+        nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match="a seed gives other initial weights"), strategy.tensor_init_context():
+        nn.Linear(2, 2)

@@ -148,7 +148,37 @@ def test_learning_rate_finder(tmp_path):
     assert_close(run(ours()), run(ddp()))
 
 
+@distributed()
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pruning_fn": "l1_unstructured", "use_lottery_ticket_hypothesis": False, "make_pruning_permanent": False},
+        {"pruning_fn": "l1_unstructured", "use_global_unstructured": False},
+        {"pruning_fn": "random_unstructured", "use_lottery_ticket_hypothesis": False},
+        {"pruning_fn": "ln_structured", "use_global_unstructured": False, "pruning_dim": 0, "pruning_norm": 2},
+    ],
+    ids=["kept", "lottery", "random", "structured"],
+)
+def test_pruning(options):
+    def callbacks():
+        return [Pruning(**options, amount=0.2, parameter_names=["weight"])]
+
+    class Pruning(stock.ModelPruning):
+        def filter_parameters_to_prune(self, parameters_to_prune=()):
+            return [(module, name) for module, name in parameters_to_prune if isinstance(module, nn.Linear)]
+
+    result = assert_like_ddp(seeded, callbacks=callbacks, max_epochs=3, data=partial(loader, 2))
+    assert any((value == 0).any() for name, value in result["weights"].items() if "stem.weight" in name)
+
+
 @distributed(ranks=2)
-def test_pruning_is_refused():
-    with pytest.raises(ValueError, match=r"ModelPruning.*unshard"):
-        trainer(ours(), callbacks=stock.ModelPruning("l1_unstructured")).fit(build(), loader())
+def test_a_parametrization_that_a_callback_registers():
+    def parametrize(trainer, module):
+        nn.utils.parametrize.register_parametrization(module.net.stem, "weight", nn.Tanh())
+
+    def make():
+        task = Task()
+        task.net.stem.requires_grad_(False)
+        return task
+
+    assert_like_ddp(make, callbacks=lambda: [stock.LambdaCallback(on_train_start=parametrize)])

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 
 from ..torch_compat import in_backward
@@ -22,7 +23,7 @@ class Callers:
     def is_forked(self) -> bool:
         return os.getpid() != self._process
 
-    def admit(self, label: str) -> None:
+    def admit(self, label: str, patience: float = _PATIENCE) -> None:
         """Raise, before any state has changed, unless this thread may use what `label` names."""
         if self.is_forked:
             raise RuntimeError(
@@ -32,9 +33,9 @@ class Callers:
             )
         if threading.get_ident() == self.thread.ident or not self.runs or in_backward():
             return
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + patience
         while not self._trainer_waits():
-            if time.monotonic() > deadline:
+            if time.monotonic() >= deadline:
                 raise RuntimeError(
                     f"Another thread cannot use {label} while training goes on: it is sharded, and gathers must keep "
                     "one order. Call .cpu() on it in the hook and give the thread that copy, or wait for the thread."
@@ -46,4 +47,6 @@ class Callers:
         frame = sys._current_frames().get(self.thread.ident or 0)
         if frame is None:
             return True
-        return frame.f_code.co_filename == threading.__file__ and frame.f_locals.get("timeout", 0) in (None, -1)
+        is_starting = "start" in [caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)][:3]
+        for_good = frame.f_code.co_filename == threading.__file__ and frame.f_locals.get("timeout", 0) in (None, -1)
+        return for_good and not is_starting

@@ -33,7 +33,7 @@ class Interceptor:
         self.swallowed: RuntimeError | None = None  # an error that its caller may have hidden
         self._groups, self._schedule, self._monitor, self._meshes = groups, schedule, monitor, meshes
         self._running: ExitStack | None = None
-        self._offered = ""
+        self._offered: list[int] = []
 
     def start(self) -> Lease:
         self.leases.add(lease := Lease())
@@ -60,7 +60,10 @@ class Interceptor:
         if method == "shutdown":
             if is_ours or group is self._groups.default:
                 self._leave()
-        elif trains and not (schedule.failed or schedule.busy or is_ours) and group.size() == schedule.control.size:
+        elif trains and not (schedule.failed or is_ours) and group.size() == schedule.control.size:
+            with schedule.callers.lock:  # another thread's read ends first
+                if schedule.busy:
+                    return
             try:
                 needs = len(self.leases) + len(schedule.services.kept)
                 leases = schedule.rendezvous(f"a collective outside the engine ({method})", needs)
@@ -81,11 +84,12 @@ class Interceptor:
             return
         if threading.current_thread() is not schedule.callers.thread or schedule.callers.is_forked:
             return
-        name = f"dropped {zlib.crc32(repr(numbers := sorted(kept)).encode())}"
-        if any(kept.values()) and name != self._offered:
-            self._offered = name
+        # Freeing a tensor may drop its unit in turn.
+        while any(kept.values()) and self._offered != (numbers := sorted(kept)):
+            self._offered = numbers
             with suppress(RuntimeError):  # the store may have gone with the rank that served it
-                kept.update(dict.fromkeys(numbers if self._monitor.all_arrive(name, _SKEW) else ()))
+                if self._monitor.all_arrive(f"dropped {zlib.crc32(repr(numbers).encode())}", _SKEW):
+                    kept.update(dict.fromkeys(numbers))
 
     def _leave(self) -> None:
         """Serve until all ranks are done, since one of them may still be saving the model."""

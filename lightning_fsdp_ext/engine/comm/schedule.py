@@ -156,6 +156,7 @@ class Schedule:
     def _waiting(self, label: str) -> Iterator[None]:
         self.callers.admit(label)
         with self.callers.lock:
+            self.callers.admit(label, patience=0)  # the training thread may have gone on since
             if self.busy:
                 raise RuntimeError(
                     f"Cannot start {label} while this rank waits for {self._monitor.waiting_for}. Do not use a sharded "

@@ -1,5 +1,6 @@
 """Writes to shards. Every rank holds a part of the tensor, so each write starts with a rendezvous."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ class Writes:
         self.inputs: Any = None  # likewise a fingerprint of what went into them, while an optimizer is watched
         self.watermark = 0  # the numbers below this were given out before the latest step began
         self.lent: list[Any] = []  # storages that have a whole copy for somebody to point to
+        self.shared: weakref.WeakSet[Any] = weakref.WeakSet()  # those that a plain tensor of the user's follows
         self._schedule, self._phases = schedule, phases
 
     def before_one(self, name: str, value: int = 0) -> Spread:

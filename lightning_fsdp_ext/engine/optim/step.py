@@ -34,6 +34,7 @@ from ..tensor.pieces import (
     piece_to_write,
 )
 from ..tensor.sharded import Deferred, ShardedTensor
+from ..tensor.storage import after_update
 from ..torch_compat import foreach_add_, has_step_hooks, is_initialised
 
 # By the package and the name of the class that defines `step`.
@@ -57,7 +58,9 @@ def adapt(optimizer: Optimizer, world: World) -> None:
 
     @wraps(inner)
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        return _step(self, inner, world, closure, kwargs)
+        loss = _step(self, inner, world, closure, kwargs)
+        after_update(world.writes)
+        return loss
 
     del step.__wrapped__
     step._sharded = True  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from ..params.bucket import Bucket
 from ..settings import Settings
 from ..state import FORWARD
 from ..tensor.sharded import unshard_parameter
-from ..tensor.storage import Origin, take_back_copies
+from ..tensor.storage import Origin, check_copies
 from ..torch_compat import ignored_by_ddp, own_buffers
 from ..units.residency import Residency
 from ..units.unit import Unit
@@ -60,7 +60,7 @@ class ShardedModel:
         if error := self.world.interceptor.swallowed:
             self.world.interceptor.swallowed = None
             raise error
-        take_back_copies(self.mesh)
+        check_copies(self.mesh)
         self.mesh.writes.watermark = self.mesh.schedule.services.next_number
         depth, self.forward.may_free_gradients = len(self.forward.calls), True
         try:
@@ -104,7 +104,7 @@ class ShardedModel:
         self.mesh.schedule.callers.runs.discard(self._lease)
         for part in (*self.parts.origins, *self.parts.units):
             part.released = True
-        take_back_copies(self.mesh)
+        check_copies(self.mesh)
 
     def reshard(self) -> None:
         """Free every gathered weight."""

@@ -1,6 +1,5 @@
 """Whether all ranks do the same to a sharded tensor. Only then may each work on its piece alone."""
 
-import ctypes
 import itertools
 import math
 import zlib
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from ..alerts import warn
 from ..state import STEPPING
-from .storage import ShardedStorage
+from .storage import ShardedStorage, checksum
 
 Inputs = Iterable[Tensor | float]  # what decides a result and may differ between ranks
 _COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
@@ -88,7 +87,4 @@ def rounded(total: Any) -> int:
 def _exactly(value: Tensor | float) -> Any:
     if not isinstance(value, Tensor) or value.is_meta:
         return value
-    if not value.ndim:
-        return value.item()
-    values = value.detach().cpu().to_dense().contiguous()
-    return zlib.crc32((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
+    return checksum(value) if value.ndim else value.item()

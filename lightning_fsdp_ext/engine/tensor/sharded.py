@@ -16,11 +16,13 @@ from ..state import STEPPING
 from ..torch_compat import (
     PARAMETER_MARK,
     apply_function,
+    in_functorch_transform,
     never_compiled,
     no_torch_function,
     set_data,
     swap_tensors,
     without_dispatch,
+    without_functorch,
 )
 from ..units.unit import write_refused
 from .agreement import before_writes, fingerprint, is_alike
@@ -40,6 +42,9 @@ class ShardedTensor(StorageView):
     @classmethod
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if in_functorch_transform():  # it has had its turn, and must not see the work on pieces
+            with without_functorch():
+                return dispatch(func, args, kwargs or {})
         return dispatch(func, args, kwargs or {})
 
     @property  # type: ignore[override]
@@ -305,8 +310,8 @@ def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
             )
     elif not (fits and _stays_sharded(tensor, value, source)):
         plain = as_plain(tensor, _made_whole(value, value.device))
-        if tensor.is_leaf and tensor.grad is not None and plain.shape == tensor.shape and not converted:
-            plain.grad = tensor.grad
+        if tensor.is_leaf and tensor.grad is not None and plain.shape == tensor.shape:
+            plain.grad = full_tensor(tensor.grad).to(plain)
         swap_contents(tensor, plain)
         return
     like = torch.empty_like(value, device="meta") if reordered and not source else tensor
@@ -316,6 +321,7 @@ def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
     if origin:
         piece = source.piece
         old.hand_over(source)
+        origin.given = lambda: None
         source.piece = piece if converted or like is not tensor else source.piece.copy_(piece)
     tensor._storage = source
     if converted or like is not tensor:
@@ -328,6 +334,8 @@ def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
         if together:
             old.register()
         source.after_write()
+        if type(value) in (Tensor, nn.Parameter) and source.is_weight and value.stride() == tensor.stride():
+            source.share_with(value)
 
 
 def _stays_sharded(tensor: ShardedTensor, value: Tensor, source: ShardedStorage | None) -> bool:

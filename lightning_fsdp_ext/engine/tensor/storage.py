@@ -1,6 +1,8 @@
 """The values behind a sharded tensor and its views: this rank's piece, and the way to the other pieces."""
 
+import ctypes
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ..alerts import warn
 from ..comm.mesh import Mesh
+from ..comm.writes import Writes
 from ..layout import Cut
 from ..state import STEPPING
 from ..units.gradient_sync import GradientSync
@@ -49,6 +53,9 @@ class Origin:
     released: bool = False  # the Trainer call is over, so a rank may do with it as it likes
     saved: Callable[[], Saved | None] = lambda: None
     untied: Callable[[], None] | None = None  # warns that another weight took its `.data`, and will not follow it
+    given: Callable[[], Tensor | None] = lambda: (
+        None
+    )  # `t` of the latest `p.data = t`, flattened, while the user has it
 
     def detach(self) -> None:
         self.residency, self.copies = lambda: None, ()
@@ -76,7 +83,7 @@ class ShardedStorage:
         self.name = name  # of the weight or gradient that it is, or comes from
         self.origin: Origin | None = None
         self.is_local = False  # the piece is the whole, and this rank's own
-        self.lent: Tensor | None = None  # a whole copy that somebody may point to
+        self.lent: tuple[Tensor, int] | None = None  # a whole copy that somebody may point to, and its checksum
 
     def __del__(self) -> None:
         self._retire(self)
@@ -207,17 +214,17 @@ class ShardedStorage:
         if self.lent is None:
             self.before_read()
             self._reserve(HOST)
-            self.lent = self.all_gather().cpu()
+            self.lent = (whole := self.all_gather().cpu()), checksum(whole)
             self.mesh.writes.lent.append(weakref.ref(self))
-        return self.lent
+        return self.lent[0]
 
     def take_back(self) -> None:
         if self.lent is None:
             return
-        lent, self.lent = self.lent, None
+        (lent, before), self.lent = self.lent, None
         if self.origin and self.origin.bulk:
             self.origin.bulk.nbytes += lent.nbytes
-        if not torch.equal(lent[self.span].view(torch.uint8), self.piece.cpu().view(torch.uint8)):
+        if checksum(lent) != before:
             raise RuntimeError(
                 f"{self.label} was written through its pointer, which leads to a copy, so the write is lost. Make it "
                 "inside summon_full_params(module), or list the module in ignored_modules."
@@ -253,8 +260,8 @@ class ShardedStorage:
         if origin.sync:
             self.mesh.shards.wait()
         if origin.untied:
-            warn, origin.untied = origin.untied, None
-            warn()
+            untied, origin.untied = origin.untied, None
+            untied()
         for unit, weights in origin.copies:
             if not unit.running:
                 unit.reshard(weights)
@@ -263,13 +270,44 @@ class ShardedStorage:
                 raise write_refused(self.label)
 
     def after_write(self) -> None:
-        """Show the new values to the calls that are running."""
-        for _, weights in self.origin.copies if self.origin else ():
-            if weights.buffer is not None:
-                self._within(weights).copy_(self.all_gather())
+        """Show the new values to the calls that are running, and in the tensor that was given as `.data`."""
+        if not self.origin:
+            return
+        wholes = [self._within(weights) for _, weights in self.origin.copies if weights.buffer is not None]
+        if self.mesh.phases.current is not STEPPING and (given := self.origin.given()) is not None:
+            wholes.append(given)
+        for whole in wholes:
+            whole.copy_(self.all_gather())
+
+    def share_with(self, given: Tensor) -> None:
+        """Under DDP, `p.data = t` makes `t` follow `p`. Here that takes a gather for each write, while `t` lives."""
+        assert self.origin is not None
+        memory = weakref.ref(given.untyped_storage())
+        place, options = (given.storage_offset(), [given.numel()], [1]), {"dtype": given.dtype, "device": given.device}
+        self.origin.given = lambda: None if (own := memory()) is None else torch.empty(0, **options).set_(own, *place)  # type: ignore[call-overload]
+        self.mesh.writes.shared.add(self)
 
 
-def take_back_copies(mesh: Mesh) -> None:
+def checksum(tensor: Tensor) -> int:
+    values = tensor.detach().cpu().to_dense().contiguous()
+    return zlib.crc32((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
+
+
+def after_update(writes: Writes) -> None:
+    for storage in sorted(writes.shared, key=lambda each: each.request or 0):
+        storage.after_write()
+
+
+def check_copies(mesh: Mesh) -> None:
+    """Between steps: a write to a whole copy of a weight has not reached the weight."""
     while mesh.writes.lent:
         if storage := mesh.writes.lent.pop()():
             storage.take_back()
+    for storage in list(mesh.writes.shared):
+        if storage.origin is None or (given := storage.origin.given()) is None:
+            mesh.writes.shared.discard(storage)
+        elif not torch.equal(given[storage.span].view(torch.uint8), storage.piece.to(given).view(torch.uint8)):
+            warn(
+                f"A tensor that was given to {storage.label} as its .data has changed since. Under DDP the weight would "
+                "change with it, but a sharded one holds a copy. Write to the weight itself."
+            )

@@ -176,13 +176,12 @@ def test_what_cannot_work_raises_on_all_ranks_with_its_remedy():
     for action, message in (
         (lambda: module.stem.weight.data.mul_(2), "rank 0: a write to stem.weight.*same write on all ranks"),
         (edit, "summon_full_params.*same write on all ranks"),
-        (lambda: module.stem.weight.grad.abs().max(), r"rank 0: max of a sharded temporary.*p\.grad\.cpu\(\)"),
         (lambda: module(batch()).sum().backward(), "rank 0: the start of backward.*same number of times"),
     ):
         with pytest.raises(RanksDisagree, match=message):
             dist.barrier() if dist.get_rank() else action()
     if dist.get_rank() == 0:
-        assert module.stem.weight.grad.cpu().abs().max() > 0
+        assert module.stem.weight.grad.abs().max() > 0
     dist.barrier()
     if dist.get_rank() == 0:
         module.zero_grad()

@@ -277,3 +277,26 @@ def test_a_model_that_is_converted_after_sharding_is_cut_anew():
             return self.net(x.double())
 
     assert_close(fit(Doubled, ours())["weights"], fit(Doubled, ddp(), precision="64-true")["weights"])
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As Lookahead is often written: it never calls Optimizer.__init__."""
+
+    def __init__(self, params):
+        self.inner = ADAMW(params)
+        self.param_groups, self.state, self.defaults = self.inner.param_groups, self.inner.state, self.inner.defaults
+        self.slow = {}
+
+    def step(self, closure=None):
+        loss = self.inner.step(closure)
+        for param in self.param_groups[0]["params"]:
+            param.data.copy_(self.slow.setdefault(param, param.detach().clone()).lerp_(param.data, 0.5))
+        return loss
+
+    def zero_grad(self, set_to_none=True):
+        self.inner.zero_grad(set_to_none)
+
+
+@distributed()
+def test_a_wrapper_that_is_not_initialised():
+    assert_like_ddp(partial(Task, optimizer=Wrapper))

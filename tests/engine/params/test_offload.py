@@ -21,6 +21,7 @@ def test_offloading_trains_like_ddp():
 
 @distributed(ranks=2)
 @pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.filterwarnings("ignore:A view of")  # the spy keeps the buffers
 @pytest.mark.parametrize("mesh", [(1, 2), (2, 1)])
 def test_offloaded_shards_take_no_device_memory_and_reach_no_collective(mesh, offload):
     module, given = build(), {"all_gather": [], "reduce_scatter": [], "all_reduce_mean": []}

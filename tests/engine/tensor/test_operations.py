@@ -1,6 +1,7 @@
 """The table of operations against plain tensors."""
 
 import copy
+import ctypes
 import io
 import random
 import warnings
@@ -15,7 +16,19 @@ from torch import nn
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import HOSTILE, TRANSPORTS, distributed
 from tests.support.hostile import tracing
-from tests.support.parity import Block, Net, assert_close, average_by_hand, batch, gradients, shard, twins, weights
+from tests.support.parity import (
+    Block,
+    Net,
+    assert_close,
+    assert_like_replicas,
+    average_by_hand,
+    batch,
+    gradients,
+    shard,
+    twins,
+    weights,
+)
+from tests.support.steps import run
 
 
 def assign(tensor, index, value):
@@ -194,7 +207,7 @@ def test_what_cannot_work_raises():
     weight = module.stem.weight
     assert isinstance(weight, ShardedTensor)
     for use, message in (
-        (weight.data_ptr, "stem.weight is sharded.*summon_full_params"),
+        (lambda: (ctypes.memset(weight.data_ptr(), 1, weight.nbytes), weight.data.zero_()), "through its pointer"),
         (lambda: torch.Tensor.data_ptr(weight), "data pointer"),
         (lambda: setattr(weight, "data", torch.zeros(2)), "another shape"),
         (weight.data.t_, "unshard"),
@@ -263,6 +276,9 @@ class Writing(Block):
         self.table = nn.Embedding(4, 13, max_norm=0.1 if how == "max_norm" else None).requires_grad_(how != "thaw")
 
     def forward(self, x):
+        if self.how == "view":
+            with torch.no_grad():
+                self.table.weight[0].add_(1)
         if self.how == "data":
             self.table.weight.data.add_(1)
             self.up.weight.data.add_(1)
@@ -279,7 +295,13 @@ class Writing(Block):
 
 
 @distributed(ranks=2)
-@pytest.mark.parametrize("how", ["max_norm", "data", "assign", "training", "thaw", "parameters"])
+@pytest.mark.parametrize("how", ["data", "assign", "training", "thaw", "parameters"])
+def test_a_write_to_a_parameter_inside_its_forward_reaches_the_shard(how):
+    assert_like_replicas(run, lambda: Net(lambda: Writing(how), depth=1), tolerance=1e-4)
+
+
+@distributed(ranks=2)
+@pytest.mark.parametrize("how", ["max_norm", "view"])
 def test_a_write_to_a_gathered_weight_raises_and_names_the_remedy(how):
     module, _, _ = twins(lambda: Net(lambda: Writing(how), depth=1))
     with pytest.raises(RuntimeError, match=r"blocks\.0\..*weight was modified.*ignored_modules"):
