@@ -5,7 +5,8 @@
 
 # ruff: noqa: F401
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
@@ -60,6 +61,13 @@ FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]  # past a subclass's own setter
 can_set_data = torch.ops.aten._has_compatible_shallow_copy_type.default  # asked before `tensor.data = value`
 torch_can_set_data = partial(can_set_data._op_dk, torch.DispatchKey.CompositeImplicitAutograd)  # its stock kernel
+
+
+@contextmanager
+def plain_context() -> Iterator[None]:
+    """As inside an operator's dispatch, whatever modes the caller has switched on."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), without_torch_function():
+        yield
 
 
 def break_graph() -> None:

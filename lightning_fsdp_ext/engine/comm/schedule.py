@@ -13,12 +13,14 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from ..torch_compat import plain_context
 from .services import VARIANTS, Service, Services, number_of
 from .stalls import StallMonitor, some_ranks
 from .transport import ControlGroup
 
 FORECAST = 64  # requests that one round can settle ahead
-MOST_PATIENT = 3
+MOST_PATIENT = 4
+_DEFERRED, _DEFERRED_BYTES = 256, 2**26  # the jobs that share a round, and the memory that they may take
 _SILENT = -(2**62)  # loses every maximum
 
 
@@ -31,6 +33,13 @@ class Spread(NamedTuple):
 
     least: int
     greatest: int
+
+
+class Job(NamedTuple):
+    """Work on this rank's pieces that is right only if all ranks do it. `run` is told whether that is known."""
+
+    name: str
+    run: Callable[[bool], None]
 
 
 class _Message(NamedTuple):
@@ -58,6 +67,8 @@ class Schedule:
         self.agreed_alarm = 0  # the greatest alarm as of the last rendezvous, the same on all ranks
         self._plan: deque[tuple[int, Service]] = deque()
         self._history = _History()
+        self.deferred: list[Job] = []
+        self._deferred_bytes = 0
         self.services = Services(self._history.forget)
         self.register = self.services.register
         self.callers = monitor.callers
@@ -67,6 +78,7 @@ class Schedule:
 
         With a `context`, what followed the request the last two times in that context is planned along with it.
         """
+        self.catch_up()
         if self.control.size == 1:
             return self.services.find(request)[0](True, request % VARIANTS)
         with self._waiting(self.label(request)):
@@ -89,12 +101,29 @@ class Schedule:
         assert spread is not None
         return spread
 
-    def try_rendezvous(self, name: str, patience: int = 0) -> bool:
+    def try_rendezvous(self, name: str, patience: int = 1) -> bool:
         """Like `rendezvous`, for work that a rank can also do alone: False if the others wait for something else.
 
         A rank keeps waiting while those with less `patience` go off alone.
         """
         return self._rendezvous(name, 0, "", optional=1 + MOST_PATIENT - patience) is not None
+
+    def defer(self, job: Job, nbytes: int) -> None:
+        """Put a job off until this rank next turns to the others, so that many share one rendezvous."""
+        self.deferred.append(job)
+        self._deferred_bytes += nbytes
+        if len(self.deferred) >= _DEFERRED or self._deferred_bytes >= _DEFERRED_BYTES:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        if self.deferred:
+            self.callers.admit("a tensor made from sharded ones")
+            jobs, self.deferred, self._deferred_bytes = self.deferred, [], 0
+            code = zlib.crc32("".join(job.name for job in jobs).encode())
+            together = self.try_rendezvous(f"operations on sharded tensors #{code:x}", patience=0)
+            with plain_context():
+                for job in jobs:
+                    job.run(together)
 
     def number_newcomers(self) -> None:
         """If all ranks have just made the same sharded tensors, let any one of them read those from now on."""
@@ -106,6 +135,7 @@ class Schedule:
         self._history.interrupt()
 
     def _rendezvous(self, name: str, value: int, remedy: str, optional: int) -> Spread | None:
+        self.catch_up()
         if self.control.size == 1:
             self.services.settle(self.services.news(), None)
             return Spread(value, value)

@@ -17,18 +17,21 @@ Inputs = Iterable[Tensor | float]  # what decides a result and may differ betwee
 _COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
 
 
+def described(action: Hashable, storages: list[ShardedStorage], inputs: Inputs) -> str:
+    """All that decides an operation's result."""
+    operands = [each.request or each.place or each.label for each in storages]
+    return repr((action, operands, [_exactly(value) for value in inputs]))
+
+
 def is_alike(action: Hashable, storages: list[ShardedStorage], inputs: Inputs, writes: bool) -> bool:
-    """An optional rendezvous, whose name holds all that decides the result."""
-    mesh, first = storages[0].mesh, storages[0]
-    if mesh.shards.size == 1:
-        return True
-    if not mesh.groups.are_open:
-        return False
-    details = action, [each.request or each.label for each in storages], [_exactly(value) for value in inputs]
+    """An optional rendezvous."""
+    mesh = storages[0].mesh
+    if mesh.shards.size == 1 or not mesh.groups.are_open:
+        return mesh.shards.size == 1
     # A rank that also logs something must not shake the others off a running average that all of them keep.
     lasting = any(not each.origin and (each.request or 0) < mesh.writes.watermark for each in storages)
-    name = f"an operation on {first.label} #{zlib.crc32(repr(details).encode()):x}"
-    return mesh.schedule.try_rendezvous(name, patience=2 if writes else lasting)
+    name = f"an operation on {storages[0].label} #{zlib.crc32(described(action, storages, inputs).encode()):x}"
+    return mesh.schedule.try_rendezvous(name, patience=3 if writes else 1 + lasting)
 
 
 def before_writes(

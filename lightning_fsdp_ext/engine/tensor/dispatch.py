@@ -2,21 +2,23 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
+from ..comm.schedule import Job
 from ..state import STEPPING
 from ..torch_compat import FOREACH, TO_COPY, UNSCALE
 from . import ops
-from .agreement import before_writes, fingerprint, is_alike
+from .agreement import before_writes, described, fingerprint, is_alike
 from .ops import Kind, Op
-from .pieces import StorageView, from_piece, full_tensor, is_cut_like, piece_of, shaped, view_of
+from .pieces import StorageView, from_piece, full_tensor, in_memory_order, is_cut_like, piece_of, shaped, view_of, wrap
 from .storage import ALONE, HOST, ShardedStorage
 
+Call = Callable[[dict[str, Any]], Any]  # runs the operator with these arguments, by name
 _BLIND = {"zero_", "fill_", f"{FOREACH}zero_", "empty_like", "zeros_like", "ones_like", "full_like"}  # to the values
 _UNIFORM = {"c10d::allreduce_", "c10d::broadcast_"}  # the collectives that give all ranks the same
 
@@ -39,17 +41,32 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
     operands = _sharded(named.values())
-    written = _sharded(named.get(name) for name in op.written)
     if op.kind is Kind.RESHAPE:
         raise RuntimeError(f"{op.name}() cannot change a sharded tensor's layout. Call unshard(model) first.")
+    mesh = operands[0]._storage.mesh
+    for operand in operands:
+        if not (storage := operand._storage).is_local:
+            mesh.schedule.callers.admit(storage.label)
+        if storage.origin and storage.origin.sync:
+            if op.name not in _BLIND:
+                warn_if_early(storage)
+            storage.finish_reduce()
+
+    def call(values: dict[str, Any]) -> Any:
+        return func(*[values[name] for name in op.arguments[: len(args)]], **{name: values[name] for name in kwargs})
+
+    computing = mesh.phases.computing
+    if op.kind is Kind.ELEMENTWISE and (result := _deferred(func, call, op, named, operands, computing)) is not None:
+        return result
+    mesh.schedule.catch_up()
+    return _run(func, call, op, named, operands, computing)
+
+
+def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[StorageView], computing: bool) -> Any:
+    written = _sharded(named.get(name) for name in op.written)
     sources = [each for operand in operands if not (each := operand._storage).is_local]
     mesh = operands[0]._storage.mesh
-    if sources:
-        mesh.schedule.callers.admit(sources[0].label)
-    for source in sources:
-        if source.origin and source.origin.sync:
-            before_users_read(source, op.name in _BLIND)
-    computing, stepping = mesh.phases.computing, mesh.phases.current is STEPPING
+    stepping = mesh.phases.current is STEPPING
     inputs = partial(_inputs, func, op, named, operands[0])
     if stepping and mesh.writes.inputs is not None:
         mesh.writes.inputs += [fingerprint(inputs(plain=bool(written)))]
@@ -59,9 +76,6 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             if not target._storage.origin and (plain.ndim or computing):
                 target._storage.make_local()
         before_writes([tensor._storage for tensor in written], inputs(), _action(func, named, operands), sources)
-
-    def call(values: dict[str, Any]) -> Any:
-        return func(*(values[name] for name in op.arguments[: len(args)]), **{name: values[name] for name in kwargs})
 
     # While a model computes, what comes of a weight is this rank's own business, as under DDP: it may be
     # where a fused loss sums this rank's gradient.
@@ -86,10 +100,58 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def before_users_read(storage: ShardedStorage, is_blind: bool = False) -> None:
-    if not is_blind and storage.origin and storage.origin.sync:
+def _deferred(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[Any], computing: bool) -> Any:
+    """Put off the commonest case, of tensors that are cut alike and of numbers, as in a running average.
+
+    A rendezvous takes longer than such an operation. Returns its result, which has no values yet, or else None.
+    """
+    lead, storages = operands[0], [operand._storage for operand in operands]
+    first, tensors = storages[0], {key: value for key, value in named.items() if isinstance(value, Tensor)}
+    if op.on_lists or "device" in named or len(tensors) != len(operands) or op.written not in ((), ("self",)):
+        return None
+    if first.mesh.shards.size == 1 or first.mesh.phases.current is STEPPING or not first.mesh.groups.are_open:
+        return None
+    if first.origin if op.written else computing and any(each.is_weight for each in storages):
+        return None
+    if first.is_local or not all(
+        _alike(each, lead) and each._storage.piece.device == first.device for each in operands
+    ):
+        return None
+    if named.get("memory_format") not in (None, torch.preserve_format):
+        return None
+    empty = call({**named, **{key: _nothing(value.dtype, first.device) for key, value in tensors.items()}})
+    if not isinstance(empty, Tensor):
+        return None
+    result = lead if op.written else wrap(lead._kind, first.beside(empty, propose=False), lead)
+    target, schedule = result._storage, first.mesh.schedule
+
+    def run(together: bool) -> None:
+        if together:
+            target.before_write()
+            piece = call({**named, **{key: value._storage.piece for key, value in tensors.items()}})
+            if not op.written:
+                target.piece = piece
+                target.register()
+        elif (made := _run(func, call, op, named, operands, computing=False)) is not result:
+            is_sharded = isinstance(made, StorageView)
+            target.become(made._storage) if is_sharded else target.hold(in_memory_order(made, lead).reshape(-1))
+
+    numbers = [(key, value) for key, value in named.items() if key not in tensors]
+    name = described((func.__name__, numbers), storages, ())
+    target.place = target.place if op.written else -1 - len(schedule.deferred)
+    schedule.defer(Job(name, run), lead.nbytes // first.mesh.shards.size)
+    return result
+
+
+@cache
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
+
+
+def warn_if_early(storage: ShardedStorage) -> None:
+    if storage.origin and storage.origin.sync:
         storage.origin.sync.warn_if_early("A gradient is used")
-    storage.before_read()
 
 
 def _action(func: Any, named: dict[str, Any], operands: list[StorageView]) -> tuple[Any, ...]:
@@ -151,9 +213,7 @@ def _rows(op: Op, named: dict[str, Any], computing: bool) -> tuple[dict[str, Any
     return (columns, leads) if keeps_order else None
 
 
-def _on_pieces(
-    call: Callable[..., Any], op: Op, named: dict[str, Any], columns: dict[str, Any], leads: list[Any]
-) -> Any:
+def _on_pieces(call: Call, op: Op, named: dict[str, Any], columns: dict[str, Any], leads: list[Any]) -> Any:
     rest = {key: value for key, value in named.items() if key not in columns and key != "memory_format"}
     rows = zip(*columns.values(), strict=True)
     local = [[_operand(tensor, lead) for tensor in row] for row, lead in zip(rows, leads, strict=True)]
@@ -181,7 +241,7 @@ def _on_pieces(
     return tuple(wrapped(piece, leads[0]) for piece in result) if isinstance(result, tuple) else wrapped(result, *leads)
 
 
-def _row_by_row(call: Callable[..., Any], op: Op, named: dict[str, Any], columns: list[str]) -> Any:
+def _row_by_row(call: Call, op: Op, named: dict[str, Any], columns: list[str]) -> Any:
     """A list operator on offloaded pieces, whose scalars and plain neighbours are on the device."""
     results: list[Tensor] = []
     for index, first in enumerate(named[columns[0]]):
@@ -226,7 +286,7 @@ def _operand(tensor: Tensor, lead: StorageView | None) -> Tensor:
     return local.to(lead._storage.piece.device) if tensor.device == lead.device else local
 
 
-def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], operands: list[StorageView]) -> Any:
+def _on_reduction(call: Call, op: Op, named: dict[str, Any], operands: list[StorageView]) -> Any:
     first, dims = operands[0], named.get("dim")
     mesh = first._storage.mesh
     dims = [dims] if isinstance(dims, int) else dims
@@ -256,7 +316,7 @@ def _on_reduction(call: Callable[..., Any], op: Op, named: dict[str, Any], opera
     return results
 
 
-def _on_whole(call: Callable[..., Any], op: Op, named: dict[str, Any], written: list[Any], computing: bool) -> Any:
+def _on_whole(call: Call, op: Op, named: dict[str, Any], written: list[Any], computing: bool) -> Any:
     changed = {tensor._storage: None for tensor in written}
     flats: dict[ShardedStorage, Tensor] = {}
 

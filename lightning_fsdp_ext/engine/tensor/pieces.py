@@ -28,7 +28,10 @@ mesh_of: Callable[[Tensor], Mesh] = attrgetter("_storage.mesh")
 
 def has_piece(value: Any) -> bool:
     """Whether it is a sharded tensor whose values on this rank are its piece, which those of `p[0]` are not."""
-    return isinstance(value, StorageView) and value._dense and not value._storage.is_local
+    if not isinstance(value, StorageView):
+        return False
+    value._storage.mesh.schedule.catch_up()
+    return value._dense and not value._storage.is_local
 
 
 def number_of(value: Any) -> int:
@@ -68,9 +71,10 @@ def full_tensor(tensor: Tensor) -> Tensor:
 
 def piece_of(tensor: Any, like: Any) -> Tensor:
     """The part of `tensor` that matches the piece of `like`. It is free if the two are cut alike."""
+    mesh_of(like).schedule.catch_up()
     if not is_cut_like(tensor, like):
         return in_memory_order(full_tensor(tensor), like).reshape(-1)[span_of(like)]
-    tensor._storage.before_read()
+    tensor._storage.finish_reduce()
     return own_piece(tensor)
 
 

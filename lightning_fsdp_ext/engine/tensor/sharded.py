@@ -26,7 +26,7 @@ from ..torch_compat import (
 )
 from ..units.unit import write_refused
 from .agreement import before_writes, fingerprint, is_alike
-from .dispatch import Copy, before_users_read, dispatch
+from .dispatch import Copy, dispatch, warn_if_early
 from .pieces import StorageView, cut_like, full_tensor, has_piece, is_cut_like, shaped, view_of, wrap
 from .storage import Origin, ShardedStorage
 
@@ -97,7 +97,7 @@ class ShardedTensor(StorageView):
         )
 
     def _whole(self) -> Tensor:
-        before_users_read(self._storage)
+        warn_if_early(self._storage)
         return _Whole.apply(self, full_tensor)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -137,6 +137,7 @@ class _Whole(torch.autograd.Function):
 def plain_weight(tensor: ShardedTensor) -> Tensor:
     """For a kernel: a plain tensor that descends from a weight or from a view of one. Any other stays as it is."""
     storage = tensor._storage
+    storage.before_read()
     if not (storage.is_weight or storage.is_local):
         return tensor
     storage.mesh.schedule.callers.admit(storage.label)
@@ -159,6 +160,7 @@ def values_of(copy: Copy) -> Callable[[], Tensor]:
 def _memory(tensor: ShardedTensor) -> Tensor:
     """All of its storage's values in real memory, which lasts for as long as a pointer into it is likely to."""
     storage, phases = tensor._storage, tensor._storage.mesh.phases
+    storage.before_read()
     if storage.is_local and (storage.piece.device == storage.device or not phases.computing):
         return storage.piece
     storage.mesh.schedule.callers.admit(storage.label)
@@ -282,6 +284,7 @@ def _made_whole(tensor: Tensor, device: torch.device) -> Tensor:
 def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
     """`tensor.data = value`. As in torch, earlier aliases keep the old values."""
     old, mesh = tensor._storage, tensor._storage.mesh
+    mesh.schedule.catch_up()
     source = value._storage if isinstance(value, ShardedTensor) and has_piece(value) else None
     fits = value.shape == tensor.shape and tensor._dense
     if fits and source is old and value.stride() == tensor.stride():

@@ -53,9 +53,7 @@ class Origin:
     released: bool = False  # the Trainer call is over, so a rank may do with it as it likes
     saved: Callable[[], Saved | None] = lambda: None
     untied: Callable[[], None] | None = None  # warns that another weight took its `.data`, and will not follow it
-    given: Callable[[], Tensor | None] = lambda: (
-        None
-    )  # `t` of the latest `p.data = t`, flattened, while the user has it
+    given: Callable[[], Tensor | None] = lambda: None  # `t` of `p.data = t`, flattened, while the user has it
 
     def detach(self) -> None:
         self.residency, self.copies = lambda: None, ()
@@ -72,10 +70,9 @@ class Origin:
 class ShardedStorage:
     """One without an origin is a temporary, such as `p.grad.abs()` or an optimizer's state."""
 
-    __slots__ = ("__weakref__", "cut", "device", "is_local", "lent", "mesh", "name", "origin", "piece", "request")
-
     def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, device: torch.device, name: str) -> None:
         self.request: int | None = None  # the same on all ranks, so that one can read it alone
+        self.place = 0  # among the deferred operations, if it is the result of one
         self.piece = piece
         self.device = device  # what its tensors show, also while the piece is offloaded to the host
         self.cut = cut
@@ -114,12 +111,13 @@ class ShardedStorage:
 
     # Birth and death.
 
-    def beside(self, piece: Tensor) -> "ShardedStorage":
+    def beside(self, piece: Tensor, propose: bool = True) -> "ShardedStorage":
         """A temporary that is cut like this storage, and is offloaded like it if its piece is on the same device."""
         device = self.device if piece.device == self.piece.device else piece.device
         storage = ShardedStorage(piece, self.cut, self.mesh, device, self.name)
         storage.is_local = self.is_local
-        self.mesh.schedule.services.newcomers.append(weakref.ref(storage))
+        if propose:
+            self.mesh.schedule.services.newcomers.append(weakref.ref(storage))
         return storage
 
     def register(self, number: int | None = None) -> None:
@@ -134,24 +132,27 @@ class ShardedStorage:
         self.mesh.schedule.services.newcomers.append(weakref.ref(self))
 
     def become(self, other: "ShardedStorage") -> None:
-        """All ranks cut the weight anew, and its views follow."""
+        """Take its contents and its number, so that this one's views show those."""
         if self.request is not None:
             self.mesh.schedule.services.keep(self.request, None, "")
-        for field in self.__slots__[1:]:
-            setattr(self, field, getattr(other, field))
+        vars(self).update(vars(other))
         other.request = None
-        self.register(self.request)
+        if self.request is not None:
+            self.register(self.request)
 
     def make_local(self, device: torch.device | None = None) -> None:
         """Stop being sharded on this rank, so as to hold values of its own. It goes on serving its old piece."""
+        self.before_read()
         if self.is_local:
             self.piece = self.piece.to(device or self.piece.device)
             return
-        self.before_read()
         self.take_back()
         device = device or (HOST if self.origin else self.piece.device)
         self._reserve(device)
         whole = self.all_gather().to(device)
+        self.hold(whole)
+
+    def hold(self, whole: Tensor) -> None:
         self._retire()
         self.piece, self.cut, self.is_local, self.origin = whole, Cut(0, self.cut.numel, self.cut.numel), True, None
 
@@ -167,6 +168,10 @@ class ShardedStorage:
     # Reads.
 
     def before_read(self) -> None:
+        self.mesh.schedule.catch_up()
+        self.finish_reduce()
+
+    def finish_reduce(self) -> None:
         if (origin := self.origin) and origin.sync and origin.residency():
             origin.sync.finish(wait=True)
 
@@ -308,6 +313,6 @@ def check_copies(mesh: Mesh) -> None:
             mesh.writes.shared.discard(storage)
         elif not torch.equal(given[storage.span].view(torch.uint8), storage.piece.to(given).view(torch.uint8)):
             warn(
-                f"A tensor that was given to {storage.label} as its .data has changed since. Under DDP the weight would "
-                "change with it, but a sharded one holds a copy. Write to the weight itself."
+                f"A tensor that was given to {storage.label} as its .data has changed since. Under DDP the weight "
+                "would change with it, but a sharded one holds a copy. Write to the weight itself."
             )

@@ -258,7 +258,7 @@ def test_writing_different_values_on_each_rank_warns():
     for write in (
         lambda: weight.data.add_(own),
         lambda: weight.data.add_(torch.ones(13, 5) * (1 + dist.get_rank())),
-        lambda: setattr(weight, "data", own),
+        lambda: setattr(weight, "data", own.clone()),
         lambda: weight.data.mul_(own.std()),
         lambda: weight.data.mul_(own.std().item()),
         lambda: weight.data[dist.get_rank()].zero_(),

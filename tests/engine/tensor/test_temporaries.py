@@ -106,9 +106,10 @@ def test_rank_zero_compares_two_optimizer_states(optimizer):
 
 @distributed()
 def test_a_piece_is_freed_once_all_ranks_have_dropped_it():
-    module, engine, twin = twins()
+    module, _, twin = twins()
     with tracing() as trace:
         early, late = (module.stem.weight.detach() * factor for factor in (2, 3))
+        dist.barrier()
     assert not trace
     pieces = [weakref.ref(own_piece(tensor)) for tensor in (early, late)]
     del early
@@ -120,7 +121,7 @@ def test_a_piece_is_freed_once_all_ranks_have_dropped_it():
         assert_close(late.cpu(), twin.stem.weight * 3)
         del late
     dist.barrier()
-    assert pieces[1]() is None and not engine.world.schedule.services.kept
+    assert pieces[1]() is None
 
 
 @distributed(ranks=2)
@@ -226,3 +227,13 @@ def test_a_tensor_that_is_given_as_data_follows_the_weight():
     assert_like_ddp(Giving)
     with pytest.warns(UserWarning, match="as its .data has changed since"):
         fit(Giving, ours(), callbacks=lambda: [LambdaCallback(on_train_batch_start=lambda _, m, *a: m.vector.add_(1))])
+
+
+@distributed()
+def test_a_running_average_takes_one_round_for_many_operations():
+    module, engine, _ = twins()
+    params = [param.detach() for param in module.parameters()]
+    averages, rounds = [param.clone() for param in params], engine.world.schedule.rounds
+    averages = UPDATES["anew"](UPDATES["in place"](averages, params), params)
+    dist.barrier()
+    assert engine.world.schedule.rounds - rounds == 2 and all(map(has_piece, averages))
