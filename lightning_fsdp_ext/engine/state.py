@@ -1,11 +1,11 @@
 """The two states of a step: the phase of this rank, and how far a bucket's gradients have come."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .torch_compat import backward_id, call_after_backward, in_backward, outside_custom_function, without_functorch
 
@@ -102,13 +102,19 @@ class Phases:
     def kept(self) -> list[Any]:
         return [value for box in self._open for value in box[1:]]
 
-    @contextmanager
-    def _holding(self, phase: Phase, *kept: object) -> Iterator[None]:
-        self._open.append(box := [phase, *kept])
-        try:
-            yield
-        finally:
-            self._open = [other for other in self._open if other is not box]  # an interrupt ends them out of order
+    def _holding(self, phase: Phase, *kept: object) -> AbstractContextManager[None]:
+        return _Open(self._open, [phase, *kept])
+
+
+class _Open(NamedTuple):
+    boxes: list[list[Any]]
+    box: list[Any]
+
+    def __enter__(self) -> None:
+        self.boxes.append(self.box)
+
+    def __exit__(self, *error: object) -> None:
+        self.boxes[:] = [other for other in self.boxes if other is not self.box]  # an interrupt ends them out of order
 
 
 class GradientState(Enum):

@@ -16,6 +16,7 @@ from ..params.weights import take_over
 from ..runtime.aliases import Binding
 from ..runtime.model import Parts, shared_buffers
 from ..settings import Settings
+from ..tensor.pieces import counter_of
 from ..tensor.sharded import unshard_parameter
 from ..tensor.storage import Bulk, Origin
 from ..torch_compat import NormBase, own_parameters
@@ -58,8 +59,9 @@ class Assembly:
         bucket = ShardedBucket(unit, list(flats), memory, all_to_all)
         for flat, weights in flats.items():
             for slot in flat.slots:
-                self._bindings[slot.param] = Binding(unit, weights, flat, slot, bucket)
-                origin = self._origins[slot.param]
+                origin, is_low = self._origins[slot.param], weights.dtype != weights.shard.dtype
+                binding = Binding(unit, weights, flat, slot, bucket, origin, counter_of(slot.param), is_low)
+                self._bindings[slot.param] = binding
                 origin.copies, origin.bulk = [(unit, weights)], self._bulks[slot.param.requires_grad]
                 origin.bulk.nbytes += slot.param.nbytes
         self.parts.origins += [self._origins[param] for param in plan.params]
@@ -83,7 +85,7 @@ class Assembly:
                         head = Unit(f"{binding.unit.name} as a head", [low], self._mesh, self._settings.offload)
                         origin.copies = [*origin.copies, (head, low)]
                         self.parts.units.append(head)
-                    self._heads[module, name] = Binding(*origin.copies[1], binding.flat, binding.slot, binding.bucket)
+                    self._heads[module, name] = Binding(*origin.copies[1], *binding[2:-1], is_low=True)
 
     def add_replicated(self, root: nn.Module) -> None:
         """Put all that is not sharded on the device, with rank zero's values."""

@@ -24,7 +24,7 @@ def attach(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked: lis
 
     for module in root.modules():
         if bindings := assembly.bindings_of(module):
-            setattr(module, PARAMETERS, Parameters(own_parameters(module), model.forward, bindings))
+            setattr(module, PARAMETERS, Parameters(module, model.forward, bindings))
             on_detach(module, lambda module: setattr(module, PARAMETERS, dict(own_parameters(module).items())))
         if isinstance(module, nn.RNNBase) and any(map(assembly.bindings_of, module.modules())):
             vars(module)["flatten_parameters"] = Inert()  # cuDNN would move the weights out of their buffer

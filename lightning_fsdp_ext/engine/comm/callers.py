@@ -23,7 +23,7 @@ class Callers:
     def is_forked(self) -> bool:
         return os.getpid() != self._process
 
-    def admit(self, label: str, patience: float = _PATIENCE) -> None:
+    def admit(self, label: str) -> None:
         """Raise, before any state has changed, unless this thread may use what `label` names."""
         if self.is_forked:
             raise RuntimeError(
@@ -33,7 +33,7 @@ class Callers:
             )
         if threading.get_ident() == self.thread.ident or not self.runs or in_backward():
             return
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + _PATIENCE
         while not self._trainer_waits():
             if time.monotonic() >= deadline:
                 raise RuntimeError(
@@ -41,6 +41,13 @@ class Callers:
                     "one order. Call .cpu() on it in the hook and give the thread that copy, or wait for the thread."
                 )
             time.sleep(_PATIENCE / 100)
+
+    def acquire(self, label: str) -> None:
+        self.admit(label)
+        self.lock.acquire()
+        if threading.get_ident() != self.thread.ident and self.runs and not (in_backward() or self._trainer_waits()):
+            self.lock.release()  # the training thread has gone on since
+            self.acquire(label)
 
     def _trainer_waits(self) -> bool:
         """As in `thread.join()` or `future.result()`. Only its stack tells that; if it wakes, it meets the lock."""

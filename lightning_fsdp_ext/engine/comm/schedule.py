@@ -9,8 +9,7 @@ requests that are *forecast* to follow, so that a steady step needs few.
 import itertools
 import zlib
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ..torch_compat import plain_context
@@ -182,30 +181,33 @@ class Schedule:
         request, service = self._plan.popleft()
         return service(wanted, request % VARIANTS)
 
-    @contextmanager
-    def _waiting(self, label: str) -> Iterator[None]:
-        self.callers.admit(label)
-        with self.callers.lock:
-            self.callers.admit(label, patience=0)  # the training thread may have gone on since
-            if self.busy:
-                raise RuntimeError(
-                    f"Cannot start {label} while this rank waits for {self._monitor.waiting_for}. Do not use a sharded "
-                    "model from a signal handler."
-                )
-            self.busy, self._monitor.waiting_for = True, label
-            self._monitor.activity += 1
-            try:
-                yield
-            finally:
-                self.busy = False
+    def _waiting(self, label: str) -> "Schedule":
+        """A context in which this rank takes part in rounds. A generator would slow each collective."""
+        self.callers.acquire(label)
+        if self.busy:
+            self.callers.lock.release()
+            raise RuntimeError(
+                f"Cannot start {label} while this rank waits for {self._monitor.waiting_for}. Do not use a sharded "
+                "model from a signal handler."
+            )
+        self.busy, self._monitor.waiting_for = True, label
+        self._monitor.activity += 1
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self.busy = False
+        self.callers.lock.release()
 
 
 class _History:
     """What followed each request the last two times."""
 
     def __init__(self) -> None:
-        self._followers: dict[int, dict[Hashable, deque[list[int]]]] = {}
-        self._open: deque[list[int]] = deque(maxlen=FORECAST)
+        self._followers: dict[int, dict[Hashable, deque[tuple[list[int], int]]]] = {}
+        self._run: list[int] = []  # the requests since the last interruption
         self._last = 0
 
     def record(self, request: int, context: Hashable) -> Callable[[], list[int]]:
@@ -213,20 +215,20 @@ class _History:
         if context is None:
             self.interrupt()
             return list
-        for followers in self._open:
-            followers.append(request)
+        if len(self._run) > 64 * FORECAST:  # as in a long generation
+            self._run = []
+        self._run.append(request)
         # The previous request tells apart the two visits to a unit that a pass needs twice.
         known = self._followers.setdefault(number_of(request), {})
         past = known.setdefault((request, context, self._last), deque(maxlen=2))
         before = tuple(past)
-        past.append([])
-        self._open.append(past[-1])
+        past.append((self._run, len(self._run)))
         self._last = request
-        return lambda: _common_prefix(*before) if len(before) == 2 else []
+        return lambda: _common_prefix(*(run[at : at + FORECAST] for run, at in before)) if len(before) == 2 else []
 
     def interrupt(self) -> None:
         """Nothing is forecast past this point."""
-        self._open.clear()
+        self._run = []
         self._last = 0
 
     def forget(self, number: int) -> None:

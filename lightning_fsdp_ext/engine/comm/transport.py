@@ -146,10 +146,11 @@ class Transport(Link):
 
     def _finish_on(self, stream: Any, finishers: list[Finisher]) -> None:
         """The stream that launched needs the result, even if one of the user's is the first to wait."""
-        with self._streams.stream(stream):
+        waiting = self._streams.current_stream()
+        with nullcontext() if waiting == stream else self._streams.stream(stream):
             for finish in finishers:
                 finish()
-        if (waiting := self._streams.current_stream()) != stream:
+        if waiting != stream:
             waiting.wait_stream(stream)
 
 

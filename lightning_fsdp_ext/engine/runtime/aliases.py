@@ -4,9 +4,7 @@ Autograd saves such a weight as a position in its unit, so the unit can be resha
 it asks.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +12,9 @@ from torch import Tensor
 
 from ..params.flat import FlatBuffer, Slot
 from ..params.sharded_bucket import ShardedBucket
-from ..tensor.dispatch import Copy
-from ..tensor.sharded import INTERNAL, ShardedTensor, origin_of, user_attributes, values_of
+from ..tensor.pieces import Copy
+from ..tensor.sharded import INTERNAL, ShardedTensor, user_attributes
+from ..tensor.storage import Origin
 from ..torch_compat import (
     alias,
     apply_function,
@@ -26,7 +25,6 @@ from ..torch_compat import (
     saved_tensors_hooks_in_force,
     share_memory,
     version,
-    without_torch_function,
 )
 from ..units.unit import Unit, Weights
 from .backward import Reducer, will_accumulate
@@ -42,6 +40,18 @@ class Binding(NamedTuple):
     flat: FlatBuffer
     slot: Slot
     bucket: ShardedBucket
+    origin: Origin
+    counter: Tensor  # has the parameter's version, and is never `InCall`
+    is_low: bool  # gathered in autocast's dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weights.dtype
+
+    def read(self) -> Tensor:
+        """A tensor that starts where the weight does."""
+        self.origin.residency().need(self.unit)  # type: ignore[union-attr]
+        return alias(self.weights.buffer, (1,), (1,), self.slot.cut.offset)
 
     def differs_from_shard(self) -> bool:
         """Whether this rank's piece of the gathered weight was overwritten. It waits for the device."""
@@ -63,14 +73,14 @@ class _Gathered(torch.autograd.Function):
         if not in_backward():  # the graph of a recompute is seldom run
             for binding in bindings:
                 binding.bucket.promised += 1
-        return tuple([alias(weights.buffer, *slot.geometry) for _, weights, _, slot, _ in bindings])
+        return tuple([alias(weights.buffer, *slot.geometry) for _, weights, _, slot, *_ in bindings])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         reducer, bindings = ctx.engine
         passed: list[Tensor | None] = [None] * len(grads)
         taken: dict[ShardedBucket, list[tuple[Slot, Tensor]]] = {}
-        for index, ((_, weights, _, slot, bucket), grad) in enumerate(zip(bindings, grads, strict=True)):
+        for index, ((_, weights, _, slot, bucket, _, _, _), grad) in enumerate(zip(bindings, grads, strict=True)):
             if grad is None:
                 continue
             # Where nobody else is to see a gradient, it goes to the reduce in the dtype that it has.
@@ -102,7 +112,7 @@ def aliases_of(reducer: Reducer, bindings: list[Binding]) -> dict[Slot, Tensor]:
         slots = [binding.slot for binding in trainable]
         aliases.update(zip(slots, _Gathered.apply(reducer, trainable, *[slot.param for slot in slots]), strict=True))
     for slot, weight in aliases.items():
-        if not INTERNAL.issuperset(vars(slot.param)):
+        if not INTERNAL.issuperset(vars(slot.param)):  # for compiled code and for kernels
             vars(weight).update(user_attributes(slot.param))
     return aliases
 
@@ -112,9 +122,10 @@ def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[
     if not bindings or not torch.is_grad_enabled():
         return nullcontext()
     outer, phases = saved_tensors_hooks_in_force(), reducer.mesh.phases
+    found = {binding.slot: binding for binding in bindings}
     spans = [
-        (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, unit, weights, flat)
-        for unit, weights, flat in {binding[:3] for binding in bindings}
+        (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, weights.dtype, flat)
+        for weights, flat in {binding[1:3] for binding in bindings}
         if (buffer := weights.buffer) is not None
     ]
 
@@ -123,20 +134,18 @@ def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[
             address = 0 if isinstance(tensor, ShardedTensor) else tensor.data_ptr()
         except RuntimeError:  # sparse and wrapper tensors have none
             address = 0
-        for start, end, unit, weights, flat in spans:
-            if start <= address < end and tensor.dtype == weights.dtype:
+        for start, end, dtype, flat in spans:
+            if start <= address < end and tensor.dtype == dtype:
                 slot = flat.slot_at(offset := int(tensor.storage_offset()))
-                read = partial(_in_unit, reducer, unit, weights, slot.cut.offset)
-                return Position(
-                    tensor, slot.param, offset - slot.cut.offset, read, weights.dtype != weights.shard.dtype
-                )
+                if slot in found:
+                    return Position(tensor, offset - slot.cut.offset, found[slot])
         if address and phases.keeps_any and (position := within(tensor, phases.kept())):
             return position
         # Detached, or a saved output would keep its own graph alive.
         return (outer[0](tensor),) if outer else (tensor.detach(), version(tensor))
 
     def unpack(packed: Any) -> Tensor:
-        if isinstance(packed, Position):
+        if type(packed) is Position:
             return packed.values()
         if len(packed) == 1:
             return outer[1](packed[0])
@@ -149,39 +158,30 @@ def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[
 
 
 class Position:
-    """A saved tensor that lies within a weight, `offset` elements from its start. `read` gathers that again."""
+    """A saved tensor that lies within a weight, `offset` elements from its start."""
 
-    __slots__ = ("_geometry", "_is_copy", "_is_view", "_label", "_read", "_saved", "_version", "_weight")
+    __slots__ = ("_geometry", "_is_view", "_saved", "_source", "_version")
 
-    def __init__(self, tensor: Tensor, weight: Tensor, offset: int, read: Callable[[], Tensor], is_copy: bool) -> None:
-        self._geometry = tensor.dtype, tuple(tensor.shape), tensor.stride(), offset
-        self._weight, self._read, self._is_copy, self._is_view = weight, read, is_copy, is_view(tensor)
-        with without_torch_function():
-            self._version = version(weight)
-        origin = origin_of(weight)
-        self._label, self._saved = (origin.label, origin.save(is_copy)) if origin else ("a weight", None)
+    def __init__(self, tensor: Tensor, offset: int, source: Binding | Copy) -> None:
+        self._geometry, self._source = (tuple(tensor.shape), tensor.stride(), offset), source
+        self._is_view, self._version = is_view(tensor), version(source.counter)
+        self._saved = source.origin.save(source.is_low)
 
     def values(self) -> Tensor:
-        (dtype, *geometry), saved = self._geometry, self._saved
-        earlier = saved and saved.values is not None and (self._is_copy or (saved.is_rebound and self._is_view))
-        with without_torch_function():
-            if version(self._weight) != self._version and not (earlier and self._is_copy):
-                raise RuntimeError(
-                    f"{_MODIFIED}: {self._label}. Run backward before the optimizer step that changes it."
-                )
-        return alias(saved.values.to(dtype) if earlier else self._read(), *geometry)  # type: ignore[union-attr]
+        source, saved = self._source, self._saved
+        earlier = saved.values is not None and (source.is_low or (saved.is_rebound and self._is_view))
+        if version(source.counter) != self._version and not (earlier and source.is_low):
+            raise RuntimeError(
+                f"{_MODIFIED}: {source.origin.label}. Run backward before the optimizer step that changes it."
+            )
+        return alias(saved.values.to(source.dtype) if earlier else source.read(), *self._geometry)  # type: ignore[union-attr]
 
 
 def within(tensor: Tensor, kept: list[Any]) -> Position | None:
     """Where the tensor lies, if that is in one of these copies of weights."""
-    for copy in kept:
-        if isinstance(copy, Copy) and share_memory(tensor, copy.values) and tensor.dtype == copy.values.dtype:
-            offset = int(tensor.storage_offset()) - int(copy.values.storage_offset())
-            if 0 <= offset < copy.values.numel() and not version(copy.values):
-                return Position(tensor, copy.weight, offset, values_of(copy), tensor.dtype != copy.weight.dtype)
+    for values, copy in (each for each in kept if isinstance(each[1], Copy)):
+        if share_memory(tensor, values) and tensor.dtype == values.dtype:
+            offset = int(tensor.storage_offset()) - int(values.storage_offset())
+            if 0 <= offset < values.numel() and not version(values):
+                return Position(tensor, offset, copy)
     return None
-
-
-def _in_unit(reducer: Reducer, unit: Unit, weights: Weights, start: int) -> Tensor:
-    reducer.residency.need(unit)
-    return alias(weights.buffer, (1,), (1,), start)

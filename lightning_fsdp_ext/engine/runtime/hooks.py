@@ -1,5 +1,6 @@
 """Ties units to forward: while a hooked module runs, its weights are gathered and its parameters are `InCall`."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,22 +32,33 @@ from .uses import Forward, InCall, Use, may_write_unseen
 
 # torch's fused inference kernels are chosen only for weights that override no function.
 _FUSED = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward}
+_STOCK = {
+    **{kind.forward: (kind.forward.__code__, True) for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)},
+    **{kind.forward: (kind.forward.__code__, False) for kind in (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Embedding)},
+}
 
 
 class Parameters(dict[str, Any]):
     """A module's `_parameters`. A checkpoint that began inside a hooked module recomputes outside it, and asks here."""
 
-    def __init__(self, params: dict[str, Any], forward: Forward, bindings: dict[str, Binding]) -> None:
-        super().__init__(params)
+    def __init__(self, module: nn.Module, forward: Forward, bindings: dict[str, Binding]) -> None:
+        super().__init__(own_parameters(module))
         self.bindings = bindings
         self._forward = forward
+        self._code, self._casts = _STOCK.get(type(module).forward, (None, False))
 
     def __getitem__(self, name: str) -> Any:
         param = dict.__getitem__(self, name)
-        if not torch.compiler.is_compiling() and type(param) is ShardedTensor and in_backward():
+        if torch.compiler.is_compiling():
+            return param
+        if type(param) is InCall:
+            # Only a short cut: a stock layer's operator would get the same, ten microseconds later.
+            is_stock = self._code and (caller := sys._getframe(1).f_back) and caller.f_code is self._code
+            return param._use.take(param, self._casts) if is_stock else param
+        if type(param) is ShardedTensor and in_backward():
             binding = self.bindings.get(name)
             if binding and binding.slot.param is param and torch.is_grad_enabled():
-                _enter(param, Use(self._forward, binding, None))
+                param._use, param.__class__ = Use(self._forward, binding, None), InCall
                 self._forward.reducer.mesh.phases.after_backward(partial(_leave, param, None))
         return param
 
@@ -61,10 +73,6 @@ class Parameters(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
 
-def _enter(param: Any, use: Use) -> None:
-    param._use, param.__class__ = use, InCall
-
-
 def _leave(param: Any, outer: Use | None) -> None:
     if type(param) is InCall:
         param._use, param.__class__ = outer, InCall if outer else ShardedTensor
@@ -77,6 +85,7 @@ class HookedModule:
         self.forward = forward
         tables = {module: table for module in modules if isinstance(table := own_parameters(module), Parameters)}
         self._bindings = list(dict.fromkeys(b for table in tables.values() for b in table.bindings.values()))
+        self._firsts = list({binding.weights: binding for binding in reversed(self._bindings)}.values())
         self._first = weakref.ref(modules[0]) if modules else lambda: None
         self._fused = [weakref.ref(m) for m in modules if type(m).forward in _FUSED and _is_batch_first(m)]
         # A module of the user's may hand its own weight straight to C++, so for the call that gets real memory.
@@ -101,14 +110,20 @@ class HookedModule:
         for unit in units:
             unit.running += 1
         outside, forward.again = forward.again, []
-        entered: list[tuple[Slot, Use | None]] = []
+        entered: list[tuple[Tensor, Use | None]] = []
+        lent: list[Slot] = []
         try:
             with forward.reducer.mesh.phases.begin(FORWARD):
                 for unit in units:
                     forward.need(unit)
-                with without_torch_function():
-                    aliases = aliases_of(forward.reducer, bindings)
-                    self._enter(bindings, aliases, entered)
+                aliases = aliases_of(forward.reducer, bindings)
+                for binding in self._overriding(bindings) if self._fused else bindings:
+                    slot, param = binding.slot, binding.slot.param
+                    entered.append((param, outer := param._use if type(param) is InCall else None))
+                    if slot in self._hollow and not (outer and outer.alias is not None):
+                        lent.append(slot)
+                    param._use, param.__class__ = Use(forward, binding, aliases[slot]), InCall
+                _set_memory(lent, aliases)
                 with saving(forward.reducer, bindings):
                     yield
             self._refuse_writes(bindings, aliases, forward.again)
@@ -116,26 +131,15 @@ class HookedModule:
             forward.again = outside
             for unit in units:
                 unit.running -= 1
-            with without_torch_function(), without_dispatch():
-                for slot, outer in reversed(entered):
-                    if slot in self._hollow and type(slot.param) is InCall and not (outer and outer.alias is not None):
-                        set_data(slot.param, self._hollow[slot])
-                    _leave(slot.param, outer)
+            _set_memory(lent, self._hollow)
+            for param, outer in reversed(entered):
+                _leave(param, outer)
         self._look_for_kept_views(bindings)
 
-    def _enter(self, bindings: list[Binding], aliases: dict[Slot, Tensor], entered: list[Any]) -> None:
-        if self._fused and not torch.is_autocast_enabled():
-            modules = (module for reference in self._fused if (module := reference()) and not module.training)
-            unseen = {p for m in modules for p in m.parameters() if not (p.requires_grad and torch.is_grad_enabled())}
-            bindings = [binding for binding in bindings if binding.slot.param not in unseen]
-        with without_dispatch():
-            for binding in bindings:
-                slot, param = binding.slot, binding.slot.param
-                outer = param._use if type(param) is InCall else None
-                entered.append((slot, outer))
-                _enter(param, Use(self.forward, binding, aliases[slot]))
-                if slot in self._hollow and not (outer and outer.alias is not None):
-                    set_data(param, aliases[slot])
+    def _overriding(self, bindings: list[Binding]) -> list[Binding]:
+        modules = (module for reference in self._fused if (module := reference()) and not module.training)
+        unseen = {p for m in modules for p in m.parameters() if not (p.requires_grad and torch.is_grad_enabled())}
+        return [binding for binding in bindings if binding.slot.param not in unseen or torch.is_autocast_enabled()]
 
     def _refuse_writes(self, bindings: list[Binding], aliases: dict[Slot, Tensor], again: list[Any]) -> None:
         """Writes to the parameter reach its shard. One to an alias, as through a view, would be lost."""
@@ -146,9 +150,8 @@ class HookedModule:
         compare = mode not in self._compared or self._writes_unseen or self.forward.writes_unseen
         self.forward.writes_unseen = False
         for binding, alias in [(binding, aliases[binding.slot]) for binding in bindings] + again:
-            rebound = not share_memory(alias, binding.weights.buffer)
-            thawed = alias.is_leaf and alias.requires_grad
-            if version(alias) or rebound or thawed or (compare and binding.differs_from_shard()):
+            unseen = compare and (binding.differs_from_shard() or not share_memory(alias, binding.weights.buffer))
+            if unseen or version(alias):
                 binding.unit.reshard(binding.weights)
                 raise write_refused(binding.slot.name)
         if bindings:
@@ -157,15 +160,25 @@ class HookedModule:
     def _look_for_kept_views(self, bindings: list[Binding]) -> None:
         """A view that outlasts an update and the next call would have followed its weight under DDP."""
         alive = [entry for entry in self._earlier if entry[0]() is not None]
-        if stale := [binding for _, binding, writes in alive if binding.weights.writes != writes]:
+        if stale := alive and [binding for _, binding, writes in alive if binding.weights.writes != writes]:
             warn(
                 f"A view of {stale[0].slot.name}, or of a weight beside it, was taken inside a forward and is still "
                 "kept. Under DDP it would follow training, but here it keeps that step's values. Take it anew in "
                 "each call, take it from weight.detach(), or clone() it if you want a snapshot."
             )
             alive = []
-        latest = {binding.weights: binding for binding in reversed(bindings)}
-        self._earlier = alive or [(weakref.ref(w.buffer.untyped_storage()), b, w.writes) for w, b in latest.items()]
+        gathered = (binding for binding in self._firsts if bindings and binding.weights.buffer is not None)
+        self._earlier = alive or [
+            (weakref.ref(b.weights.buffer.untyped_storage()), b, b.weights.writes) for b in gathered
+        ]
+
+
+def _set_memory(slots: list[Slot], tensors: dict[Slot, Tensor]) -> None:
+    if slots:
+        with without_torch_function(), without_dispatch():
+            for slot in slots:
+                if type(slot.param) is InCall:
+                    set_data(slot.param, tensors[slot])
 
 
 def _geometry(param: Tensor) -> dict[str, Any]:

@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..tensor.dispatch import Copy
-from ..tensor.pieces import has_piece, mesh_of, own_piece, piece_of
-from ..tensor.sharded import ShardedTensor, origin_of, plain_weight
+from ..tensor.pieces import copy_of, has_piece, mesh_of, own_piece, piece_of
+from ..tensor.sharded import ShardedTensor, origin_of, plain_weight, user_attributes
 from ..torch_compat import (
     apply_function,
     break_graph,
@@ -43,6 +42,7 @@ class Forward:
     def __init__(self, reducer: Reducer, cast_all: bool) -> None:
         self.cast_all = cast_all
         self.reducer = reducer
+        self.device_type = reducer.mesh.device.type
         self.calls: list[tuple[object, Any]] = []  # each hooked module that is running, with its context
         self.again: list[tuple[Binding, Tensor]] = []  # the further aliases that were made in the innermost call
         self.writes_unseen = False  # an autograd.Function in that call may have written to an alias
@@ -54,7 +54,9 @@ class Forward:
             return []
         if self.reducer.early_step:
             self.reducer.early_step.refuse_updated(binding.bucket for binding in bindings)
-        return [binding for binding in bindings if origin_of(binding.slot.param)]
+        return [
+            binding for binding in bindings if binding.origin.anchor and isinstance(binding.slot.param, ShardedTensor)
+        ]
 
     def need(self, unit: Unit) -> None:
         if self.may_free_gradients and not in_backward():
@@ -70,12 +72,12 @@ class Use:
 
     def __init__(self, forward: Forward, binding: Binding, alias: Tensor | None) -> None:
         self.forward, self.binding, self.alias = forward, binding, alias
-        self.is_low = binding.weights.dtype != binding.weights.shard.dtype
+        self.is_low = binding.is_low
         self.is_taken = False
 
     def casts(self, is_cast_op: bool) -> bool:
         """Whether autocast would cast the weight to the very dtype in which it is gathered."""
-        device, dtype = self.binding.bucket.mesh.device.type, self.binding.weights.dtype
+        device, dtype = self.forward.device_type, self.binding.weights.dtype
         return is_cast_op and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype
 
     def take(self, param: Tensor, casts: bool) -> Tensor:
@@ -185,7 +187,10 @@ class InCall(ShardedTensor):
 
 def shown_to_compiler(param: InCall) -> Tensor | None:
     """A compiled graph takes the alias for the parameter, unless that depends on the operator."""
-    return param._use.alias if param._use.forward.cast_all or not param._use.is_low else None
+    use = param._use
+    if use.alias is None or (use.is_low and not use.forward.cast_all):
+        return None
+    return use.alias
 
 
 def _in_graph(func: Any, args: Any, kwargs: dict[str, Any], is_cast_op: bool) -> Any:
@@ -230,16 +235,21 @@ def apply_to_plain_weights(function: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(isinstance(value, ShardedTensor) for value in args) or in_functorch_transform():
         return apply_function(function, *args, **kwargs)
     with without_torch_function():
-        for value in args if may_write_unseen(function) else ():
+        plain, copies = list(args), []
+        for index, value in enumerate(args):
             if type(value) is InCall:
-                value._use.forward.writes_unseen = True
-        args = _stand_in(args, False)
-        plain = [plain_weight(value) if isinstance(value, ShardedTensor) else value for value in args]
-        copies = [Copy(new, old) for new, old in zip(plain, args, strict=True) if new is not old and origin_of(old)]
-    hooked, dense = saved_tensors_hooks_in_force(), [copy for copy in copies if has_piece(copy.weight)]
+                value._use.forward.writes_unseen |= may_write_unseen(function)
+                plain[index] = value._use.take(value, False)
+            if isinstance(plain[index], ShardedTensor):
+                plain[index] = plain_weight(value)
+                copies += [(plain[index], value)] if plain[index] is not value and origin_of(value) else []
+            if plain[index] is not value:
+                vars(plain[index]).update(user_attributes(value))
+        dense = [(new, copy_of(old, new.dtype)) for new, old in copies if has_piece(old)]
+    hooked = saved_tensors_hooks_in_force()
     if not copies:
         return apply_function(function, *plain, **kwargs)
-    with mesh_of(copies[0].weight).phases.keeping(*dense):
+    with mesh_of(copies[0][1]).phases.keeping(*dense):
         result = apply_function(function, *plain, **kwargs)
     for values, weight in copies:
         unseen = (

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,19 +15,23 @@ from ..torch_compat import FOREACH, TO_COPY, UNSCALE
 from . import ops
 from .agreement import before_writes, described, fingerprint, is_alike
 from .ops import Kind, Op
-from .pieces import StorageView, from_piece, full_tensor, in_memory_order, is_cut_like, piece_of, shaped, view_of, wrap
+from .pieces import (
+    StorageView,
+    copy_of,
+    from_piece,
+    full_tensor,
+    in_memory_order,
+    is_cut_like,
+    piece_of,
+    shaped,
+    view_of,
+    wrap,
+)
 from .storage import ALONE, HOST, ShardedStorage
 
 Call = Callable[[dict[str, Any]], Any]  # runs the operator with these arguments, by name
 _BLIND = {"zero_", "fill_", f"{FOREACH}zero_", "empty_like", "zeros_like", "ones_like", "full_like"}  # to the values
 _UNIFORM = {"c10d::allreduce_", "c10d::broadcast_"}  # the collectives that give all ranks the same
-
-
-class Copy(NamedTuple):
-    """A weight's values that the running call has made whole. Autograd can save a part of them as a position."""
-
-    values: Tensor
-    weight: StorageView
 
 
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -157,7 +161,7 @@ def warn_if_early(storage: ShardedStorage) -> None:
 def _action(func: Any, named: dict[str, Any], operands: list[StorageView]) -> tuple[Any, ...]:
     """What is done, apart from the values that go into it."""
     options = [value for value in named.values() if isinstance(value, (str, torch.dtype))]
-    return func.__name__, options, [(t.shape, t.stride(), t.storage_offset()) for t in operands if not t._dense]
+    return func.__name__, options, [(t.shape, t.stride(), t.storage_offset()) for t in operands if t._dense is not True]
 
 
 def _plain_sources(op: Op, named: dict[str, Any]) -> Iterable[tuple[StorageView, Tensor]]:
@@ -337,7 +341,7 @@ def _on_whole(call: Call, op: Op, named: dict[str, Any], written: list[Any], com
     if cast and (weight := named["self"])._dense and (origin := weight._storage.origin):
         same = (result.stride(), result.device) == (weight.stride(), weight.device)
         if same and any(unit.running for unit, _ in origin.copies):
-            weight._storage.mesh.phases.keep(Copy(result, weight))
+            weight._storage.mesh.phases.keep((result, copy_of(weight, cast)))
     if op.name.startswith("c10d::"):  # the user's own collective must finish before its result is kept
         Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
     for storage in changed:

@@ -1,8 +1,9 @@
 """From a sharded tensor to this rank's piece or to the whole, and back. Other rooms never touch its storage."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +11,16 @@ from torch import Tensor
 from ..comm.mesh import Mesh
 from ..layout import memory_order
 from ..torch_compat import wrapper_tensor
-from .storage import ShardedStorage
+from .storage import Origin, ShardedStorage
 
 
 class StorageView(Tensor):
     """Sizes and strides over a sharded storage. `ShardedTensor` adds the behaviour, which is built on this module."""
 
     _storage: ShardedStorage
-    _dense: bool  # it shows each element of the storage once, so it can be worked on piece by piece
+    # Set if it shows each element of the storage once, so that it can be worked on piece by piece: to True if they
+    # are in order, and else to its shape and their order.
+    _dense: bool | tuple[Any, ...]
     _kind: "type[StorageView]"  # the class of its views and results
 
 
@@ -26,12 +29,41 @@ span_of: Callable[[Tensor], slice] = attrgetter("_storage.span")  # where that l
 mesh_of: Callable[[Tensor], Mesh] = attrgetter("_storage.mesh")
 
 
+class Copy(NamedTuple):
+    """The way to make a whole copy of a weight again, so that autograd need not hold one."""
+
+    origin: Origin
+    counter: Tensor
+    is_low: bool
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+
+def copy_of(weight: Any, dtype: torch.dtype) -> Copy:
+    storage = weight._storage
+    is_low = dtype != storage.piece.dtype
+    return Copy(storage.origin, counter_of(weight), is_low, dtype, partial(storage.for_compute, dtype))
+
+
+def counter_of(tensor: Tensor) -> Tensor:
+    """A tensor that shares its version counter, and holds no values."""
+    with torch.inference_mode(False):
+        counter = tensor.detach()
+    vars(counter).clear()
+    return counter
+
+
 def has_piece(value: Any) -> bool:
     """Whether it is a sharded tensor whose values on this rank are its piece, which those of `p[0]` are not."""
     if not isinstance(value, StorageView):
         return False
     value._storage.mesh.schedule.catch_up()
-    return value._dense and not value._storage.is_local
+    return bool(value._dense) and not value._storage.is_local
+
+
+def is_shared(value: Any) -> bool:
+    """Whether its values lie on several ranks, as of the latest rendezvous."""
+    return isinstance(value, StorageView) and not value._storage.is_local
 
 
 def number_of(value: Any) -> int:
@@ -49,10 +81,9 @@ def is_gradient(tensor: StorageView) -> bool:
 
 
 def is_cut_like(value: Any, other: StorageView) -> bool:
-    if not (isinstance(value, StorageView) and value._dense and value._storage.is_cut_like(other._storage)):
-        return False
-    same = value.stride() == other.stride() and value.shape == other.shape
-    return same or (value.is_contiguous() and other.is_contiguous())
+    return (
+        isinstance(value, StorageView) and value._dense == other._dense and value._storage.is_cut_like(other._storage)
+    )
 
 
 def identity(tensor: StorageView) -> Hashable:
@@ -71,7 +102,7 @@ def full_tensor(tensor: Tensor) -> Tensor:
 
 def piece_of(tensor: Any, like: Any) -> Tensor:
     """The part of `tensor` that matches the piece of `like`. It is free if the two are cut alike."""
-    mesh_of(like).schedule.catch_up()
+    like._storage.mesh.schedule.catch_up()
     if not is_cut_like(tensor, like):
         return in_memory_order(full_tensor(tensor), like).reshape(-1)[span_of(like)]
     tensor._storage.finish_reduce()
@@ -97,15 +128,14 @@ def cut_like(tensor: Tensor, other: StorageView, device: torch.device | None = N
 
 def wrap(kind: type[StorageView], storage: ShardedStorage, like: Tensor) -> StorageView:
     """A tensor that shows the whole storage, with the shape and strides of `like`."""
-    return _view(kind, storage, True, like.shape, strides=like.stride(), dtype=storage.piece.dtype)
+    return _view(kind, storage, _denseness(like), like.shape, strides=like.stride(), dtype=storage.piece.dtype)
 
 
 def view_of(base: StorageView, like: Tensor) -> StorageView:
     storage, offset = base._storage, like.storage_offset()
     whole = not offset and (like.numel(), like.dtype) == (storage.cut.numel, storage.piece.dtype)
     geometry = {"strides": like.stride(), "storage_offset": offset, "dtype": like.dtype}
-    dense = whole and (like.is_contiguous() or memory_order(like.shape, like.stride()) is not None)
-    return _view(base._kind, storage, dense, like.shape, **geometry)
+    return _view(base._kind, storage, whole and _denseness(like), like.shape, **geometry)
 
 
 def shaped(flat: Tensor, like: StorageView) -> Tensor:
@@ -115,7 +145,14 @@ def shaped(flat: Tensor, like: StorageView) -> Tensor:
     return flat.as_strided(like.shape, like.stride(), int(flat.storage_offset()) + int(like.storage_offset()))
 
 
-def _view(kind: type[StorageView], storage: ShardedStorage, dense: bool, shape: Sequence[int], **more: Any) -> Any:
+def _denseness(like: Tensor) -> bool | tuple[Any, ...]:
+    if like.is_contiguous():
+        return True
+    order = memory_order(like.shape, like.stride())
+    return order is not None and (like.shape, order)
+
+
+def _view(kind: type[StorageView], storage: ShardedStorage, dense: Any, shape: Sequence[int], **more: Any) -> Any:
     tensor = wrapper_tensor(kind, shape, device=storage.device, **more)
     tensor._storage, tensor._dense = storage, dense
     return tensor

@@ -3,7 +3,6 @@
 import copy
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ from ..torch_compat import (
 )
 from ..units.unit import write_refused
 from .agreement import before_writes, fingerprint, is_alike
-from .dispatch import Copy, dispatch, warn_if_early
+from .dispatch import dispatch, warn_if_early
 from .pieces import StorageView, cut_like, full_tensor, has_piece, is_cut_like, shaped, view_of, wrap
 from .storage import Origin, ShardedStorage
 
@@ -143,18 +142,11 @@ def plain_weight(tensor: ShardedTensor) -> Tensor:
     storage.mesh.schedule.callers.admit(storage.label)
     flat = storage.piece if storage.piece.device == storage.device and storage.is_local else None
     flat = storage.for_compute(storage.piece.dtype) if flat is None else flat
-    plain = _Whole.apply(tensor, lambda tensor: shaped(flat, tensor).data)
-    vars(plain).update(user_attributes(tensor))
-    return plain
+    return _Whole.apply(tensor, lambda tensor: shaped(flat, tensor).data)
 
 
 def origin_of(tensor: Any) -> Origin | None:
     return tensor._storage.origin if isinstance(tensor, ShardedTensor) else None
-
-
-def values_of(copy: Copy) -> Callable[[], Tensor]:
-    """A way to make the copy again, flattened, which keeps no memory."""
-    return partial(copy.weight._storage.for_compute, copy.values.dtype)
 
 
 def _memory(tensor: ShardedTensor) -> Tensor:
@@ -166,7 +158,7 @@ def _memory(tensor: ShardedTensor) -> Tensor:
     storage.mesh.schedule.callers.admit(storage.label)
     if phases.computing and (storage.is_weight or storage.is_local):
         for kept in phases.kept():
-            if isinstance(kept, tuple) and kept[1] is storage:
+            if kept[1] is storage:
                 return kept[0]
         phases.keep((memory := storage.for_compute(storage.piece.dtype), storage))
         return memory
@@ -328,7 +320,8 @@ def _rebind(tensor: ShardedTensor, value: Tensor) -> None:
         source.piece = piece if converted or like is not tensor else source.piece.copy_(piece)
     tensor._storage = source
     if converted or like is not tensor:
-        set_data(tensor, wrap(ShardedTensor, source, like))
+        set_data(tensor, new := wrap(ShardedTensor, source, like))
+        tensor._dense = new._dense
         if origin and (residency := origin.residency()):
             residency.stale = True
             if tensor.requires_grad and source.is_weight and source.is_bound and not origin.refusal:

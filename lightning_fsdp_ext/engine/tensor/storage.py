@@ -44,7 +44,7 @@ class Origin:
     """What makes a sharded tensor a weight or a gradient of a model."""
 
     label: str
-    anchor: int = 0  # id() of the parameter or gradient itself, as opposed to its aliases
+    anchor: int = 0  # id() of the parameter or gradient itself, as opposed to its aliases; 0 once it is not sharded
     sync: GradientSync | None = None  # a gradient has this,
     copies: Sequence[tuple[Unit, Weights]] = ()  # and a weight these, in which it is gathered
     residency: Callable[[], Residency | None] = lambda: None  # weak: a tensor does not keep its whole model alive
@@ -154,6 +154,8 @@ class ShardedStorage:
 
     def hold(self, whole: Tensor) -> None:
         self._retire()
+        if self.origin:
+            self.origin.anchor = 0
         self.piece, self.cut, self.is_local, self.origin = whole, Cut(0, self.cut.numel, self.cut.numel), True, None
 
     def _retire(self, server: "ShardedStorage | None" = None) -> None:

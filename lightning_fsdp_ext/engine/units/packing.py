@@ -44,14 +44,22 @@ class Packing:
                 if first < last:
                     self._parts.append((index, slice(first * scale, last * scale), slice(start, start + last - first)))
                     start += last - first
+        self._parts.sort(key=lambda part: part[2].start)
+        self._lengths = [in_row.stop - in_row.start for _, _, in_row in self._parts]
+
+    def parts(self, shards: Sequence[Tensor]) -> list[Tensor]:
+        """The parts of this rank's shards, in the order of its row."""
+        return list(shards) if len(self._parts) == 1 else [shards[index][part] for index, part, _ in self._parts]
+
+    def in_rows(self, rows: Tensor) -> list[Tensor]:
+        """Where those lie in `rows`, whose last dimension is this rank's row."""
+        if len(self._parts) == 1:
+            return [rows.view(self.dtypes[0])]
+        pieces = zip(self._parts, rows.split_with_sizes(self._lengths, -1), strict=True)
+        return [piece.view(self.dtypes[index]) for (index, _, _), piece in pieces]
 
     def pairs(self, shards: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each part of this rank's shards, with its part of `rows`, whose last dimension is this rank's row."""
-        if len(self._parts) == 1:
-            yield 0, shards[0], rows.view(self.dtypes[0])
-            return
-        for index, in_shard, in_row in self._parts:
-            yield index, shards[index][in_shard], rows[..., in_row].view(self.dtypes[index])
+        return zip((index for index, _, _ in self._parts), self.parts(shards), self.in_rows(rows), strict=True)
 
     def unpack(self, rows: Tensor, empty: Callable[[int, torch.dtype], Tensor]) -> list[Tensor]:
         """The flat buffers, from all ranks' rows. The main one keeps their memory."""

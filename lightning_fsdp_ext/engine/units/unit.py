@@ -38,7 +38,7 @@ class Unit:
         self._absent = self._all = sum(self._bits.values())  # those that are neither gathered nor on their way
         self._gathering = DONE
         self._arriving: tuple[list[Weights], Packing, Tensor] | None = None
-        self._packings: dict[int, tuple[list[Weights], Packing]] = {}
+        self._packings: dict[int, tuple[list[Weights], Packing, list[Tensor]]] = {}
 
     def __del__(self) -> None:
         serves = self.released and self._transport.size > 1
@@ -70,16 +70,17 @@ class Unit:
         if variant not in self._packings:
             chosen = [each for each, bit in self._bits.items() if bit & variant]
             sizes, dtypes = [each.shard.numel() for each in chosen], [each.dtype for each in chosen]
-            self._packings[variant] = chosen, Packing(sizes, dtypes, transport.size, transport.rank)
-        chosen, packing = self._packings[variant]
-        shards = [each.shard for each in chosen]
+            packing = Packing(sizes, dtypes, transport.size, transport.rank)
+            with torch.inference_mode(False):
+                self._packings[variant] = chosen, packing, packing.parts([each.shard for each in chosen])
+        chosen, packing, parts = self._packings[variant]
         with named("gather", self.name):
             rows = transport.empty(transport.size * packing.row, WORD)
-            if len(shards) == 1 and shards[0].dtype == chosen[0].dtype and not self._offloaded:
-                row = shards[0].view(WORD)
+            if len(chosen) == 1 and parts[0].dtype == chosen[0].dtype and not self._offloaded:
+                row = parts[0].view(WORD)
             else:
                 row = transport.part(rows, transport.rank)
-                for _, part, in_row in packing.pairs(shards, row):
+                for part, in_row in zip(parts, packing.in_rows(row), strict=True):
                     in_row.copy_(part)
             handle = transport.all_gather(rows, row)
         if not wanted:
