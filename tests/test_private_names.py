@@ -47,10 +47,16 @@ TORCH = {
     "_are_functorch_transforms_active _autograd _current_graph_task_id _dispatch_keys": lambda: torch._C,
     "_disabled_torch_function_impl _is_alias_of _is_fwd_grad_enabled _storage_Use_Count": lambda: torch._C,
     "_set_throw_on_mutable_data_ptr _swap_tensor_impl _will_engine_execute_node": lambda: torch._C,
+    "_DisableAutocast _DisableFuncTorch _DisableTorchDispatch _FunctionBase": lambda: torch._C,
+    "_FrameAction _FrameExecStrategy": lambda: torch._C._dynamo.eval_frame,
+    "_type_dispatch": lambda: load("torch._dynamo.variables.builder").VariableBuilder,
+    "_SingleLevelFunction": lambda: torch.autograd.function,
+    "_raw_saved_tensors": lambda: torch._C._FunctionBase,
+    "_checkpoint_hook": lambda: load("torch.utils.checkpoint"),
     "_top_saved_tensors_default_hooks": lambda: torch._C._autograd,
     "_profiler_enabled": lambda: torch.autograd,
     "_execution_engine": lambda: torch.autograd.Variable,
-    "_backward_hooks _make_wrapper_subclass _post_accumulate_grad_hooks _version": lambda: Tensor,
+    "_backward_hooks _is_view _make_wrapper_subclass _post_accumulate_grad_hooks _version": lambda: Tensor,
     "_is_param": lambda: nn.Parameter(torch.zeros(1).as_subclass(Subclass)),
     "_cdata": lambda: torch.UntypedStorage(1),
     "_ops": lambda: torch,
@@ -64,7 +70,9 @@ TORCH = {
     "_metadata": lambda: nn.Module().state_dict(),
     "_extra_state": lambda: type("Keys", (), WithExtraState().state_dict()),
     "_NormBase": lambda: nn.modules.batchnorm,
-    "_update_flat_weights": lambda: nn.RNNBase,
+    "_recursive _get_trace_graph": lambda: torch.jit,
+    "_trace": lambda: load("torch.export._trace") and torch.export,
+    "_export": lambda: load("torch.export._trace"),
     "_reset_parameters": lambda: nn.MultiheadAttention,
     "_orig": lambda: type("Ends", (), {name[-5:]: 0 for name in nn.utils.spectral_norm(nn.Linear(1, 1)).state_dict()}),
     "_orig_mod": lambda: torch.compile(nn.Identity(), backend="eager"),
@@ -101,8 +109,8 @@ ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TOR
 ]
 PINNED = set(PRIVATE.findall(" ".join(TORCH | HUGGING_FACE | LIGHTNING)))
 NO_PIN = {
-    *("_current_frames", "_getframe", "_make"),  # Python's, and documented
-    *("_fsdp_ext_unit", "_sharded", "_used"),  # our own marks on other people's objects
+    *("_current_frames", "_exit", "_getframe", "_make"),  # Python's, and documented
+    *("_fsdp_ext_unit", "_memory", "_sharded"),  # our own marks on other people's objects
     "_foreach_",  # a prefix
     *("_checkpointed", "_fixed", "_ignored", "_sharding", "_units"),  # in strategies that earlier releases pickled
 }

@@ -134,6 +134,10 @@ saved_by = attrgetter("_raw_saved_tensors")  # of a Function's node
 is_profiling = torch.autograd._profiler_enabled
 
 
+def is_checkpoint_hook(pack: Any) -> bool:
+    return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook")
+
+
 def in_backward() -> bool:
     return backward_id() != -1
 

@@ -86,7 +86,7 @@ def test_one_collective_for_each_unit_and_direction(settings, gather, reduce):
     # The last unit of forward is still there for backward.
     assert [event.nbytes for event in trace.of("gather")] == [sizes(*gather)[0]] * (2 * DEPTH - 1)
     assert [event.nbytes for event in trace.of("reduce")] == [sizes(*reduce)[1]] * DEPTH
-    assert len(trace) == 3 * DEPTH - 1
+    assert len(trace) == 3 * DEPTH - 1, trace
 
 
 @distributed(ranks=4)

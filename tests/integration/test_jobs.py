@@ -204,8 +204,8 @@ def test_a_long_run_does_not_grow(tmp_path):
     callbacks = [ModelCheckpoint(tmp_path), LambdaCallback(on_train_epoch_start=measure)]
     fitter = trainer(ours(), max_epochs=epochs, callbacks=callbacks, enable_checkpointing=True)
     fitter.fit(build(), loader(20), loader(2))
-    assert counts[0] == counts[1]
-    assert objects[1] - objects[0] < 50
+    assert counts[0] == counts[1], counts
+    assert objects[1] - objects[0] < 50, objects
 
 
 @distributed(ranks=2, transports=["direct"])

@@ -248,13 +248,13 @@ class Delicate(Block):
 
 
 class Peeking(Block):
-    """Checkpoints inside its forward, as Hugging Face's layers do. The recompute must see the same plain weights."""
+    """Checkpoints inside its forward, as Hugging Face's layers do. The recompute must see what DDP's does."""
 
     def forward(self, x):
-        self.cut = hasattr(next(self.parameters()), "_storage")
+        weight = self.down.weight
 
         def inner(x):
-            assert (type(self.down.weight), self.down.weight.dtype) == (torch.Tensor, torch.bfloat16) or not self.cut
+            assert self.down.weight is weight and self.down.weight.dtype == torch.float32
             return Block.forward(self, x)
 
         return checkpoint(inner, x, use_reentrant=False)

@@ -2,7 +2,7 @@
 
 These variables steer a longer search, best run with `-k search -s`:
 
-    PROGRAM_SEEDS=1000:3000     the seeds; it goes on after a failure
+    PROGRAM_SEEDS=1000:3000,7   the seeds; it goes on after a failure
     PROGRAM="Program(...)"      one program, as a failure prints it
     PROGRAM_SHRINK=0            report programs as they were drawn
     PROGRAM_RANKS=2,3,4         seeds take these in turn, and one program takes all
@@ -39,14 +39,30 @@ def test_a_random_program_gives_the_numbers_of_ddp(seed):
         pytest.fail(f"Seed {seed} {found}", pytrace=False)
 
 
+# Corners that few seeds reach.
+FOUND = [
+    Program(nodes=(Node("mlp", checkpoint="plain"),), hooks=(Hook("swap_linear"),)),
+    Program(nodes=(Node(), Node("scalar")), hooks=(Hook("swap_any"),)),
+    Program(hooks=(Hook("moments", "before_step", alone="update"),), steps=3, optimizer="own"),
+    Program(between="cast", between_alone=True, sharding_strategy="HYBRID_SHARD"),
+    Program(between="scale", between_alone=True, sharding_strategy="HYBRID_SHARD"),
+]
+
+
+@pytest.mark.parametrize("program", FOUND, ids=range(len(FOUND)))
+def test_a_shrunk_program_gives_the_numbers_of_ddp(program):
+    assert attempt(program, 2) is None
+
+
 @pytest.mark.skipif(not (SEEDS or PASTED), reason="set PROGRAM_SEEDS or PROGRAM")
 def test_search():
     if PASTED:
         cases = [("The program", parse(PASTED), ranks) for ranks in RANKS]
     else:
-        first, _, end = SEEDS.partition(":")
+        ranges = [part.partition(":") for part in SEEDS.split(",")]
+        seeds = [seed for first, _, end in ranges for seed in range(int(first), int(end or int(first) + 1))]
         words = os.environ.get("PROGRAM_WITHOUT", "").split(",")
-        drawn = {seed: without(draw(seed), words) for seed in range(int(first), int(end or int(first) + 1))}
+        drawn = {seed: without(draw(seed), words) for seed in seeds}
         cases = [(f"Seed {seed}", each, RANKS[seed % len(RANKS)]) for seed, each in drawn.items() if is_valid(each)]
     strategy = {"ddp": run.ddp, "fsdp_ext": run.ours}[os.environ.get("PROGRAM_STRATEGY", "fsdp_ext")]
     failures, start = [], time.monotonic()

@@ -100,6 +100,7 @@ class _Group:
             pytest.fail(errors[0] if errors else f"Timed out after {TIMEOUT} s.", pytrace=False)
 
     def stop(self):
+        atexit.unregister(self.stop)
         if _groups.get(self.key) is self:
             del _groups[self.key]
         for process in self.processes:

@@ -18,6 +18,7 @@ class Writes:
         self.watermark = 0  # the numbers below this were given out before the latest step began
         self.lent: list[Any] = []  # storages that have a whole copy for somebody to point to
         self.shared: weakref.WeakSet[Any] = weakref.WeakSet()  # those that a plain tensor of the user's follows
+        self.updated: dict[Any, None] = {}  # those of them that were written while stepping
         self._schedule, self._phases = schedule, phases
 
     def before_one(self, name: str, value: int = 0) -> Spread:
@@ -36,4 +37,5 @@ class Writes:
         """Let ranks differ in the midst of `together`, as they do in an optimizer's closure."""
         with self._phases.pause_stepping():
             yield
+            self._schedule.catch_up()
         self.before_one(name)

@@ -82,8 +82,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
     )
 
     models = [model for model in live_models() if model.owns_any(_params(optimizer))]
-    if models and all(model.reducer.released for model in models):  # each rank may step on gradients of its own
-        return inner(closure=closure, **kwargs) if closure else inner(**kwargs)
+    released = bool(models) and all(model.reducer.released for model in models)  # each rank may step as it likes
 
     # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
     closure_first = (on_pieces or (package == "torch" and name != "LBFGS")) and not has_step_hooks(optimizer)
@@ -117,6 +116,11 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
             model.before_update()
         return loss
 
+    if released:
+        if closure or not closure_first:
+            return inner(closure=closure, **kwargs) if closure else inner(**kwargs)
+        on_pieces = False
+        return update([param for param in _params(optimizer) if param.grad is not None])
     if closure_first:
         loss = run_closure()
         params = [param for param in _params(optimizer) if param.grad is not None]

@@ -20,6 +20,7 @@ from ..torch_compat import (
     apply_function,
     gradient_hooks,
     in_backward,
+    is_checkpoint_hook,
     is_view,
     never_traced,
     saved_tensors_hooks_in_force,
@@ -50,7 +51,12 @@ class Binding(NamedTuple):
 
     def read(self) -> Tensor:
         """A tensor that starts where the weight does."""
-        self.origin.residency().need(self.unit)  # type: ignore[union-attr]
+        if not (residency := self.origin.residency()):
+            raise RuntimeError(
+                f"Backward needs {self.slot.name} as its forward saw it, but since then unshard() was called inside a "
+                "training step, or another Trainer call began. Run that backward first."
+            )
+        residency.need(self.unit)
         return alias(self.weights.buffer, (1,), (1,), self.slot.cut.offset)
 
     def differs_from_shard(self) -> bool:
@@ -122,6 +128,7 @@ def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[
     if not bindings or not torch.is_grad_enabled():
         return nullcontext()
     outer, phases = saved_tensors_hooks_in_force(), reducer.mesh.phases
+    recomputed = bool(outer) and is_checkpoint_hook(outer[0])
     found = {binding.slot: binding for binding in bindings}
     spans = [
         (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, weights.dtype, flat)
@@ -138,11 +145,11 @@ def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[
             if start <= address < end and tensor.dtype == dtype:
                 slot = flat.slot_at(offset := int(tensor.storage_offset()))
                 if slot in found:
-                    return Position(tensor, offset - slot.cut.offset, found[slot])
-        if address and phases.keeps_any and (position := within(tensor, phases.kept())):
+                    return Position(tensor, offset - slot.cut.offset, found[slot], recomputed)
+        if address and phases.keeps_any and (position := within(tensor, phases.kept(), recomputed)):
             return position
-        # Detached, or a saved output would keep its own graph alive.
-        return (outer[0](tensor),) if outer else (tensor.detach(), version(tensor))
+        # Detached, or a saved output would keep its own graph alive. A leaf has none, and may get other `.data`.
+        return (outer[0](tensor),) if outer else (tensor if tensor.is_leaf else tensor.detach(), version(tensor))
 
     def unpack(packed: Any) -> Tensor:
         if type(packed) is Position:
@@ -162,13 +169,15 @@ class Position:
 
     __slots__ = ("_geometry", "_is_view", "_saved", "_source", "_version")
 
-    def __init__(self, tensor: Tensor, offset: int, source: Binding | Copy) -> None:
+    def __init__(self, tensor: Tensor, offset: int, source: Binding | Copy, recomputed: bool) -> None:
         self._geometry, self._source = (tuple(tensor.shape), tensor.stride(), offset), source
         self._is_view, self._version = is_view(tensor), version(source.counter)
-        self._saved = source.origin.save(source.is_low)
+        self._saved = None if recomputed else source.origin.save(source.is_low)
 
     def values(self) -> Tensor:
         source, saved = self._source, self._saved
+        if saved is None:  # a checkpoint takes the weight as it is now
+            return alias(source.read(), *self._geometry)
         earlier = saved.values is not None and (source.is_low or (saved.is_rebound and self._is_view))
         if version(source.counter) != self._version and not (earlier and source.is_low):
             raise RuntimeError(
@@ -177,11 +186,11 @@ class Position:
         return alias(saved.values.to(source.dtype) if earlier else source.read(), *self._geometry)  # type: ignore[union-attr]
 
 
-def within(tensor: Tensor, kept: list[Any]) -> Position | None:
+def within(tensor: Tensor, kept: list[Any], recomputed: bool = False) -> Position | None:
     """Where the tensor lies, if that is in one of these copies of weights."""
     for values, copy in (each for each in kept if isinstance(each[1], Copy)):
         if share_memory(tensor, values) and tensor.dtype == values.dtype:
             offset = int(tensor.storage_offset()) - int(values.storage_offset())
             if 0 <= offset < values.numel() and not version(values):
-                return Position(tensor, offset, copy)
+                return Position(tensor, offset, copy, recomputed)
     return None

@@ -26,8 +26,8 @@ def described(action: Hashable, storages: list[ShardedStorage], inputs: Inputs) 
 def is_alike(action: Hashable, storages: list[ShardedStorage], inputs: Inputs, writes: bool) -> bool:
     """An optional rendezvous."""
     mesh = storages[0].mesh
-    if mesh.shards.size == 1 or not mesh.groups.are_open:
-        return mesh.shards.size == 1
+    if mesh.everyone.size == 1 or not mesh.groups.are_open:
+        return mesh.everyone.size == 1
     # A rank that also logs something must not shake the others off a running average that all of them keep.
     lasting = any(not each.origin and (each.request or 0) < mesh.writes.watermark for each in storages)
     name = f"an operation on {storages[0].label} #{zlib.crc32(described(action, storages, inputs).encode()):x}"

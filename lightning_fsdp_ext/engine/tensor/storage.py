@@ -266,6 +266,8 @@ class ShardedStorage:
             return
         if origin.sync:
             self.mesh.shards.wait()
+        if self.mesh.writes.shared and origin.given() is not None and self.mesh.phases.current is STEPPING:
+            self.mesh.writes.updated[self] = None
         if origin.untied:
             untied, origin.untied = origin.untied, None
             untied()
@@ -301,8 +303,8 @@ def checksum(tensor: Tensor) -> int:
 
 
 def after_update(writes: Writes) -> None:
-    for storage in sorted(writes.shared, key=lambda each: each.request or 0):
-        storage.after_write()
+    while writes.updated:
+        writes.updated.popitem()[0].after_write()
 
 
 def check_copies(mesh: Mesh) -> None:
