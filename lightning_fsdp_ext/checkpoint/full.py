@@ -10,8 +10,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from lightning_fsdp_ext.engine.tensor.contents import as_plain
 from lightning_fsdp_ext.engine.tensor.pieces import full_tensor, identity
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, as_plain
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 
 from . import files
 from .files import Location

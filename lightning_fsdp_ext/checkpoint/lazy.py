@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fsdp_ext.engine.layout import extent
 from lightning_fsdp_ext.engine.tensor import ops
-from lightning_fsdp_ext.engine.tensor.sharded import Deferred, as_plain, become
+from lightning_fsdp_ext.engine.tensor.contents import Deferred, as_plain, become
 from lightning_fsdp_ext.engine.torch_compat import (
     TO_COPY,
     tree_map_only,

@@ -20,8 +20,9 @@ from .runtime.model import ShardedModel, models_of
 from .runtime.uses import InCall, apply_to_plain_weights, shown_to_compiler
 from .settings import Settings
 from .summon import unshard
+from .tensor.contents import unshard_parameter
 from .tensor.pieces import number_of
-from .tensor.sharded import ShardedTensor, give_memory, unshard_parameter
+from .tensor.sharded import ShardedTensor, give_memory
 from .tensor.storage import HOST
 from .torch_compat import ignored_by_ddp
 

@@ -11,8 +11,9 @@ from torch.autograd.graph import get_gradient_edge
 from .comm.transport import Transport
 from .runtime.model import models_of
 from .state import SUMMONED
+from .tensor.contents import swap_contents, unshard_parameter
 from .tensor.pieces import cut_like, full_tensor
-from .tensor.sharded import ShardedTensor, swap_contents, unshard_parameter
+from .tensor.sharded import ShardedTensor
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

@@ -8,8 +8,9 @@ import torch
 
 from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.runtime.model import live_models
+from lightning_fsdp_ext.engine.tensor.contents import swap_contents
 from lightning_fsdp_ext.engine.tensor.pieces import cut_like
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor, swap_contents
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 
 from .._lightning import Callback, LightningModule, Trainer, callbacks
 

@@ -1,12 +1,16 @@
 """Each patch on torch works, and can be undone."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.variables.builder import VariableBuilder
 from torch.utils import _foreach_utils
 
 from lightning_fsdp_ext.engine import patches
 from lightning_fsdp_ext.engine.model import patch_torch
+from lightning_fsdp_ext.engine.runtime.uses import InCall
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed
 from tests.support.parity import twins
@@ -34,3 +38,30 @@ def test_the_patches_for_sharded_tensors_can_be_undone():
         assert not any("shallow_copy" in name for name in torch.library._impls)
     finally:
         patch_torch()
+
+
+@distributed(ranks=1)
+def test_undoing_restores_functions_captures_and_the_compiler():
+    def patched():
+        compiled = VariableBuilder._type_dispatch()
+        applied = vars(torch.autograd.function._SingleLevelFunction)
+        return ["apply" in applied, hasattr(torch.jit._get_trace_graph, "__wrapped__"), InCall in compiled]
+
+    twins()
+    assert all(patched())
+    patch_torch().close()
+    patch_torch.cache_clear()
+    try:
+        assert not any(patched())
+    finally:
+        patch_torch()
+
+
+def test_only_a_successful_exit_is_announced(monkeypatch):
+    events = []
+    monkeypatch.setattr(os, "_exit", events.append)
+    with patches.announced_exit(lambda: events.append("announced")):
+        os._exit(1)
+        os._exit(0)
+    os._exit(0)
+    assert events == [1, "announced", 0, 0]

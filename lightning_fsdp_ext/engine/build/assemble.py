@@ -16,9 +16,9 @@ from ..params.weights import take_over
 from ..runtime.aliases import Binding
 from ..runtime.model import Parts, shared_buffers
 from ..settings import Settings
+from ..tensor.contents import unshard_parameter
+from ..tensor.origin import Bulk, Origin
 from ..tensor.pieces import counter_of
-from ..tensor.sharded import unshard_parameter
-from ..tensor.storage import Bulk, Origin
 from ..torch_compat import NormBase, own_parameters
 from ..units.unit import Unit, Weights
 from . import policy

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from ..comm.world import World
+from ..tensor.contents import Deferred, become
 from ..tensor.pieces import own_piece
-from ..tensor.sharded import Deferred, ShardedTensor, become
+from ..tensor.sharded import ShardedTensor
 from ..torch_compat import INITIALISERS, own_buffers, own_parameters, version
 
 _MARK = 0xA5  # each byte of a blank tensor whose dtype has no NaN

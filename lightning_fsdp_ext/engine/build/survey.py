@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..layout import extent
 from ..settings import Settings
-from ..tensor.sharded import Deferred, ShardedTensor
+from ..tensor.contents import Deferred
+from ..tensor.sharded import ShardedTensor
 from ..torch_compat import REPARAMETRIZED, NormBase, has_python_dispatch, ignored_by_ddp, storage_users
 
 # Autocast casts all the weights of these layers before it uses them, so gathering them low changes no number.

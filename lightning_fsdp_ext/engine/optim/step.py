@@ -16,12 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ..alerts import warn
 from ..comm.world import World
 from ..runtime.early_step import EarlyStep
 from ..runtime.model import live_models
 from ..state import STEPPING
 from ..tensor.agreement import fingerprint, rounded, warn_of_mixing
+from ..tensor.contents import Deferred
 from ..tensor.pieces import (
     cut_like,
     from_piece,
@@ -34,9 +37,9 @@ from ..tensor.pieces import (
     piece_of,
     piece_to_write,
 )
-from ..tensor.sharded import Deferred, ShardedTensor
+from ..tensor.sharded import ShardedTensor
 from ..tensor.storage import after_update
-from ..torch_compat import foreach_add_, has_step_hooks, is_initialised
+from ..torch_compat import foreach_add_, has_step_hooks, is_initialised, version
 
 # By the package and the name of the class that defines `step`.
 _ELEMENTWISE = {
@@ -47,6 +50,7 @@ _ELEMENTWISE = {
 _STEP = "an optimizer step"
 _HALF = 2**30  # two numbers share one message
 _UPCAST_BYTES = 2**24  # low-precision gradients are upcast about this much at a time
+_LOADED = WeakIdKeyDictionary()  # whole tensors that torch would have taken as an optimizer's state, uncopied
 
 
 def adapt(optimizer: Optimizer, world: World) -> None:
@@ -333,8 +337,18 @@ def _cut_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[
 
     def cut(value: Any, param: Tensor | None) -> Any:
         ordinary = type(value) in (Tensor, ShardedTensor) or isinstance(value, Deferred)
-        fits = ordinary and isinstance(param, ShardedTensor) and value.shape == param.shape
-        return cut_like(value, param) if fits and not is_cut_like(value, param) else value  # type: ignore[arg-type]
+        if not (ordinary and isinstance(param, ShardedTensor) and value.shape == param.shape):
+            return value
+        if is_cut_like(value, param):
+            return value
+        if type(value) is Tensor and (value.dtype, value.device) == (param.dtype, param.device):
+            if _LOADED.get(value) == version(value):
+                warn(
+                    "This optimizer state was loaded before. Under DDP the steps since then would have changed it, but "
+                    "sharded state is a copy. Load a copy.deepcopy of it to get these numbers under DDP too."
+                )
+            _LOADED[value] = version(value)
+        return cut_like(value, param)
 
     state = {
         key: {name: cut(value, params.get(key)) for name, value in values.items()}

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..tensor.origin import Origin
 from ..tensor.pieces import own_piece, piece_of
 from ..tensor.sharded import GradientTensor
-from ..tensor.storage import Origin
 from ..torch_compat import alias, foreach_copy_, foreach_zero_
 from ..units.gradient_sync import GradientSync
 from .flat import FlatBuffer, Slot, dense

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ..comm.mesh import Mesh
+from ..tensor.contents import swap_contents
+from ..tensor.origin import Origin
 from ..tensor.pieces import own_piece, piece_of
-from ..tensor.sharded import ShardedTensor, keep_aliases, new_sharded, swap_contents
-from ..tensor.storage import Origin
+from ..tensor.sharded import ShardedTensor, keep_aliases, new_sharded
 from .flat import Slot
 
 

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ..params.flat import FlatBuffer, Slot
 from ..params.sharded_bucket import ShardedBucket
+from ..tensor.contents import INTERNAL, user_attributes
+from ..tensor.origin import Origin
 from ..tensor.pieces import Copy
-from ..tensor.sharded import INTERNAL, ShardedTensor, user_attributes
-from ..tensor.storage import Origin
+from ..tensor.sharded import ShardedTensor
 from ..torch_compat import (
     alias,
     apply_function,

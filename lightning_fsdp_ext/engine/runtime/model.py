@@ -13,8 +13,9 @@ from ..comm.world import World
 from ..params.bucket import Bucket
 from ..settings import Settings
 from ..state import FORWARD
-from ..tensor.sharded import unshard_parameter
-from ..tensor.storage import Origin, check_copies
+from ..tensor.contents import unshard_parameter
+from ..tensor.origin import Origin
+from ..tensor.storage import check_copies
 from ..torch_compat import ignored_by_ddp, own_buffers
 from ..units.residency import Residency
 from ..units.unit import Unit

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..tensor.contents import user_attributes
 from ..tensor.pieces import copy_of, has_piece, mesh_of, own_piece, piece_of
-from ..tensor.sharded import ShardedTensor, origin_of, plain_weight, user_attributes
+from ..tensor.sharded import ShardedTensor, origin_of, plain_weight
 from ..torch_compat import (
     apply_function,
     break_graph,

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..comm.mesh import Mesh
 from ..layout import memory_order
 from ..torch_compat import wrapper_tensor
-from .storage import Origin, ShardedStorage
+from .origin import Origin
+from .storage import ShardedStorage
 
 
 class StorageView(Tensor):

@@ -3,68 +3,21 @@
 import ctypes
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import psutil
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from ..alerts import warn
 from ..comm.mesh import Mesh
 from ..comm.writes import Writes
 from ..layout import Cut
 from ..state import STEPPING
-from ..units.gradient_sync import GradientSync
-from ..units.residency import Residency
-from ..units.unit import Unit, Weights, write_refused
+from ..units.unit import Weights, write_refused
+from .origin import Origin
 
 HOST = torch.device("cpu")
 ALONE = "Not all ranks made it, or kept it. To work on some ranks only, start from a whole copy, as .cpu() gives."
-
-
-@dataclass(eq=False)
-class Bulk:
-    """The bytes of a model's trainable weights, or of its frozen ones, that are not whole on this rank."""
-
-    nbytes: int = 0
-
-
-class Saved:
-    """Stands for a weight's values in autograd's graphs, which hold a position and no memory."""
-
-    is_copy = False  # some graph would hold a copy under DDP, as autocast makes one
-    values: Tensor | None = None  # those from before a write that the graph must not see
-    is_rebound = False  # that write was `p.data = t`, which views of `p` do not see either
-
-
-@dataclass(eq=False)
-class Origin:
-    """What makes a sharded tensor a weight or a gradient of a model."""
-
-    label: str
-    anchor: int = 0  # id() of the parameter or gradient itself, as opposed to its aliases; 0 once it is not sharded
-    sync: GradientSync | None = None  # a gradient has this,
-    copies: Sequence[tuple[Unit, Weights]] = ()  # and a weight these, in which it is gathered
-    residency: Callable[[], Residency | None] = lambda: None  # weak: a tensor does not keep its whole model alive
-    refusal: RemovableHandle | None = None  # the hook on a weight that was converted
-    bulk: Bulk | None = None
-    released: bool = False  # the Trainer call is over, so a rank may do with it as it likes
-    saved: Callable[[], Saved | None] = lambda: None
-    untied: Callable[[], None] | None = None  # warns that another weight took its `.data`, and will not follow it
-    given: Callable[[], Tensor | None] = lambda: None  # `t` of `p.data = t`, flattened, while the user has it
-
-    def detach(self) -> None:
-        self.residency, self.copies = lambda: None, ()
-        if self.refusal:
-            self.refusal.remove()
-
-    def save(self, is_copy: bool) -> Saved:
-        if (saved := self.saved()) is None:
-            self.saved = weakref.ref(saved := Saved())
-        saved.is_copy |= is_copy
-        return saved
 
 
 class ShardedStorage:

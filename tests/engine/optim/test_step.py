@@ -300,3 +300,17 @@ class Wrapper(torch.optim.Optimizer):
 @distributed()
 def test_a_wrapper_that_is_not_initialised():
     assert_like_ddp(partial(Task, optimizer=Wrapper))
+
+
+@distributed(ranks=2)
+def test_loading_one_whole_state_twice_warns_that_ddp_would_have_changed_it():
+    module, engine, twin = twins()
+    optimizer, whole = SGD(module.parameters()), SGD(twin.parameters())
+    adapt(optimizer, engine.world)
+    twin(torch.ones(2, 5)).sum().backward()
+    whole.step()
+    state = whole.state_dict()
+    optimizer.load_state_dict(state)
+    optimizer.load_state_dict(copy.deepcopy(state))
+    with pytest.warns(UserWarning, match="was loaded before"):
+        optimizer.load_state_dict(state)

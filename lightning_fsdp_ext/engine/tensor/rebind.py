@@ -1,0 +1,108 @@
+"""`tensor.data = value`, for a sharded tensor."""
+
+import torch
+from torch import Tensor, nn
+
+from ..alerts import warning_from_here
+from ..state import STEPPING
+from ..torch_compat import set_data
+from ..units.unit import write_refused
+from .agreement import before_writes, fingerprint, is_alike
+from .contents import as_plain, made_whole, swap_contents
+from .pieces import StorageView, cut_like, full_tensor, has_piece, is_cut_like, wrap
+from .storage import ShardedStorage
+
+
+def rebind(tensor: StorageView, value: Tensor) -> None:
+    """As in torch, earlier aliases keep the old values."""
+    old, mesh = tensor._storage, tensor._storage.mesh
+    mesh.schedule.catch_up()
+    source = value._storage if isinstance(value, StorageView) and has_piece(value) else None
+    fits = value.shape == tensor.shape and tensor._dense
+    if fits and source is old and value.stride() == tensor.stride():
+        return
+    origin = old.origin if old.origin and old.origin.anchor == id(tensor) else None
+    converted = (value.dtype, value.device) != (tensor.dtype, tensor.device)
+    # To keep channels_last, the model is cut anew.
+    reordered = value.ndim > 3 and tensor.is_contiguous() and not value.is_contiguous() and not mesh.phases.computing
+    together = mesh.phases.current is not STEPPING  # at a rendezvous
+    if origin and old.is_bound:
+        if not fits:
+            raise RuntimeError(f"Cannot give {old.label} another shape during training. Call unshard(model) first.")
+        if (converted or reordered) and any(unit.running for unit, _ in origin.copies):
+            raise write_refused(old.label)
+        inputs = [] if source else [full_tensor(value)]
+        if mesh.phases.current is STEPPING and mesh.writes.inputs is not None:
+            mesh.writes.inputs.append(fingerprint(inputs))
+        if not source and _is_moved_alone(tensor, value):
+            together = False
+        else:
+            before_writes([old], inputs, "", [], rebinding=True)
+        if source and source.origin and source.is_weight:
+            source.origin.untied = warning_from_here(
+                f"{old.label} was given the .data of {source.label}. Under DDP that ties them, but sharded weights are "
+                "copied, and now go apart. Tie them before the Trainer call, or use copy_() if a copy is meant."
+            )
+    elif not (fits and _stays_sharded(tensor, value, source)):
+        plain = as_plain(tensor, made_whole(value, value.device))
+        if tensor.is_leaf and tensor.grad is not None and plain.shape == tensor.shape:
+            plain.grad = full_tensor(tensor.grad).to(plain)
+        swap_contents(tensor, plain)
+        return
+    like = torch.empty_like(value, device="meta") if reordered and not source else tensor
+    adoptable = source and is_cut_like(value, tensor) and source.piece.device == old.piece.device
+    if source is None or not adoptable or (origin and source.origin) or value.device != tensor.device:
+        source = cut_like(value, wrap(tensor._kind, old, like), value.device)._storage
+    if origin:
+        piece = source.piece
+        old.hand_over(source)
+        origin.given = lambda: None
+        source.piece = piece if converted or like is not tensor else source.piece.copy_(piece)
+    tensor._storage = source
+    if converted or like is not tensor:
+        set_data(tensor, new := wrap(tensor._kind, source, like))
+        tensor._dense = new._dense
+        if origin and (residency := origin.residency()):
+            residency.stale = True
+            if tensor.requires_grad and source.is_weight and source.is_bound and not origin.refusal:
+                origin.refusal = tensor.register_post_accumulate_grad_hook(_refuse_converted)
+    if origin:
+        if together:
+            old.register()
+        source.after_write()
+        if type(value) in (Tensor, nn.Parameter) and source.is_weight and value.stride() == tensor.stride():
+            source.share_with(value)
+
+
+def _stays_sharded(tensor: StorageView, value: Tensor, source: ShardedStorage | None) -> bool:
+    """Whether `tensor.data = value` can keep to pieces, where training does not rest on `tensor`."""
+    old = tensor._storage
+    if old.is_local:
+        return False
+    if not (old.origin and old.origin.anchor == id(tensor)):
+        return old.mesh.phases.current is STEPPING or (source is not None and is_cut_like(value, tensor))
+    if source and source.origin:  # a tie
+        return False
+    inputs = [] if source else [full_tensor(value)]
+    if not (stepping := old.mesh.phases.current is STEPPING):
+        old.keep_for_backward(rebinding=True)
+    if not (stepping or is_alike(("data", value.dtype), [old, *filter(None, [source])], inputs, writes=True)):
+        return False
+    old.before_write()
+    return True
+
+
+def _refuse_converted(param: Tensor) -> None:
+    raise RuntimeError(
+        "A parameter changed its dtype or device after it was sharded, so its gradient cannot be averaged. Convert the "
+        "model before the step, or call unshard(model) first."
+    )
+
+
+def _is_moved_alone(tensor: StorageView, value: Tensor) -> bool:
+    """Whether only some ranks assign values that the tensor has already, as in `module.cpu()` on rank zero."""
+    mesh, label = tensor._storage.mesh, tensor._storage.label
+    together = mesh.phases.current is STEPPING or value.dtype != tensor.dtype
+    if together or mesh.schedule.try_rendezvous(f"setting {label}"):
+        return False
+    return torch.equal(full_tensor(tensor).cpu(), value.cpu())
