@@ -70,7 +70,7 @@ def applied_functions(apply: Callable[..., Any]) -> Iterator[None]:
 
     This class lies below the `apply` that libraries keep a reference to.
     """
-    FunctionBase.apply = classmethod(apply)  # type: ignore[assignment]
+    FunctionBase.apply = classmethod(apply)
     yield
     del FunctionBase.apply
 

@@ -77,7 +77,7 @@ def break_graph() -> None:
 @torch.compiler.assume_constant_result
 def in_traced_function() -> bool:
     """Whether torch.compile is inside a static `forward`, as that of an autograd.Function is."""
-    frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
+    frame: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
     while frame and not (frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",)):
         frame = frame.parent
     return frame is not None
@@ -128,7 +128,7 @@ outside_custom_function = torch._C._is_fwd_grad_enabled  # an autograd.Function 
 in_functorch_transform = torch._C._are_functorch_transforms_active
 saved_tensors_hooks_in_force = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 gradient_hooks, post_accumulate_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
-FunctionBase = torch.autograd.function._SingleLevelFunction
+FunctionBase: Any = torch.autograd.function._SingleLevelFunction
 apply_function = vars(torch._C._FunctionBase)["apply"]  # takes the class first
 saved_by = attrgetter("_raw_saved_tensors")  # of a Function's node
 is_profiling = torch.autograd._profiler_enabled

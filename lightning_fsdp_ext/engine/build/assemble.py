@@ -85,7 +85,8 @@ class Assembly:
                         head = Unit(f"{binding.unit.name} as a head", [low], self._mesh, self._settings.offload)
                         origin.copies = [*origin.copies, (head, low)]
                         self.parts.units.append(head)
-                    self._heads[module, name] = Binding(*origin.copies[1], *binding[2:-1], is_low=True)
+                    head, low = origin.copies[1]
+                    self._heads[module, name] = binding._replace(unit=head, weights=low, is_low=True)
 
     def add_replicated(self, root: nn.Module) -> None:
         """Put all that is not sharded on the device, with rank zero's values."""

@@ -21,7 +21,8 @@ VARIANTS = 2**24
 class Newcomer(Protocol):
     """Made without a rendezvous, probably on all ranks alike."""
 
-    label: str
+    @property
+    def label(self) -> str: ...
 
     @property
     def is_unnumbered(self) -> bool: ...

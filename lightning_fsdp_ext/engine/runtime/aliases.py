@@ -71,7 +71,7 @@ class Binding(NamedTuple):
 class _Gathered(torch.autograd.Function):
     """Makes the aliases of one call descend from their parameters."""
 
-    apply = classmethod(apply_function)  # type: ignore[assignment]
+    apply: Any = classmethod(apply_function)
 
     @staticmethod
     def forward(ctx: Any, reducer: Reducer, bindings: list[Binding], *params: Tensor) -> tuple[Tensor, ...]:

@@ -32,7 +32,7 @@ from .uses import Forward, InCall, Use, may_write_unseen
 
 # torch's fused inference kernels are chosen only for weights that override no function.
 _FUSED = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward}
-_STOCK = {
+_STOCK: dict[Any, tuple[Any, bool]] = {
     **{kind.forward: (kind.forward.__code__, True) for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)},
     **{kind.forward: (kind.forward.__code__, False) for kind in (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Embedding)},
 }
@@ -58,7 +58,7 @@ class Parameters(dict[str, Any]):
         if type(param) is ShardedTensor and in_backward():
             binding = self.bindings.get(name)
             if binding and binding.slot.param is param and torch.is_grad_enabled():
-                param._use, param.__class__ = Use(self._forward, binding, None), InCall
+                _enter(param, Use(self._forward, binding, None))
                 self._forward.reducer.mesh.phases.after_backward(partial(_leave, param, None))
         return param
 
@@ -73,9 +73,13 @@ class Parameters(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
 
+def _enter(param: Any, use: Use | None) -> None:
+    param._use, param.__class__ = use, InCall if use else ShardedTensor
+
+
 def _leave(param: Any, outer: Use | None) -> None:
     if type(param) is InCall:
-        param._use, param.__class__ = outer, InCall if outer else ShardedTensor
+        _enter(param, outer)
 
 
 class HookedModule:
@@ -90,7 +94,7 @@ class HookedModule:
         self._fused = [weakref.ref(m) for m in modules if type(m).forward in _FUSED and _is_batch_first(m)]
         # A module of the user's may hand its own weight straight to C++, so for the call that gets real memory.
         self._hollow = {
-            binding.slot: wrapper_tensor(ShardedTensor, (param := binding.slot.param).shape, **_geometry(param))
+            binding.slot: _without_memory(binding.slot.param)
             for module, table in tables.items()
             for binding in table.bindings.values()
             if not type(module).forward.__module__.startswith("torch.")
@@ -122,7 +126,7 @@ class HookedModule:
                     entered.append((param, outer := param._use if type(param) is InCall else None))
                     if slot in self._hollow and not (outer and outer.alias is not None):
                         lent.append(slot)
-                    param._use, param.__class__ = Use(forward, binding, aliases[slot]), InCall
+                    _enter(param, Use(forward, binding, aliases[slot]))
                 _set_memory(lent, aliases)
                 with saving(forward.reducer, bindings):
                     yield
@@ -160,7 +164,7 @@ class HookedModule:
     def _look_for_kept_views(self, bindings: list[Binding]) -> None:
         """A view that outlasts an update and the next call would have followed its weight under DDP."""
         alive = [entry for entry in self._earlier if entry[0]() is not None]
-        if stale := alive and [binding for _, binding, writes in alive if binding.weights.writes != writes]:
+        if stale := [binding for _, binding, writes in alive if binding.weights.writes != writes]:
             warn(
                 f"A view of {stale[0].slot.name}, or of a weight beside it, was taken inside a forward and is still "
                 "kept. Under DDP it would follow training, but here it keeps that step's values. Take it anew in "
@@ -181,8 +185,8 @@ def _set_memory(slots: list[Slot], tensors: dict[Slot, Tensor]) -> None:
                     set_data(slot.param, tensors[slot])
 
 
-def _geometry(param: Tensor) -> dict[str, Any]:
-    return {"strides": param.stride(), "dtype": param.dtype, "device": param.device}
+def _without_memory(param: Tensor) -> Tensor:
+    return wrapper_tensor(ShardedTensor, param.shape, strides=param.stride(), dtype=param.dtype, device=param.device)
 
 
 def _is_batch_first(module: nn.Module) -> bool:

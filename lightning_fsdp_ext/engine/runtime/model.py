@@ -103,8 +103,10 @@ class ShardedModel:
         """The Trainer call is over. What sharding cannot do now makes weights whole on the rank that asks."""
         self.reducer.released = True
         self.mesh.schedule.callers.runs.discard(self._lease)
-        for part in (*self.parts.origins, *self.parts.units):
-            part.released = True
+        for origin in self.parts.origins:
+            origin.released = True
+        for unit in self.parts.units:
+            unit.released = True
         check_copies(self.mesh)
 
     def reshard(self) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import zlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,13 +17,13 @@ Inputs = Iterable[Tensor | float]  # what decides a result and may differ betwee
 _COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
 
 
-def described(action: Hashable, storages: list[ShardedStorage], inputs: Inputs) -> str:
+def described(action: object, storages: list[ShardedStorage], inputs: Inputs) -> str:
     """All that decides an operation's result."""
     operands = [each.request or each.place or each.label for each in storages]
     return repr((action, operands, [_exactly(value) for value in inputs]))
 
 
-def is_alike(action: Hashable, storages: list[ShardedStorage], inputs: Inputs, writes: bool) -> bool:
+def is_alike(action: object, storages: list[ShardedStorage], inputs: Inputs, writes: bool) -> bool:
     """An optional rendezvous."""
     mesh = storages[0].mesh
     if mesh.everyone.size == 1 or not mesh.groups.are_open:
@@ -37,7 +37,7 @@ def is_alike(action: Hashable, storages: list[ShardedStorage], inputs: Inputs, w
 def before_writes(
     targets: list[ShardedStorage],
     inputs: Inputs,
-    action: Hashable,
+    action: object,
     sources: list[ShardedStorage],
     rebinding: bool = False,
 ) -> None:

@@ -22,6 +22,7 @@ from .pieces import (
     full_tensor,
     in_memory_order,
     is_cut_like,
+    own_piece,
     piece_of,
     shaped,
     view_of,
@@ -132,7 +133,7 @@ def _deferred(func: Any, call: Call, op: Op, named: dict[str, Any], operands: li
     def run(together: bool) -> None:
         if together:
             target.before_write()
-            piece = call({**named, **{key: value._storage.piece for key, value in tensors.items()}})
+            piece = call({**named, **{key: own_piece(value) for key, value in tensors.items()}})
             if not op.written:
                 target.piece = piece
                 target.register()

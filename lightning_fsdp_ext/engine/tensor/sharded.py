@@ -111,7 +111,7 @@ ShardedTensor._kind = ShardedTensor
 
 
 class _Whole(torch.autograd.Function):
-    apply = classmethod(apply_function)  # type: ignore[assignment]
+    apply: Any = classmethod(apply_function)
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, read: Callable[[Any], Tensor]) -> Tensor:
