@@ -60,6 +60,7 @@ CONTENDERS = {
         for percent in (0, 25, 50, 75)
     },
     "ours-budget": Contender("fsdp_ext, gather_budget for all units", budget=ALL_UNITS),
+    "ours-auto": Contender("fsdp_ext, gather_budget='auto'", ours(gather_budget="auto")),
     "ours-local": Contender(
         "fsdp_ext, gather_budget and local accumulation", ours(accumulation="local"), budget=ALL_UNITS
     ),

@@ -34,6 +34,7 @@ class Workload:
     micro_batches: int = 1
     lora_rank: int = 0
     new_tokens: int = 0  # a step decodes this many, and nothing is trained
+    muon: bool = False  # it updates the blocks' matrices, and the other weights are frozen
     needs_gpu: bool = False
     unable: dict[str, str] = field(default_factory=dict)  # contenders that cannot run it, and why
     adamw: str = "default"
@@ -43,6 +44,8 @@ class Workload:
         network = GPT(self.vocabulary, self.context, self.width, self.layers)
         if self.lora_rank:
             add_adapters(network, self.lora_rank)
+        for name, parameter in network.named_parameters() if self.muon else ():
+            parameter.requires_grad_(name.startswith("blocks.") and parameter.ndim == 2)
         return network
 
     def parameter_count(self) -> int:
@@ -61,11 +64,12 @@ _OURS = ("ours", "ours-blocks", "ours-early", "ours-budget")
 _TIMED = ("floor", *_PEERS, *_OURS, "ours-monitor")
 _WEIGHED = (*_PEERS, *_OURS, "ours-bf16", "ours-bf16-grads")
 _SHARDED = ("fsdp1", "fsdp2", "ours")
-_KEPT = ("floor", "ddp", *_SHARDED, "fsdp1-kept", "fsdp2-kept", "ours-budget")
+_KEPT = ("floor", "ddp", *_SHARDED, "fsdp1-kept", "fsdp2-kept", "ours-auto")
 _BF16 = (*_SHARDED, "fsdp2-bf16-reduce", "ours-bf16-reduce")
 _COMPILED = ("fsdp1-compiled", "fsdp2-compiled", "ours-compiled")
 _BUDGETS = ("ours-budget-0", "ours-budget-25", "ours-budget-50", "ours-budget-75", "ours-budget")
 _MIXED_UNIT = {"fsdp1-flat": "a block's unit would hold both frozen and trainable parameters"}
+_NO_MATRICES = {"fsdp1": "its optimizer sees 1-D slices"}
 
 # Name, width, layers, vocabulary, batch size, context, contenders.
 WORKLOADS = {
@@ -75,9 +79,10 @@ WORKLOADS = {
         Workload("wide", 512, 8, 4096, 2, 128, _TIMED, rounds=5, steps=8),
         Workload("big", 768, 24, 4096, 1, 64, _WEIGHED, measure="memory"),
         Workload("lora", 256, 12, 512, 1, 64, (*_KEPT, "fsdp1-adapters"), lora_rank=8, unable=_MIXED_UNIT),
-        Workload("accumulation", 256, 6, 512, 1, 32, (*_KEPT, "ours-local"), micro_batches=4, steps=3, warmup=2),
+        Workload("accumulation", 256, 6, 512, 1, 32, (*_KEPT, "ours-local"), micro_batches=4, steps=3),
         Workload("bf16", 128, 8, 512, 1, 16, ("floor", "ddp", *_BF16), precision="bf16-mixed"),
         Workload("generate", 256, 8, 512, 1, 16, _KEPT, new_tokens=8, steps=3, warmup=1),
+        Workload("muon", 64, 4, 512, 1, 64, ("ddp", "fsdp2", "ours"), muon=True, unable=_NO_MATRICES),
         Workload("compile", 128, 12, 512, 1, 64, ("floor", "ddp", *_SHARDED, "ddp-compiled", *_COMPILED)),
         Workload("budget", 512, 8, 512, 1, 16, _BUDGETS, measure="both", micro_batches=4, steps=3, warmup=2),
         Workload(
@@ -113,4 +118,6 @@ class Task(LightningModule):
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.workload.muon:
+            return torch.optim.Muon(self.updated_parameters(), lr=3e-3)
         return torch.optim.AdamW(self.updated_parameters(), lr=3e-4, **ADAMW_KERNELS[self.workload.adamw])

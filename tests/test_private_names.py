@@ -80,6 +80,8 @@ TORCH = {
     "_ddp_params_and_buffers_to_ignore": ignored_by_ddp,
     "_optimizer_step_post_hooks _optimizer_step_pre_hooks": lambda: torch.optim.SGD([torch.zeros(1)]),
     "_global_optimizer_post_hooks _global_optimizer_pre_hooks": lambda: load("torch.optim.optimizer"),
+    "_muon": lambda: type("Modules", (), {torch.optim.Muon.step.__module__.split(".")[-1]: 0}),
+    "_adjust_lr _zeropower_via_newtonschulz": lambda: load("torch.optim._muon"),
     "_step_supports_amp_scaling": lambda: torch.optim.SGD([torch.zeros(1)], fused=True),
     "_per_optimizer_states": lambda: torch.amp.GradScaler("cpu"),
     "_broadcast_coalesced": lambda: dist,

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_fsdp_ext.engine.runtime.model import models_of
+
 from . import export, files, full, keys, restore, sharded
 from .files import Location
 from .lazy import note_common
@@ -42,6 +44,8 @@ class Checkpointer:
     ) -> None:
         """Rank zero's path counts."""
         team = Team()
+        for model in models_of(module):
+            model.residency.valley.clear()
         # File names hold metrics, which may differ from rank to rank.
         answers = team.each("a save", lambda: (os.fspath(path), background and self._backlog.make_room()))
         if not all(room for _, room in answers):

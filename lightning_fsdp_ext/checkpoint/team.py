@@ -32,7 +32,7 @@ class Team:
         self.rank = world.control.rank if world else 0
         if world and background:
             if world not in _controls:
-                _controls[world] = ControlGroup(world.groups.new([range(world.size)], "gloo"), world.monitor)
+                _controls[world] = ControlGroup(world.groups.new("gloo"), world.monitor)
             self._world, self._control = None, _controls[world]
 
     def each(self, what: str, work: Callable[[], _T]) -> list[_T]:

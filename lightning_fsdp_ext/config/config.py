@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -57,7 +57,7 @@ class Config:
     backward_prefetch: str | None
     forward_prefetch: bool
     accumulation: str
-    gather_budget: int
+    gather_budget: int | Literal["auto"]
     step_in_backward: bool
     cpu_offload: bool
     state_dict_type: str

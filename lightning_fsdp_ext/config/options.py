@@ -75,11 +75,13 @@ def dtype(key: str, value: Any) -> torch.dtype | None:
     return _DTYPES[name]
 
 
-def size(key: str, value: Any) -> int:
-    """A number of bytes, which may have a unit."""
+def size(key: str, value: Any) -> int | str:
+    """A number of bytes, which may have a unit, or "auto"."""
+    if str(value).strip().lower() == "auto":
+        return "auto"
     match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
     if not match:
-        raise ValueError(f"{key}={value!r} is not allowed. Give a number of bytes, or a size such as '4GiB' or '4 GB'.")
+        raise ValueError(f"{key}={value!r} is not allowed. Give a number of bytes, a size such as '4GiB', or 'auto'.")
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
 

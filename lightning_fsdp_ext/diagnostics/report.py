@@ -22,7 +22,7 @@ def table(model: ShardedModel, sharding_strategy: str) -> str:
         name = " .. ".join(dict.fromkeys((run[0].name.split(" .. ")[0], run[-1].name.split(" .. ")[-1])))
         bound = "" if len(set(map(_numel, run))) == 1 else "up to "
         largest = max(run, key=_numel)
-        rows.append((name, str(len(run)), f"{bound}{_numel(largest):,}", _size(_gathered_bytes(largest))))
+        rows.append((name, str(len(run)), f"{bound}{_numel(largest):,}", size(_gathered_bytes(largest))))
     if replicated := model.parts.buckets[len(units) :]:
         rows.append(("(replicated)", "-", f"{sum(map(_numel, replicated)):,}", "-"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -39,7 +39,7 @@ def table(model: ShardedModel, sharding_strategy: str) -> str:
         [
             f"fsdp_ext: {sharding_strategy}, {_count(len(units), 'unit')}, {_count(model.world.size, 'rank')}",
             *(f"  {line}" for line in lines),
-            f"Model state per rank: {_size(ours)}, against {_size(theirs)} under DDP (counting Adam's state)",
+            f"Model state per rank: {size(ours)}, against {size(theirs)} under DDP (counting Adam's state)",
             *model.notices,
         ]
     )
@@ -53,7 +53,7 @@ def imbalance(model: ShardedModel) -> str | None:
         return None
     return (
         f"One unit, {largest.name}, holds {_gathered_bytes(largest) / total:.0%} of the model "
-        f"({_size(_gathered_bytes(largest))}). Every rank gathers it whole, so sharding saves less than it could. Set "
+        f"({size(_gathered_bytes(largest))}). Every rank gathers it whole, so sharding saves less than it could. Set "
         "auto_wrap_policy to the classes of smaller modules inside it."
     )
 
@@ -77,6 +77,6 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _size(nbytes: int) -> str:
+def size(nbytes: int) -> str:
     power = min(max((nbytes.bit_length() - 1) // 10, 1), 4)
     return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB"

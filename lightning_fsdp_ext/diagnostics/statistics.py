@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
-from lightning_fsdp_ext.engine.optim.statistics import Pieces, on_host
 from lightning_fsdp_ext.engine.runtime.model import models_of
+
+from .pieces import Pieces, on_host
 
 BINS = 64
 

@@ -18,7 +18,7 @@ class Settings:
     forward_prefetch: bool = True
     backward_prefetch: Literal["pre", "post"] | None = "pre"
     accumulate_locally: bool = False
-    gather_budget: int = 0
+    gather_budget: int | Literal["auto"] = 0
     offload: bool = False
     step_in_backward: bool = False
     clip_value: float | None = None  # for gradients that are stepped and freed before the Trainer would clip them

@@ -44,8 +44,9 @@ def summon_full_params(
     mesh = models[0].mesh
     params = list(module.parameters(recurse))
     together = writeback and mesh.schedule.try_rendezvous(f"summon_full_params on {len(params)} parameters")
-    if with_grads:
-        for model in models:
+    for model in models:
+        model.residency.valley.clear()
+        if with_grads:
             model.finish_reduce()
     shown = not rank0_only or mesh.everyone.rank == 0
     copies: list[_Copy] = []

@@ -20,6 +20,8 @@ from torch._ops import OpOverload
 from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.optim import optimizer as optimizers
+from torch.optim._muon import _adjust_lr as muon_learning_rate
+from torch.optim._muon import _zeropower_via_newtonschulz as orthogonalise
 from torch.utils._foreach_utils import _foreach_supported_types as types_with_foreach
 from torch.utils._pytree import tree_leaves, tree_map_only
 

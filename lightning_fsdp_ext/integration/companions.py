@@ -16,7 +16,21 @@ from .._lightning import Callback, LightningModule, Trainer, callbacks
 
 
 def refuse_with_step_in_backward(trainer: Trainer) -> None:
-    """Gradients are gone by the end of backward, so nothing that needs them all can work."""
+    if causes := _needing_all_gradients(trainer):
+        raise ValueError(f"step_in_backward=True cannot combine with {'; '.join(causes)}. Remove one or the other.")
+
+
+def allows_early_updates(trainer: Trainer) -> bool:
+    """Whether none of the user's code runs between backward and the update."""
+    owners = trainer.lightning_module, trainer.precision_plugin, trainer.strategy
+    hooks = [getattr(owner, name, None) for owner in owners for name in ("backward", "post_backward", "optimizer_step")]
+    packages = {getattr(hook, "__module__", "").partition(".")[0] for hook in hooks if hook}
+    is_stock = packages <= {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_fsdp_ext"}
+    return is_stock and not trainer.gradient_clip_val and not _needing_all_gradients(trainer)
+
+
+def _needing_all_gradients(trainer: Trainer) -> list[str]:
+    """What looks at the gradients, or the weights, between backward and the update."""
     module = trainer.lightning_module
     causes = [
         f"{type(owner).__name__}.{hook}"
@@ -35,8 +49,7 @@ def refuse_with_step_in_backward(trainer: Trainer) -> None:
         causes.append("the loss scaler of '16-mixed'")
     if not module.automatic_optimization:
         causes.append("manual optimization")
-    if causes:
-        raise ValueError(f"step_in_backward=True cannot combine with {'; '.join(causes)}. Remove one or the other.")
+    return causes
 
 
 def shard_averages(trainer: Trainer, module: LightningModule) -> None:

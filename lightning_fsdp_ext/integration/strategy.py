@@ -18,6 +18,7 @@ from lightning_fsdp_ext.config.dtypes import dtypes
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics import report
+from lightning_fsdp_ext.diagnostics.advice import Adviser
 from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.model import shard
 from lightning_fsdp_ext.engine.optim import step as optim
@@ -74,7 +75,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         backward_prefetch: When backward fetches the next unit: BACKWARD_PRE, BACKWARD_POST or None.
         forward_prefetch: Whether forward fetches the next unit while the current one computes.
         accumulation: "sharded" reduces every micro-batch. "local" keeps whole gradients until a window's last.
-        gather_budget: Bytes of whole weights that may stay gathered, such as "4GiB".
+        gather_budget: Bytes of whole weights that may stay gathered, such as "4GiB". "auto" takes what is spare.
         step_in_backward: Update each unit as soon as its gradient is reduced, and free that gradient.
         cpu_offload: Keep the shards, their gradients and the optimizer step in host memory.
         state_dict_type: "full" saves an ordinary Lightning file. "sharded" saves a directory, gathering nothing.
@@ -98,6 +99,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
     cpu_offload = _setting("cpu_offload", CPUOffload)
     state_dict_type = _setting("state_dict_type")
     _unneeded: str | None = None
+    _adviser: Adviser | None = None
 
     def __init__(
         self,
@@ -268,12 +270,17 @@ class FSDPExtStrategy(CheckpointingStrategy):
         assert self._engine is not None and self.lightning_module is not None
         if self._engine.stale:
             self._shard()
+        self._engine.reducer.is_followed = not self.lightning_module.trainer.is_last_batch
         with self._batch():
             output = super().training_step(*args, **kwargs)
         self._refuse_unsharded()
         # DDP broadcasts buffers before the step that follows one whose gradients it synchronised.
         self._buffers_due = self._engine.reducer.ends_window and self.lightning_module.automatic_optimization
         return output
+
+    def on_validation_start(self) -> None:
+        if self._engine:
+            self._engine.residency.valley.clear()
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._batch():
@@ -297,6 +304,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
         closure = clipping.unscaling(closure, optimizer, self.lightning_module)
+        if self._engine and self._config.cpu_offload:
+            self._engine.may_step_early = companions.allows_early_updates(self.lightning_module.trainer)
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
@@ -310,6 +319,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
             engine.reshard()
         if engine:
             engine.release()
+        if engine and self._adviser:
+            self._adviser.stop(engine)
         clipping.undo(self.precision_plugin)
         module = self.lightning_module
         if module is not None:
@@ -337,9 +348,14 @@ class FSDPExtStrategy(CheckpointingStrategy):
                 "summon_full_params(), or call unshard() between batches: the next one shards the model again."
             )
 
-    def _batch(self) -> AbstractContextManager[None]:
-        assert self._engine is not None
+    @contextmanager
+    def _batch(self) -> Iterator[None]:
+        assert self._engine is not None and self.lightning_module is not None
         if self._buffers_due:
             self._buffers_due = False
             self._engine.sync_buffers()
-        return self._engine.batch()
+        self._adviser = self._adviser or Adviser()
+        with self._engine.batch():
+            for advice in () if self.lightning_module.trainer.sanity_checking else self._adviser.in_batch(self._engine):
+                rank_zero_info(advice)
+            yield

@@ -144,7 +144,7 @@ def _serve(rank, size, backend, folder, pipe):
 
 def _use(name, meshes, patch):
     """Each transport has meshes of its own, which later tests reuse."""
-    from lightning_fsdp_ext.engine.comm import transport, world
+    from lightning_fsdp_ext.engine.comm import copier, transport, world
     from tests.support import hostile
 
     shared = world.World.get()
@@ -153,6 +153,8 @@ def _use(name, meshes, patch):
     kinds = dict(zip(TRANSPORTS, (hostile.Collective, hostile.Direct, transport.Transport), strict=False))
     if name in kinds:
         patch.setattr(transport, "choose", kinds[name])
+    if name in HOSTILE:
+        patch.setattr(copier, "Copier", hostile.LateCopier)
 
 
 @contextmanager

@@ -2,17 +2,23 @@
 
 import weakref
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
+from lightning_fsdp_ext.engine.comm.copier import Copier, Transfer
 from lightning_fsdp_ext.engine.comm.schedule import Schedule
 from lightning_fsdp_ext.engine.comm.transport import DirectTransport, Transport
 
 
+def raw(tensor):
+    return tensor.data.unsqueeze(-1).view(torch.uint8)
+
+
 def poison(tensor):
-    tensor.data.view(torch.uint8).fill_(255)  # NaN in every floating-point dtype
+    raw(tensor).fill_(255)  # NaN in every floating-point dtype
 
 
 class Hostile:
@@ -29,8 +35,8 @@ class Hostile:
     def _reduce_scatter(self, shard, whole):
         return self._delayed(super()._reduce_scatter, shard, whole)
 
-    def _all_to_all(self, received, sent):
-        return self._delayed(super()._all_to_all, received, sent)
+    def _all_to_all(self, received, sent, sizes=()):
+        return self._delayed(partial(super()._all_to_all, sizes=sizes), received, sent)
 
     def _all_reduce_mean(self, tensor):
         result = tensor.clone()
@@ -58,6 +64,41 @@ class Collective(Hostile, Transport):
 
 class Direct(Hostile, DirectTransport):
     pass
+
+
+class LateCopier(Copier):
+    """The host's side of a copy is not to be touched until wait(). The target of a download holds NaN until then."""
+
+    def __init__(self, device):
+        super().__init__(device)
+        self._read = {}  # by address: the shards that are being uploaded, with their values
+
+    def upload(self, transfers):
+        super().upload(transfers)
+        reads = {source.data_ptr(): (source, source.clone()) for _, source, _ in transfers}
+        self._check(dict.fromkeys(reads))
+        self._read.update(reads)
+        return self._track(partial(self._check, reads))
+
+    def download(self, transfers):
+        late = [Transfer(target.clone(), source, adds) for target, source, adds in transfers]
+        super().download(late)
+        pairs = [(transfer.target, result.target) for transfer, result in zip(transfers, late, strict=True)]
+        self._check({target.data_ptr(): None for target, _ in pairs})  # one stream runs its copies in order
+        for target, _ in pairs:
+            poison(target)
+
+        def deliver():
+            for target, result in pairs:
+                assert (raw(target) == 255).all(), "a shard was written in its download"
+                target.copy_(result)
+
+        return self._track(deliver)
+
+    def _check(self, reads):
+        for address, read in reads.items():
+            if address in self._read and (read is None or read is self._read[address]):
+                assert torch.equal(*map(raw, self._read.pop(address))), "a shard changed in its upload"
 
 
 class Event(NamedTuple):
@@ -114,6 +155,7 @@ def tracing():
     spy(Transport, "all_gather", "gather", 0)
     spy(Transport, "reduce_scatter", "reduce", 1)
     spy(Transport, "all_to_all", "reduce", 1)
+    spy(Transport, "exchange", "exchange", 1)
     spy(Transport, "all_reduce_mean", "average", 0)
     for owner in (Transport, DirectTransport):
         spy(owner, "all_gather_pieces", "read", 0)

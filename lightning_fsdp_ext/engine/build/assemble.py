@@ -31,6 +31,7 @@ class Assembly:
     def __init__(self, found: Survey, common: set[Tensor], mesh: Mesh, settings: Settings) -> None:
         self.parts = Parts(found.names)
         self._cast, self._common, self._mesh, self._settings = found.cast, common, mesh, settings
+        self._shown_low = found.shown_low
         self._bindings: dict[Tensor, Binding] = {}
         self._origins: dict[Tensor, Origin] = {}
         self._bulks = Bulk(), Bulk()  # frozen and trainable
@@ -61,7 +62,7 @@ class Assembly:
             for slot in flat.slots:
                 origin, is_low = self._origins[slot.param], weights.dtype != weights.shard.dtype
                 binding = Binding(unit, weights, flat, slot, bucket, origin, counter_of(slot.param), is_low)
-                self._bindings[slot.param] = binding
+                self._bindings[slot.param], slot.shows_low = binding, slot.param in self._shown_low
                 origin.copies, origin.bulk = [(unit, weights)], self._bulks[slot.param.requires_grad]
                 origin.bulk.nbytes += slot.param.nbytes
         self.parts.origins += [self._origins[param] for param in plan.params]

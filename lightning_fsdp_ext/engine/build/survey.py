@@ -4,6 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ class Survey:
     names: dict[Tensor, str] = field(default_factory=dict)  # every parameter that the engine looks after
     sharded: set[Tensor] = field(default_factory=set)
     cast: set[Tensor] = field(default_factory=set)  # gathered in autocast's dtype
+    shown_low: set[Tensor] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -47,6 +49,7 @@ def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
     for module in root.modules():
         # Batch normalization's kernels need weights in the dtype of the running statistics.
         keeps_statistics = isinstance(module, NormBase) and module.track_running_stats
+        result.shown_low.update(_plain_adapter(module))
         for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
             if keeps_statistics if settings.cast_all else not is_cast_use(module, key):
                 exact.add(param)
@@ -96,6 +99,14 @@ def is_cast_use(module: nn.Module, name: str) -> bool:
     kind = type(module)
     is_conv1d = (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
     return name in _CAST_NAMES and (is_conv1d or getattr(kind, "forward", None) in _CAST_FORWARDS)
+
+
+def _plain_adapter(module: Any) -> Iterable[Tensor]:
+    """peft casts an input to its adapter's fp32, and autocast casts it back. Without dropout, neither counts."""
+    if (type(module).__name__, type(module).__module__) != ("Linear", "peft.tuners.lora.layer"):
+        return ()
+    is_plain = [type(each) for each in module.lora_dropout.values()] == [nn.Identity] and not module.lora_variant
+    return module.lora_A.parameters() if is_plain else ()
 
 
 def _why_whole(module: nn.Module, param: Tensor) -> str | None:

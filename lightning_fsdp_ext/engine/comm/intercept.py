@@ -72,8 +72,10 @@ class Interceptor:
                 self.swallowed = error if method == "broadcast" else None
                 raise
             # The order is now the same on all ranks. NCCL may still deadlock where two communicators run at once.
+            # Lightning's one-element broadcast before each batch takes no room on a card, and may pass a reduce.
             for mesh in self._meshes:
-                mesh.wait()
+                if method != "broadcast" or mesh.phases.computing:
+                    mesh.wait()
             if not leases.greatest:  # ranks collect garbage at different times, so they stop only by agreement
                 self.stop()
 
@@ -99,3 +101,4 @@ class Interceptor:
         if not self._schedule.failed and not hasattr(sys, "last_value") and self._groups.are_open:
             with suppress(RuntimeError):  # a rank that failed reports that itself
                 self._schedule.rendezvous("the end of the program")
+        self._schedule.services.kept.update(dict.fromkeys(self._schedule.services.kept))  # nobody is left to serve

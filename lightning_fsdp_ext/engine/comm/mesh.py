@@ -5,9 +5,11 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from ..state import Phases
 from ..torch_compat import set_timeout
+from .copier import Copier
 from .schedule import Schedule
 from .transport import Transport, patient_threads
 from .writes import Writes
@@ -25,12 +27,23 @@ class Groups:
     def are_open(self) -> bool:
         return dist.group.WORLD is self.default
 
-    def new(self, partition: list[range], backend: str | None = None) -> dist.ProcessGroup:
-        """Divide the ranks into groups, and return this rank's."""
+    def new(self, backend: str | None = None) -> dist.ProcessGroup:
+        """One more group of all ranks."""
         with patient_threads():
-            group, _ = dist.new_subgroups_by_enumeration(list(map(list, partition)), self._timeout, backend)
+            group = dist.new_group(timeout=self._timeout, backend=backend)
         self.own.add(group)
         return group
+
+    def grid(self, device: torch.device, shards: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup | None]:
+        """This rank's group of shards, and its group of replicas unless that is the whole world."""
+        with patient_threads():
+            mesh = init_device_mesh(device.type, (dist.get_world_size() // shards, shards))
+        columns, rows = mesh.get_all_groups()
+        for group in {columns, rows} - {self.default}:
+            self.own.add(group)
+            if self._timeout:
+                set_timeout(self._timeout, group)
+        return rows, columns if shards > 1 else None
 
     def set_timeout(self, timeout: timedelta) -> None:
         for group in self.own if timeout != self._timeout else ():
@@ -46,12 +59,14 @@ class Mesh:
     shards: Transport
     replicas: Transport | None
     everyone: Transport
+    copier: Copier
     groups: Groups
     schedule: Schedule
     phases: Phases
     writes: Writes
 
     def wait(self) -> None:
-        """Complete every collective in flight."""
+        """Complete every collective and copy in flight."""
         for along in filter(None, (self.shards, self.replicas, self.everyone)):
             along.wait()
+        self.copier.wait()

@@ -19,6 +19,7 @@ from .transport import ControlGroup
 
 FORECAST = 64  # requests that one round can settle ahead
 MOST_PATIENT = 4
+_CONTEXTS = 32  # in which a request is remembered
 _DEFERRED, _DEFERRED_BYTES = 256, 2**26  # the jobs that share a round, and the memory that they may take
 _SILENT = -(2**62)  # loses every maximum
 
@@ -106,6 +107,11 @@ class Schedule:
         A rank keeps waiting while those with less `patience` go off alone.
         """
         return self._rendezvous(name, 0, "", optional=1 + MOST_PATIENT - patience) is not None
+
+    def try_minimum(self, name: str, value: int) -> int | None:
+        """The least of the ranks' values, or None if the others wait for something else."""
+        spread = self._rendezvous(name, value, "", optional=MOST_PATIENT)
+        return spread.least if spread else None
 
     def defer(self, job: Job, nbytes: int) -> None:
         """Put a job off until this rank next turns to the others, so that many share one rendezvous."""
@@ -221,6 +227,8 @@ class _History:
         # The previous request tells apart the two visits to a unit that a pass needs twice.
         known = self._followers.setdefault(number_of(request), {})
         past = known.setdefault((request, context, self._last), deque(maxlen=2))
+        if len(known) > _CONTEXTS:
+            del known[next(iter(known))]
         before = tuple(past)
         past.append((self._run, len(self._run)))
         self._last = request

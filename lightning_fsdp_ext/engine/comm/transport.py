@@ -1,5 +1,6 @@
 """Launches the collectives. No other module moves bytes between ranks."""
 
+import itertools
 import os
 from array import array
 from collections import deque
@@ -18,6 +19,7 @@ from ..layout import Cut
 from .stalls import StallMonitor
 
 _BUCKET_BYTES = 250 * 2**20
+_FEW_HOLDERS = 4
 
 Finisher = Callable[[], object]
 
@@ -76,6 +78,9 @@ class Transport(Link):
         self.device = device
         self._streams = torch.get_device_module(device)
         self._pending: deque[Handle] = deque()
+        self.timer: Callable[[], AbstractContextManager[Any]] | None = (
+            None  # around each wait, while those are measured
+        )
         # NCCL's average is faulty on a single rank.
         self._mean = dist.ReduceOp.AVG if self.size > 1 else dist.ReduceOp.SUM
 
@@ -90,9 +95,11 @@ class Transport(Link):
         size = whole.numel() // self.size
         return whole[rank * size : (rank + 1) * size]
 
-    def all_gather(self, whole: Tensor, shard: Tensor) -> Handle:
-        """All-gather: fill `whole` with every rank's shard. This rank's may lie there already."""
-        return self._track(self._all_gather(whole, shard))
+    def all_gather(self, whole: Tensor, shard: Tensor, stream: Any = None) -> Handle:
+        """All-gather: fill `whole` with every rank's shard. This rank's may lie there, or be on its way on `stream`."""
+        with self._on(stream):
+            finishers = self._all_gather(whole, shard)
+        return self._track(finishers)
 
     def reduce_scatter(self, shard: Tensor, whole: Tensor, *then: Finisher) -> Handle:
         """Reduce-scatter: fill `shard` with this rank's part of the average of `whole`. `then` runs on completion."""
@@ -102,9 +109,15 @@ class Transport(Link):
         """All-to-all: fill `received` with this rank's part of each rank's `sent`."""
         return self._track([*self._all_to_all(received, sent), *then])
 
-    def all_reduce_mean(self, tensor: Tensor) -> Handle:
+    def exchange(self, received: Tensor, sent: Tensor, sizes: tuple[list[int], list[int]]) -> Handle:
+        """An all-to-all whose parts differ in size. `sizes` has those that are received, and those that are sent."""
+        return self._track(self._all_to_all(received, sent, sizes))
+
+    def all_reduce_mean(self, tensor: Tensor, stream: Any = None, *then: Finisher) -> Handle:
         """All-reduce: replace `tensor` by its average over the ranks."""
-        return self._track(self._all_reduce_mean(tensor))
+        with self._on(stream):
+            finishers = self._all_reduce_mean(tensor)
+        return self._track([*finishers, *then])
 
     def wait(self) -> None:
         """Complete all that is in flight."""
@@ -117,11 +130,19 @@ class Transport(Link):
 
     def all_gather_pieces(self, piece: Tensor, cut: Cut) -> Tensor:
         """One tensor, flattened, from its pieces, now."""
-        whole = torch.zeros(cut.numel, dtype=piece.dtype, device=self.device)
-        whole[cut.span(self.rank)] = piece
-        # Pieces differ in size. A sum of bytes joins them in one collective, and is exact for any dtype.
-        self.all_reduce(whole.view(torch.uint8), dist.ReduceOp.SUM)
-        return whole
+        holders, chunk = cut.holders(), -(-cut.numel // self.size)
+        whole = self.empty(chunk * self.size, piece.dtype)
+        rows, own = (t.view(torch.uint8).view(-1, piece.itemsize) for t in (whole, piece.contiguous()))  # any dtype
+        if len(holders) <= _FEW_HOLDERS:
+            rows[cut.span(self.rank)] = own
+            self._track([*itertools.chain(*(self._broadcast(rows[cut.span(h)], h) for h in holders))]).wait()
+        else:  # an all-gather needs equal parts, so an all-to-all evens them out first
+            even, ranks = Cut(0, cut.numel, chunk), range(self.size)
+            wanted, held = even.span(self.rank), cut.span(self.rank)
+            sizes = [_overlap(wanted, cut.span(r)) for r in ranks], [_overlap(held, even.span(r)) for r in ranks]
+            self.exchange(rows[wanted], own, sizes).wait()
+            self._track(self._all_gather(rows.view(-1), self.part(rows.view(-1), self.rank))).wait()
+        return whole.resize_(cut.numel)
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite the tensors with those of the group's first rank, now."""
@@ -134,11 +155,25 @@ class Transport(Link):
     def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Finisher]:
         return [self._waiter(torch_compat.reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
 
-    def _all_to_all(self, received: Tensor, sent: Tensor) -> list[Finisher]:
-        return [self._waiter(dist.all_to_all_single(received, sent, group=self.group, async_op=True))]
+    def _all_to_all(self, received: Tensor, sent: Tensor, sizes: Any = ()) -> list[Finisher]:
+        ins, outs = sizes or (None, None)
+        return [self._waiter(dist.all_to_all_single(received, sent, ins, outs, self.group, async_op=True))]
 
     def _all_reduce_mean(self, tensor: Tensor) -> list[Finisher]:
         return [self._waiter(dist.all_reduce(tensor, self._mean, self.group, async_op=True))]
+
+    def _broadcast(self, tensor: Tensor, source: int) -> list[Finisher]:
+        return [self._waiter(dist.broadcast(tensor, group=self.group, async_op=True, group_src=source))]
+
+    def _on(self, stream: Any) -> AbstractContextManager[Any]:
+        return nullcontext() if stream is None else self._streams.stream(stream)
+
+    def _waiter(self, work: Any) -> Finisher:
+        return partial(self._wait_for, work)
+
+    def _wait_for(self, work: Any) -> None:
+        with self.timer() if self.timer else nullcontext():
+            self._attempt(work.wait)
 
     def _track(self, finishers: list[Finisher]) -> Handle:
         self._pending.append(Handle(self._pending, partial(self._finish_on, self._streams.current_stream(), finishers)))
@@ -147,7 +182,7 @@ class Transport(Link):
     def _finish_on(self, stream: Any, finishers: list[Finisher]) -> None:
         """The stream that launched needs the result, even if one of the user's is the first to wait."""
         waiting = self._streams.current_stream()
-        with nullcontext() if waiting == stream else self._streams.stream(stream):
+        with self._on(None if waiting == stream else stream):
             for finish in finishers:
                 finish()
         if waiting != stream:
@@ -185,9 +220,10 @@ class DirectTransport(Transport):
         finishers = self._swap(dict(zip(self._peers, [shard, *spares], strict=False)), self._parts(whole))
         return [*finishers, partial(self._sum, shard, whole, spares)]
 
-    def _all_to_all(self, received: Tensor, sent: Tensor) -> list[Finisher]:
-        finishers = self._swap(self._parts(received), self._parts(sent))
-        self.part(received, self.rank).copy_(self.part(sent, self.rank))
+    def _all_to_all(self, received: Tensor, sent: Tensor, sizes: Any = ()) -> list[Finisher]:
+        ins, outs = map(Tensor.split, (received, sent), sizes or [len(sent) // self.size] * 2)
+        finishers = self._swap(*({p: parts[p] for p in self._peers if len(parts[p])} for parts in (ins, outs)))
+        ins[self.rank].copy_(outs[self.rank])
         return finishers
 
     def _parts(self, whole: Tensor) -> dict[int, Tensor]:
@@ -201,6 +237,10 @@ class DirectTransport(Transport):
         shard.mul_(1 / self.size)  # before the sum, which could overflow in half precision
         for part in (own, *spares):
             shard.add_(part, alpha=1 / self.size)
+
+
+def _overlap(first: slice, second: slice) -> int:
+    return max(0, min(first.stop, second.stop) - max(first.start, second.start))
 
 
 def choose(group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor) -> Transport:

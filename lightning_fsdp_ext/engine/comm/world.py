@@ -4,12 +4,13 @@ There is one schedule, because a rank that waits on behalf of one model must sti
 """
 
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from ..state import Phases
-from . import transport
+from . import copier, transport
 from .intercept import Interceptor
 from .mesh import Groups, Mesh
 from .schedule import Schedule
@@ -25,7 +26,7 @@ class World:
         self.groups = Groups(timeout)
         self.phases = Phases()
         self.monitor = StallMonitor(self.phases)
-        everyone = self.groups.new([range(self.size)], "fake" if dist.get_backend() == "fake" else "gloo")
+        everyone = self.groups.new("fake" if dist.get_backend() == "fake" else "gloo")
         self.control = transport.ControlGroup(everyone, self.monitor)
         self.schedule = Schedule(self.control, self.monitor)
         self.writes = Writes(self.schedule, self.phases)
@@ -48,14 +49,13 @@ class World:
 
     def mesh(self, device: torch.device, shards: int) -> Mesh:
         """Consecutive groups of `shards` ranks, each of which holds one copy of the model."""
-
-        def along(partition: list[range]) -> transport.Transport:
-            return transport.choose(self.groups.new(partition), device, self.monitor)
-
         if (device, shards) not in self.meshes:
-            rows = along([range(start, start + shards) for start in range(0, self.size, shards)])
-            columns = along([range(r, self.size, shards) for r in range(shards)]) if shards < self.size else None
-            everyone = along([range(self.size)]) if columns else rows
+            along = partial(transport.choose, device=device, monitor=self.monitor)
+            rows = everyone = along(self.groups.new())
+            columns = None
+            if shards < self.size:
+                row, column = self.groups.grid(device, shards)
+                rows, columns = along(row), along(column) if column else everyone
             shared = self.groups, self.schedule, self.phases, self.writes
-            self.meshes[device, shards] = Mesh(device, rows, columns, everyone, *shared)
+            self.meshes[device, shards] = Mesh(device, rows, columns, everyone, copier.Copier(device), *shared)
         return self.meshes[device, shards]

@@ -1,1 +1,1 @@
-"""Optimizer steps and gradient statistics, computed on this rank's pieces."""
+"""Optimizer steps, computed on this rank's pieces."""

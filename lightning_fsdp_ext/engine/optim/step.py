@@ -6,9 +6,10 @@ Any other runs unmodified on the sharded tensors.
 """
 
 import itertools
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from types import MethodType
 from typing import Any
@@ -19,8 +20,9 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..alerts import warn
+from ..comm.copier import Transfer
+from ..comm.mesh import Mesh
 from ..comm.world import World
-from ..runtime.early_step import EarlyStep
 from ..runtime.model import live_models
 from ..state import STEPPING
 from ..tensor.agreement import fingerprint, rounded, warn_of_mixing
@@ -33,6 +35,7 @@ from ..tensor.pieces import (
     is_cut_like,
     is_shared,
     mesh_of,
+    number_of,
     own_piece,
     piece_of,
     piece_to_write,
@@ -40,6 +43,7 @@ from ..tensor.pieces import (
 from ..tensor.sharded import ShardedTensor
 from ..tensor.storage import after_update
 from ..torch_compat import foreach_add_, has_step_hooks, is_initialised, version
+from . import muon
 
 # By the package and the name of the class that defines `step`.
 _ELEMENTWISE = {
@@ -65,6 +69,7 @@ def adapt(optimizer: Optimizer, world: World) -> None:
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         loss = _step(self, inner, world, closure, kwargs)
         after_update(world.writes)
+        world.writes.is_torn = False
         return loss
 
     del step.__wrapped__
@@ -97,22 +102,28 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         # A loss scaler's `found_inf` decides on the device whether a step counts.
         if on_pieces and package == "torch" and not hasattr(optimizer, "found_inf"):
             params = _without_idle(optimizer, params)
-        for batch in _batches(params) if upcast else [params]:
-            with _as_pieces(optimizer, batch, upcast) if on_pieces else _as_they_are(optimizer, batch):
-                inner(**kwargs)
+        if (package, name) == ("torch", "Muon") and models and not released:
+            params = _muon_on_pieces(optimizer, params, models[0].mesh)
+        offloaded = [model.mesh for model in models if model.settings.offload and on_pieces]
+        with _scalars_on_host(optimizer, offloaded[0]) if offloaded else nullcontext():
+            for batch in _batches(params) if upcast else [params]:
+                with _as_pieces(optimizer, batch, upcast) if on_pieces else _as_they_are(optimizer, batch):
+                    inner(**kwargs)
+
+    updated: set[Tensor] = set()
 
     def update_early(clip_value: float | None, params: list[Any]) -> None:
         for param in params if clip_value else ():
             own_piece(param.grad).clamp_(-clip_value, clip_value)  # type: ignore[operator]
         members = set(_params(optimizer))
+        updated.update(params)
         update([param for param in params if param in members])
 
     def run_closure() -> Any:
         with torch.enable_grad(), ExitStack() as stack:
             for model in models:
-                if model.settings.step_in_backward and can_step_in_parts(optimizer):
-                    early_step = EarlyStep(partial(update_early, model.settings.clip_value))
-                    stack.enter_context(model.reducer.overlapping_step(early_step))
+                if model.steps_early and can_step_in_parts(optimizer):
+                    stack.enter_context(model.stepping_early(partial(update_early, model.settings.clip_value)))
                 elif fused and closure_first:
                     stack.enter_context(model.reducer.overlapping_step(early_step=None))
             loss = closure() if closure else None
@@ -127,7 +138,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         return update([param for param in _params(optimizer) if param.grad is not None])
     if closure_first:
         loss = run_closure()
-        params = [param for param in _params(optimizer) if param.grad is not None]
+        params = [param for param in _params(optimizer) if param.grad is not None and param not in updated]
         late = {param for model in models for param in model.reducer.still_reducing()}
         _compare_inputs(optimizer, params, world)
         with world.phases.begin(STEPPING):
@@ -176,6 +187,35 @@ def _compare_inputs(optimizer: Optimizer, params: list[Tensor], world: World) ->
     spread = world.writes.before_one(_STEP, rounded(value))
     if spread.greatest - spread.least > 1:
         warn_of_mixing(f"in {type(optimizer).__name__}.step(), from learning rates or assigned gradients that differ")
+
+
+def _muon_on_pieces(optimizer: Optimizer, params: list[Tensor], mesh: Mesh) -> list[Tensor]:
+    """Returns the parameters that are left for torch's own step."""
+    matrices = [param for param in muon.suited(optimizer, params) if mesh_of(param) is mesh]
+    with _as_pieces(optimizer, matrices, upcast=False) as shown:
+        spread = mesh.schedule.rendezvous("a step of Muon", zlib.crc32(repr(list(map(number_of, matrices))).encode()))
+        if spread.least != spread.greatest:
+            raise RuntimeError(_divides_work(optimizer))
+        if matrices:
+            muon.step(optimizer, {piece: param for param, piece in shown.items()}, mesh.shards)
+    return [param for param in params if param not in shown]
+
+
+@contextmanager
+def _scalars_on_host(optimizer: Optimizer, mesh: Mesh) -> Iterator[None]:
+    """A fused step would fetch a loss scale or a learning rate from the device, and read it before it arrives."""
+    tables = [vars(optimizer), *optimizer.param_groups]
+    found = [
+        (t, key, t[key]) for t in tables for key in ("grad_scale", "found_inf", "lr") if torch.is_tensor(t.get(key))
+    ]
+    for table, key, value in found:
+        table[key] = torch.empty_like(value, device="cpu")
+        mesh.copier.download([Transfer(table[key], value)]).wait()
+    try:
+        yield
+    finally:
+        for table, key, value in found:
+            table[key] = value
 
 
 def _divides_work(optimizer: Optimizer) -> str:
@@ -270,7 +310,7 @@ def _as_they_are(optimizer: Optimizer, params: list[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iterator[None]:
+def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iterator[dict[Tensor, Tensor]]:
     """Show the optimizer a plain piece instead of each sharded tensor."""
     state = optimizer.state
     pad = _author(optimizer)[0] != "torch"  # the others' kernels drop updates from a list with an empty tensor
@@ -293,7 +333,7 @@ def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iter
     optimizer.state = local
     try:
         with _showing(optimizer, shown):
-            yield
+            yield shown
     finally:
         optimizer.state = state
         for param, piece in shown.items():

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..comm.copier import Transfer
 from ..comm.mesh import Mesh
+from ..units.gradient_sync import GradientSync
 
 
 class ShardMemory(NamedTuple):
-    """Copies to and from an offloaded shard all block, so the host never touches one that is in flight."""
-
     mesh: Mesh
     offloaded: bool
 
@@ -24,11 +24,21 @@ class ShardMemory(NamedTuple):
         """Whether a collective in `dtype` can use the shard itself, with no copy."""
         return shard.dtype == dtype and not self.offloaded
 
-    def average_over_replicas(self, shard: Tensor) -> None:
-        replicas = self.mesh.replicas
-        assert replicas is not None
-        staged = shard.to(self.mesh.device, copy=self.offloaded)
-        handle = replicas.all_reduce_mean(staged)
+    def store(self, transfers: list[Transfer], sync: GradientSync) -> None:
+        """Put values from the device into gradient shards."""
         if self.offloaded:
-            handle.wait()
-            shard.copy_(staged)
+            sync.download = self.mesh.copier.download(transfers)
+            return
+        for target, source, adds in transfers:
+            target.add_(source) if adds else target.copy_(source)
+
+    def average_over_replicas(self, shard: Tensor, dtype: torch.dtype, sync: GradientSync) -> None:
+        replicas, copier = self.mesh.replicas, self.mesh.copier
+        assert replicas is not None
+        if self.serves_as(shard, dtype):
+            sync.averaging = replicas.all_reduce_mean(shard)
+            return
+        staged = replicas.empty(len(shard), dtype)
+        copier.upload([Transfer(staged, shard)]) if self.offloaded else staged.copy_(shard)
+        stream = copier.stream if self.offloaded else None
+        sync.averaging = replicas.all_reduce_mean(staged, stream, lambda: self.store([Transfer(shard, staged)], sync))

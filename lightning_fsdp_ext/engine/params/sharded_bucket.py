@@ -11,7 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..comm.copier import Transfer
 from ..comm.transport import named
+from ..units.gradient_sync import GradientSync
 from ..units.packing import WORD, Packing
 from ..units.unit import Unit
 from .bucket import Bucket
@@ -41,6 +43,8 @@ class ShardedBucket(Bucket):
         self.unit = unit
         self.gradients = [Gradients(flat, memory, self.sync) for flat in flats]
         self.promised = 0  # gradients that the graphs of its calls have yet to give
+        self.average_request = memory.mesh.schedule.register(self._average, f"the average of {unit.name}")
+        self._replicas_differ = False
         self._memory = memory
         self._all_to_all = all_to_all
         self._bits = {each: 2 << index for index, each in enumerate(self.gradients)}
@@ -72,7 +76,8 @@ class ShardedBucket(Bucket):
         )
 
     def open(self) -> None:
-        self.sync.handle.wait()
+        self.sync.wait()
+        self._replicas_differ = True
         self._trainable = sum(bit for each, bit in self._bits.items() if each.flat.is_trainable)
         self._ever_trainable |= self._trainable
         super().open()
@@ -87,20 +92,32 @@ class ShardedBucket(Bucket):
             each.publish(present)
 
     def average(self) -> None:
-        for each in self.gradients if self.mesh.replicas else ():
-            if each.shard is not None:
-                self._memory.average_over_replicas(each.shard)
+        self._average()
         super().average()
 
     def wait_for_reduce(self) -> None:
         with named("wait for reduce", self.name):
             self.sync.handle.wait()
 
+    def _average(self, wanted: bool = True, variant: int = 0) -> None:
+        """An average of averages changes nothing, so a later reduce may add to these shards and average them again."""
+        if (replicas := self.mesh.replicas) and self._replicas_differ:
+            self._replicas_differ = False
+            held = [(each.shard, each.flat.dtypes.reduce) for each in self.gradients if each.shard is not None]
+            self.sync.wait()
+            if not all(self._memory.serves_as(*each) for each in held):  # staged copies must not pile up
+                replicas.wait()
+            with named("average", self.name):
+                for shard, dtype in held:
+                    self._memory.average_over_replicas(shard, dtype, self.sync)
+
     def _reduce(self, wanted: bool, variant: int) -> None:
         """A rank that only serves still gives what it holds, so that the unit is usually reduced once."""
         transport, variant = self.mesh.shards, variant or self._ever_trainable
         if not wanted:  # a rank that serves many reduces must not pile up buffers
             transport.wait()
+        self.sync.wait()
+        self._replicas_differ = True
         if variant not in self._plans:
             self._plans[variant] = self._plan(self._chosen(variant), bool(variant & _LOW))
         chosen, packing, all_to_all = plan = self._plans[variant]
@@ -110,7 +127,7 @@ class ShardedBucket(Bucket):
             if rows is None:
                 rows = packing.pack([each.drain_into for each in chosen], transport.empty)
             shards, new = zip(*(each.claim() for each in chosen), strict=True)
-            accumulate = partial(_accumulate, plan, self._memory, shards, new)
+            accumulate = partial(_accumulate, plan, self._memory, self.sync, shards, new)
             if all_to_all:
                 received = transport.empty(transport.size * packing.row, WORD)
                 then = partial(accumulate, received.view(transport.size, -1))
@@ -136,8 +153,11 @@ class ShardedBucket(Bucket):
         return [each for each, bit in self._bits.items() if bit & variant]
 
 
-def _accumulate(plan: _Plan, memory: ShardMemory, shards: Sequence[Tensor], new: Sequence[bool], rows: Tensor) -> None:
+def _accumulate(
+    plan: _Plan, memory: ShardMemory, sync: GradientSync, shards: Sequence[Tensor], new: Sequence[bool], rows: Tensor
+) -> None:
     """Add to the gradient shards what a reduce brought: the average, or a row from each rank."""
+    transfers = []
     for index, part, values in plan.packing.pairs(shards, rows):
         if plan.all_to_all:
             dtype = plan.gradients[index].flat.dtypes.reduce
@@ -145,4 +165,5 @@ def _accumulate(plan: _Plan, memory: ShardMemory, shards: Sequence[Tensor], new:
                 torch.mean(values, 0, dtype=dtype, out=part)
                 continue
             values = values.mean(0, dtype=dtype)
-        part.copy_(values) if new[index] else part.add_(values.to(part.device))
+        transfers.append(Transfer(part, values, adds=not new[index]))
+    memory.store(transfers, sync)

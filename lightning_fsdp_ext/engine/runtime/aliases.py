@@ -57,6 +57,7 @@ class Binding(NamedTuple):
                 f"Backward needs {self.slot.name} as its forward saw it, but since then unshard() was called inside a "
                 "training step, or another Trainer call began. Run that backward first."
             )
+        self.origin.note_use()
         residency.need(self.unit)
         return alias(self.weights.buffer, (1,), (1,), self.slot.cut.offset)
 
@@ -130,6 +131,7 @@ def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[
         return nullcontext()
     outer, phases = saved_tensors_hooks_in_force(), reducer.mesh.phases
     recomputed = bool(outer) and is_checkpoint_hook(outer[0])
+    counted = reducer.activations() if not (outer or in_backward()) else None
     found = {binding.slot: binding for binding in bindings}
     spans = [
         (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, weights.dtype, flat)
@@ -149,6 +151,8 @@ def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[
                     return Position(tensor, offset - slot.cut.offset, found[slot], recomputed)
         if address and phases.keeps_any and (position := within(tensor, phases.kept(), recomputed)):
             return position
+        if address and counted:
+            counted.note(tensor)
         # Detached, or a saved output would keep its own graph alive. A leaf has none, and may get other `.data`.
         return (outer[0](tensor),) if outer else (tensor if tensor.is_leaf else tensor.detach(), version(tensor))
 

@@ -17,11 +17,14 @@ from torch.utils.hooks import RemovableHandle
 
 from ..alerts import warn
 from ..comm.mesh import Mesh
+from ..comm.transport import DONE
 from ..params.bucket import Bucket, ReplicatedBucket
 from ..params.flat import Slot
 from ..params.sharded_bucket import ShardedBucket
+from ..settings import Settings
 from ..torch_compat import backward_id, backward_will_run, post_accumulate_hooks
 from ..units.residency import Residency
+from ..units.valley import Activations
 from .early_step import EarlyStep
 
 _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
@@ -30,7 +33,7 @@ _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a ra
 class Reducer:
     """No state here is thread-local, since CUDA runs backward on another thread."""
 
-    def __init__(self, buckets: list[Bucket], residency: Residency, mesh: Mesh, accumulate_locally: bool) -> None:
+    def __init__(self, buckets: list[Bucket], residency: Residency, mesh: Mesh, settings: Settings) -> None:
         self.buckets = buckets
         self.residency = residency
         self.mesh = mesh
@@ -38,13 +41,18 @@ class Reducer:
         self.released = False  # after a Trainer call, a backward is this rank's own, as under DDP
         self.early_step: EarlyStep | None = None
         self.handles: list[RemovableHandle] = []
-        self._local = accumulate_locally
+        self.accumulates_locally = settings.accumulate_locally
+        self.is_followed = True  # by another step's forward, with nothing between that needs room
+        self._lag = 1 + settings.offload  # units by which work on a gradient trails the launch of what it waits for
+        self._since_update, self._accumulates_by_hand = 0, False
         self._leave_final_reduce = False  # in flight, for the update to overlap with
         self._sharded = [bucket for bucket in buckets if isinstance(bucket, ShardedBucket)]
         self._gradients = {s: each for b in self._sharded for each in b.gradients for s in each.flat.slots}
         self._awaited: dict[Bucket, set[Slot]] = {}  # for each bucket that backward has reached, what is to come
         self._last: Bucket | None = None  # the one that got the latest gradient
         self._reducing: ShardedBucket | None = None
+        self._done: list[tuple[ShardedBucket, bool]] = []  # in order, each with whether no more can come for it
+        self._has_frozen = not all(flat.is_trainable for bucket in self._sharded for flat in bucket.flats)
         for number, bucket in enumerate(self.buckets):
             for index, slot in enumerate(bucket.slots):
                 self._listen(bucket, slot, partial(_on_gradient, weakref.ref(self), number, index))
@@ -64,12 +72,24 @@ class Reducer:
             raise RuntimeError("Some ranks cleared gradients that others kept. Call zero_grad() alike on all ranks.")
         self.mesh.phases.after_backward(self.residency.reshard_all)
         self.mesh.phases.after_backward(self._close)
-        self._awaited, self._last, self._reducing = {}, None, None
-        if self.early_step:
-            self.early_step.ready = None
+        self._awaited, self._last, self._reducing, self._done = {}, None, None, []
         for bucket in self.buckets:
             bucket.open()
+        self.residency.valley.close()
         self.residency.before_backward()
+        self._open_valley()
+
+    def activations(self) -> Activations | None:
+        """Where to count what a forward saves, if any weights might take its room."""
+        residency, lasting = self.residency, self._has_frozen or self._accumulates_by_hand or not self.ends_window
+        return residency.valley.activations if lasting and len(residency.in_budget) < len(residency.units) else None
+
+    def before_update(self) -> None:
+        self._since_update = 0
+        for bucket in self._sharded if self._accumulates_by_hand else ():
+            for flat, weights in zip(bucket.flats, bucket.unit.weights, strict=True):
+                if flat.is_trainable and bucket.unit in self.residency.valley.kept:
+                    bucket.unit.reshard(weights)
 
     def free_cleared(self) -> None:
         """Free the shards of gradients that were set to None, once no other rank can be about to read them."""
@@ -98,6 +118,8 @@ class Reducer:
             yield
         finally:
             self.early_step, self._leave_final_reduce = None, False
+            if early_step:
+                early_step.end()
 
     def still_reducing(self) -> list[Tensor]:
         """The parameters whose gradients cannot be read without a wait."""
@@ -133,6 +155,25 @@ class Reducer:
         awaited.discard(slot)
         if not awaited:
             self._all_arrived(bucket)
+
+    def _open_valley(self) -> None:
+        self._since_update += self.ends_window
+        self._accumulates_by_hand |= self._since_update > 1  # so any backward may be inside a window
+        frozen, trainable, sizes = set[Tensor](), set[Tensor](), [0]
+        for bucket in self._sharded:
+            sizes.append(0)
+            for flat, weights in zip(bucket.flats, bucket.unit.weights, strict=True):
+                (trainable if flat.is_trainable else frozen).add(weights.shard)
+                sizes[-1] += weights.shard.nbytes if weights.shard in trainable else 0
+        self._has_frozen = bool(frozen)
+        # Beyond what the peak holds: a larger unit, its whole gradient and its reduce, and then gradient shards and an
+        # optimizer's temporaries. Inside a window, the next micro-batch's peak has those shards too.
+        reserve = 2 * self.mesh.shards.size * (max(sizes) - sizes[-1]) + 2 * sum(sizes) * self.ends_window
+        gathered = [0, *(unit.gathered_bytes for unit in self.residency.units)]
+        reserve += max(gathered) - gathered[-1]
+        if self.is_followed:
+            in_window = self._accumulates_by_hand or not self.ends_window
+            self.residency.valley.open(frozen | trainable if in_window else frozen, reserve)
 
     def _warn_of_thawing(self, thawed: Slot) -> None:
         for slot in (slot for bucket in self.buckets for slot in bucket.slots):
@@ -175,15 +216,25 @@ class Reducer:
             return
         self.residency.after_gradients(bucket.unit)
         self._ask_for_reduce(bucket)
-        if (early := self.early_step) and self.ends_window and (outermost := self.mesh.phases.running_pass):
-            if early.ready and early.ready is not bucket and early.ready not in self._awaited:
-                early.step(early.ready)
+        if self.ends_window and (outermost := self.mesh.phases.running_pass):
             # A nested backward, as in reentrant checkpointing, cannot tell whether the outer one has more to come.
-            early.ready = bucket if backward_id() == outermost.id else None
+            self._done.append((bucket, backward_id() == outermost.id))
+            self._follow_up()
+
+    def _follow_up(self) -> None:
+        """Average and update the units whose turn it is, each as late as lets the device go on meanwhile."""
+        done, lag = self._done, self._lag
+        if self.mesh.replicas and len(done) > lag:
+            self._launch(done[-1 - lag][0].average_request)  # ShardedBucket._average
+        lag *= 2 if self.mesh.replicas else 1
+        if (early := self.early_step) and early.is_armed and len(done) > lag:
+            bucket, is_final = done[-1 - lag]
+            if is_final and bucket not in self._awaited and all(later is not bucket for later, _ in done[-lag:]):
+                early.step(bucket)
 
     def _reduces(self, bucket: Bucket) -> bool:
         """Replicated gradients wait for the window's end, as under DDP: reducing them sooner frees nothing."""
-        return self.ends_window or (isinstance(bucket, ShardedBucket) and not self._local)
+        return self.ends_window or (isinstance(bucket, ShardedBucket) and not self.accumulates_locally)
 
     def _ask_for_reduce(self, bucket: Bucket) -> None:
         request = bucket.reduce_request() if self._reduces(bucket) else None
@@ -194,21 +245,31 @@ class Reducer:
             if self._reducing:
                 self._reducing.wait_for_reduce()
             self._reducing = bucket
-        self.mesh.schedule.launch(request, backward=True, context=(self.ends_window,))  # Bucket._reduce
+        self._launch(request)  # Bucket._reduce
+
+    def _launch(self, request: int) -> None:
+        self.mesh.schedule.launch(request, backward=True, context=(self.ends_window, len(self.residency.in_budget)))
 
     def _close(self) -> None:
-        """Reduce what is left, and learn which parameters got a gradient on any rank."""
+        """Reduce what is left, and learn which parameters got a gradient on any rank, and which units all have kept."""
         mesh = self.mesh
         for bucket in reversed(self.buckets):
             self._ask_for_reduce(bucket)
+        units, valley, early = self.residency.units, self.residency.valley, self.early_step
         present = [flag for bucket in self.buckets for flag in bucket.present()]
+        present += [unit not in valley.kept for unit in units] + [early is not None and early.is_refused]
         spread = mesh.schedule.rendezvous("the end of backward", zlib.crc32(bytes(present)), remedy=_EQUAL_COUNTS)
         anywhere = iter(present if spread.least == spread.greatest else mesh.schedule.control.all_reduce_max(present))
-        if mesh.replicas or not self._leave_final_reduce:
+        # Inside a window, a forward that finds its weights in the valley can run beside the final reduce.
+        if mesh.replicas or not (self._leave_final_reduce or (valley.kept and not self.ends_window)):
             mesh.wait()
         for bucket in self.buckets:
             bucket.publish(anywhere)
             bucket.close(self._reduces(bucket), self.ends_window)
+        self.residency.final_reduce = self._reducing.sync.handle if self._reducing else DONE
+        valley.agree(units, anywhere)
+        if early:
+            early.is_refused = bool(next(anywhere))
         for bucket in self._sharded:
             bucket.promised = 0
         if mesh.replicas:

@@ -140,6 +140,11 @@ class HookedModule:
                 _leave(param, outer)
         self._look_for_kept_views(bindings)
 
+    def note_output(self, output: Any) -> None:
+        if self._bindings and not in_backward():
+            is_counted = type(output) is Tensor and output.requires_grad and output.layout is torch.strided
+            self.forward.reducer.residency.valley.activations.output = output.nbytes if is_counted else 0
+
     def _overriding(self, bindings: list[Binding]) -> list[Binding]:
         modules = (module for reference in self._fused if (module := reference()) and not module.training)
         unseen = {p for m in modules for p in m.parameters() if not (p.requires_grad and torch.is_grad_enabled())}
@@ -221,6 +226,7 @@ class Leave(Enter):
         calls = self.hooked.forward.calls
         if calls and calls[-1][0] is self.hooked:  # torch also calls this hook when entering failed
             calls.pop()[1].__exit__(None, None, None)
+            self.hooked.note_output(args[-1])
 
 
 class Checkpointed:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from ..comm.mesh import Mesh
@@ -20,6 +21,8 @@ from ..torch_compat import ignored_by_ddp, own_buffers
 from ..units.residency import Residency
 from ..units.unit import Unit
 from .backward import Reducer
+from .budget import AutoBudget
+from .early_step import EarlyStep, HostStep, Rehearsal
 from .uses import Forward
 
 _MODELS: "weakref.WeakKeyDictionary[ShardedModel, None]" = weakref.WeakKeyDictionary()
@@ -42,6 +45,10 @@ class ShardedModel:
         self.root = weakref.ref(root)
         self.world, self.mesh, self.settings = world, mesh, settings
         self.detached = False
+        self.steps = 0  # that are complete: updates, or until a batch trains, batches
+        self.may_step_early = False  # nothing looks at gradients between the end of backward and the update
+        self._host_step: type[HostStep] | None = Rehearsal if settings.offload else None
+        self.trains = self._step_ended = False
         self.undo: list[Callable[[], object]] = []  # what takes the hooks off
         self.notices: list[str] = []
         self.warnings: list[str] = []
@@ -62,6 +69,9 @@ class ShardedModel:
             self.world.interceptor.swallowed = None
             raise error
         check_copies(self.mesh)
+        self._count_step()
+        if self.forward.budget:  # an optimizer's state is there from its second step on
+            self.forward.budget.before_batch(is_measured=self.steps > self.trains)
         self.mesh.writes.watermark = self.mesh.schedule.services.next_number
         depth, self.forward.may_free_gradients = len(self.forward.calls), True
         try:
@@ -76,6 +86,8 @@ class ShardedModel:
 
     def expect_backward(self, loss: Tensor) -> None:
         """Join the other ranks in the backward of `loss`, even if it reaches no parameter on this one."""
+        if self.reducer.early_step:
+            self.reducer.early_step.is_armed = True
         if loss.requires_grad and self.parts.buckets:
             loss.register_hook(lambda _: None if self.detached else self.reducer.open())
 
@@ -84,7 +96,22 @@ class ShardedModel:
         for bucket in self.parts.buckets:
             bucket.sync.finish()
 
+    @contextmanager
+    def stepping_early(self, update: Callable[[list[Tensor]], None]) -> Iterator[None]:
+        """Around an optimizer's closure, if `steps_early`."""
+        early = (EarlyStep if self.settings.step_in_backward or not self._host_step else self._host_step)(update)
+        with self.reducer.overlapping_step(early):
+            yield
+        if type(early) is Rehearsal and early.is_armed:
+            self._host_step = None if early.is_refused else HostStep
+
+    @property
+    def steps_early(self) -> bool:
+        return self.settings.step_in_backward or (self.may_step_early and self._host_step is not None)
+
     def before_update(self) -> None:
+        self._step_ended = True
+        self.reducer.before_update()
         for bucket in self.parts.buckets[:1]:
             bucket.sync.warn_if_early("An optimizer steps")
         for bucket in self.parts.buckets:
@@ -112,6 +139,7 @@ class ShardedModel:
     def reshard(self) -> None:
         """Free every gathered weight."""
         self.residency.reshard_all()
+        self.residency.valley.clear()
         for unit in self.parts.units:
             unit.reshard()
         self.mesh.wait()
@@ -132,11 +160,19 @@ class ShardedModel:
     def owns_any(self, params: Iterable[Tensor]) -> bool:
         return any(param in self.parts.names for param in params)
 
+    def _count_step(self) -> None:
+        if torch.is_grad_enabled() and not self.trains:
+            self.trains, self._step_ended, self.steps = True, False, 0
+        self.steps += self._step_ended
+        self._step_ended = not self.trains
+
     def _adopt(self, parts: Parts) -> None:
         self.parts = parts
         self.residency = Residency(parts.units, self.mesh, self.settings)
-        self.reducer = Reducer(parts.buckets, self.residency, self.mesh, self.settings.accumulate_locally)
-        self.forward = Forward(self.reducer, self.settings.cast_all)
+        self.reducer = Reducer(parts.buckets, self.residency, self.mesh, self.settings)
+        is_auto = self.settings.gather_budget == "auto" and parts.units
+        budget = AutoBudget(self.reducer, self.settings.node_size or self.world.size) if is_auto else None
+        self.forward = Forward(self.reducer, self.settings.cast_all, budget)
         for origin in parts.origins:
             origin.residency = weakref.ref(self.residency)
         self.undo += [origin.detach for origin in parts.origins] + [handle.remove for handle in self.reducer.handles]

@@ -34,13 +34,15 @@ from ..torch_compat import (
 from ..units.unit import Unit, write_refused
 from .aliases import Binding, Position, aliases_of, within
 from .backward import Reducer
+from .budget import AutoBudget
 from .promoting import Promoting
 
 
 class Forward:
     """What the hooked modules of one model share."""
 
-    def __init__(self, reducer: Reducer, cast_all: bool) -> None:
+    def __init__(self, reducer: Reducer, cast_all: bool, budget: AutoBudget | None) -> None:
+        self.budget = budget
         self.cast_all = cast_all
         self.reducer = reducer
         self.device_type = reducer.mesh.device.type
@@ -63,6 +65,8 @@ class Forward:
         if self.may_free_gradients and not in_backward():
             self.may_free_gradients = False
             self.reducer.free_cleared()
+        if self.budget:
+            self.budget.in_forward()
         self.reducer.residency.need(unit)
 
 
@@ -168,7 +172,8 @@ class InCall(ShardedTensor):
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         use = self._use
-        return use.binding.weights.dtype if use.forward.cast_all else use.binding.weights.shard.dtype
+        is_low = use.forward.cast_all or (use.binding.slot.shows_low and use.casts(True))
+        return use.binding.weights.dtype if is_low else use.binding.weights.shard.dtype
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -227,7 +232,8 @@ def may_write_unseen(kind: type) -> bool:
         if code := getattr(inspect.unwrap(getattr(kind, name, len)), "__code__", None):
             methods += set(code.co_names) - names
             names.update(code.co_names)
-    return "data" in names and not kind.__module__.startswith("torch.")
+    # These libraries name it only to merge adapters or to initialise, which goes through the parameter.
+    return "data" in names and not kind.__module__.startswith(("torch.", "peft.", "transformers."))
 
 
 @never_traced

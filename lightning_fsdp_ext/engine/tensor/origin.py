@@ -41,12 +41,17 @@ class Origin:
     released: bool = False  # the Trainer call is over, so a rank may do with it as it likes
     saved: Callable[[], Saved | None] = lambda: None
     untied: Callable[[], None] | None = None  # warns that another weight took its `.data`, and will not follow it
+    on_use: Callable[[], None] | None = None  # it was updated in the backward that is still running
     given: Callable[[], Tensor | None] = lambda: None  # `t` of `p.data = t`, flattened, while the user has it
 
     def detach(self) -> None:
         self.residency, self.copies = lambda: None, ()
         if self.refusal:
             self.refusal.remove()
+
+    def note_use(self) -> None:
+        if self.on_use:
+            self.on_use()
 
     def save(self, is_copy: bool) -> Saved:
         if (saved := self.saved()) is None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..comm.mesh import Mesh
-from ..layout import memory_order
+from ..layout import Cut, memory_order
 from ..torch_compat import wrapper_tensor
 from .origin import Origin
 from .storage import ShardedStorage
@@ -27,6 +27,7 @@ class StorageView(Tensor):
 
 own_piece: Callable[[Tensor], Tensor] = attrgetter("_storage.piece")  # as it is now, even in mid-reduce
 span_of: Callable[[Tensor], slice] = attrgetter("_storage.span")  # where that lies in the tensor's memory
+cut_of: Callable[[Tensor], Cut] = attrgetter("_storage.cut")
 mesh_of: Callable[[Tensor], Mesh] = attrgetter("_storage.mesh")
 
 

@@ -116,7 +116,7 @@ class ShardedStorage:
         number, self.request = self.request, None
         if number is not None:
             wanted = self.mesh.shards.size > 1 and not (server and self.is_bound)
-            wanted &= self.mesh.phases.current is not STEPPING
+            wanted &= self.mesh.phases.current is not STEPPING and self.mesh.groups.are_open
             server = server or ShardedStorage(self.piece, self.cut, self.mesh, self.device, self.name)
             self.mesh.schedule.services.keep(number, server._assemble if wanted else None, f"a read of {self.label}")
 
@@ -133,6 +133,7 @@ class ShardedStorage:
     def in_unit(self, dtype: torch.dtype) -> Tensor | None:
         """A weight that is read outside its module's call, flattened, from its unit's buffer if that will do."""
         if self.origin and (residency := self.origin.residency()) and not residency.stale:
+            self.origin.note_use()
             for unit, weights in reversed(self.origin.copies):
                 if weights.dtype in (dtype, weights.shard.dtype):
                     residency.need(unit)
@@ -147,6 +148,8 @@ class ShardedStorage:
 
     def all_gather(self) -> Tensor:
         """A new flat tensor with all the values."""
+        if self.origin:
+            self.origin.note_use()
         if self.is_local or self.mesh.shards.size == 1:
             return self.piece.to(self.device, copy=True)
         if not self.mesh.groups.are_open:
@@ -161,7 +164,7 @@ class ShardedStorage:
         return self._assemble()
 
     def _assemble(self, wanted: bool = True, variant: int = 0) -> Tensor:
-        self.mesh.shards.wait()  # a reduce may still be writing the piece
+        self.mesh.wait()  # a reduce may still be writing the piece
         return self.mesh.shards.all_gather_pieces(self.piece.to(self.mesh.device), self.cut).to(self.device)
 
     def _within(self, weights: Weights) -> Tensor:
@@ -217,14 +220,16 @@ class ShardedStorage:
             self.take_back()
         if not (origin := self.origin):
             return
+        origin.note_use()
         if origin.sync:
-            self.mesh.shards.wait()
+            self.mesh.wait()
         if self.mesh.writes.shared and origin.given() is not None and self.mesh.phases.current is STEPPING:
             self.mesh.writes.updated[self] = None
         if origin.untied:
             untied, origin.untied = origin.untied, None
             untied()
         for unit, weights in origin.copies:
+            weights.upload.wait()
             if not unit.running:
                 unit.reshard(weights)
                 weights.writes += 1

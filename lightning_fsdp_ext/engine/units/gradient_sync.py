@@ -9,7 +9,7 @@ from ..state import COLLECTING, COMPLETE, NEXT_GRADIENT_STATES, GradientState
 class GradientSync:
     def __init__(self, mesh: Mesh, finish_request: int) -> None:
         self.state = COMPLETE
-        self.handle = DONE  # the latest reduce
+        self.handle = self.averaging = self.download = DONE  # the latest reduce, and what follows it
         self.is_early = False  # the latest backward did not end its window, so DDP would have averaged nothing
         self._mesh, self._finish_request = mesh, finish_request
 
@@ -32,4 +32,10 @@ class GradientSync:
         if self.state is not COMPLETE:
             self._mesh.schedule.launch(self._finish_request)
         if wait:
-            self.handle.wait()
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the shards may be used. Each of these can start the next."""
+        self.handle.wait()
+        self.averaging.wait()
+        self.download.wait()

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..comm.copier import Transfer
 from ..comm.mesh import Mesh
-from ..comm.transport import DONE, named
+from ..comm.transport import DONE, Handle, named
 from .packing import WORD, Packing
 
 
@@ -19,6 +20,7 @@ class Weights:
     dtype: torch.dtype
     buffer: Any = None
     writes: int = 0  # after which the whole had to be gathered again
+    upload: Handle = DONE  # reads an offloaded shard
 
 
 class Unit:
@@ -29,10 +31,10 @@ class Unit:
         self.weights = weights
         self.running = 0  # calls in progress that use it
         self.gathered_bytes = mesh.shards.size * sum(each.shard.numel() * each.dtype.itemsize for each in weights)
-        self._offloaded = offloaded
+        self._copier = mesh.copier if offloaded else None
         self._transport = mesh.shards
         self.released = False  # its Trainer call is over, so this rank may drop it while another still runs it
-        self._services = mesh.schedule.services
+        self._services, self._groups = mesh.schedule.services, mesh.groups
         self._number = mesh.schedule.register(self._gather, f"the gather of {name}")
         self._bits = {each: 1 << index for index, each in enumerate(weights)}
         self._absent = self._all = sum(self._bits.values())  # those that are neither gathered nor on their way
@@ -41,8 +43,12 @@ class Unit:
         self._packings: dict[int, tuple[list[Weights], Packing, list[Tensor]]] = {}
 
     def __del__(self) -> None:
-        serves = self.released and self._transport.size > 1
+        serves = self.released and self._transport.size > 1 and self._groups.are_open
         self._services.keep(self._number, self._gather if serves else None, f"the gather of {self.name}")
+
+    @property
+    def present_bytes(self) -> int:
+        return sum(each.buffer.nbytes for each in self.weights if each.buffer is not None)
 
     def all_gather_request(self) -> int | None:
         """What to ask the schedule for, if any weights are absent."""
@@ -66,7 +72,7 @@ class Unit:
                 each.buffer = None
 
     def _gather(self, wanted: bool, variant: int) -> None:
-        transport = self._transport
+        transport, copier = self._transport, self._copier
         if variant not in self._packings:
             chosen = [each for each, bit in self._bits.items() if bit & variant]
             sizes, dtypes = [each.shard.numel() for each in chosen], [each.dtype for each in chosen]
@@ -76,13 +82,18 @@ class Unit:
         chosen, packing, parts = self._packings[variant]
         with named("gather", self.name):
             rows = transport.empty(transport.size * packing.row, WORD)
-            if len(chosen) == 1 and parts[0].dtype == chosen[0].dtype and not self._offloaded:
+            if len(chosen) == 1 and parts[0].dtype == chosen[0].dtype and not copier:
                 row = parts[0].view(WORD)
+            elif copier:
+                row = transport.part(rows, transport.rank)
+                upload = copier.upload(list(map(Transfer, packing.in_rows(row), parts)))
+                for each in chosen:
+                    each.upload = upload
             else:
                 row = transport.part(rows, transport.rank)
                 for part, in_row in zip(parts, packing.in_rows(row), strict=True):
                     in_row.copy_(part)
-            handle = transport.all_gather(rows, row)
+            handle = transport.all_gather(rows, row, copier and copier.stream)
         if not wanted:
             handle.wait()
             return

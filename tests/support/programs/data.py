@@ -70,7 +70,7 @@ class Program(Data):
     forward_prefetch: bool = True
     backward_prefetch: str | None = "BACKWARD_PRE"
     accumulation: str = "sharded"
-    gather_budget: int = 0
+    gather_budget: int | str = 0
     cpu_offload: bool = False
     step_in_backward: bool = False
 
@@ -121,6 +121,9 @@ def _options_fit(program):
     ):
         return False
     if program.recompute_auto and not any(node.kind in BLOCKS and node.children for node in program.nodes):
+        return False
+    # torch's clipping by value fails where no parameter has a gradient.
+    if program.clip == "value" and any(hook.kind == "grad_none" for hook in program.hooks):
         return False
     if program.between_alone and program.between == "parametrize":
         return False

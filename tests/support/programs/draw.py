@@ -34,7 +34,7 @@ PROGRAM_CHOICES = {
     "forward_prefetch": (0.25, (False,)),
     "backward_prefetch": (0.35, ("BACKWARD_POST", None)),
     "accumulation": (0.35, ("local",)),
-    "gather_budget": (0.3, (300, 1000, 10**6)),
+    "gather_budget": (0.3, (300, 1000, 10**6, "auto")),
     "cpu_offload": (0.2, (True,)),
     "step_in_backward": (0.3, (True,)),
 }

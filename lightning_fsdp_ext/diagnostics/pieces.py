@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.transport import Transport
-from ..tensor.pieces import full_tensor, has_piece, mesh_of, own_piece
-from ..torch_compat import foreach_norm
+from lightning_fsdp_ext.engine.comm.transport import Transport
+from lightning_fsdp_ext.engine.tensor.pieces import full_tensor, has_piece, mesh_of, own_piece
+from lightning_fsdp_ext.engine.torch_compat import foreach_norm
 
 # A CPU's float32 norm loses digits over longer runs. Elsewhere the limit keeps temporaries small and counts exact.
 _CPU_CHUNK, _CHUNK = 2**18, 2**24

@@ -1,0 +1,91 @@
+"""`gather_budget="auto"`: spends the device's spare memory on sending less.
+
+It goes to weights that stay gathered. Where all do, the rest goes to whole gradients inside accumulation windows.
+"""
+
+import time
+
+import psutil
+import torch
+
+from ..params.sharded_bucket import ShardedBucket
+from ..state import HELD
+from .backward import Reducer
+
+_MARGIN = 0.1  # of the memory, for fragmentation and for what comes between two looks
+_INTERVAL = 0.002  # seconds between looks
+
+
+class Room:
+    """The most that this rank could have kept at the fullest moment so far. The host knows it without the device."""
+
+    def __init__(self, device: torch.device, node_size: int) -> None:
+        self.spare = 2**60
+        self._device, self._node_size = device, node_size
+        self._peak = self._kept = self._capacity = 0
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)  # an earlier run may have filled the card
+
+    def measure_card(self) -> None:
+        """Other processes and NCCL take their share of it at any time."""
+        if self._device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(self._device)
+            allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
+            self._capacity = int((1 - _MARGIN) * min(allowed, free + torch.cuda.memory_reserved(self._device)))
+
+    def look(self, kept: int) -> None:
+        if self._device.type == "cuda":
+            used = torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
+            spare = self._capacity - used["current"] + kept
+            if used["peak"] != self._peak:  # it came between the last look and this one
+                spare = min(spare, self._capacity - used["peak"] + max(kept, self._kept))
+            self._peak, self._kept = used["peak"], kept
+        else:
+            memory = psutil.virtual_memory()
+            spare = int(memory.available - _MARGIN * memory.total) // self._node_size + kept
+        self.spare = max(0, min(self.spare, spare))
+
+
+class AutoBudget:
+    def __init__(self, reducer: Reducer, node_size: int) -> None:
+        self.is_measured = False
+        self._reducer, self._residency = reducer, reducer.residency
+        self._room = Room(reducer.mesh.device, node_size)
+        self._always_local = reducer.accumulates_locally
+        self._buckets = {b: _whole_gradient_bytes(b) for b in reducer.buckets if isinstance(b, ShardedBucket)}
+        self._weights = sum(unit.gathered_bytes for unit in self._residency.units)
+        self._budget, self._looked = 0, 0.0
+
+    def before_batch(self, is_measured: bool) -> None:
+        """Take the budget that suits all ranks. Until the needs of a batch are known, only evaluation takes some."""
+        self._room.measure_card()
+        self._look()
+        own = self._room.spare if is_measured else 0 if torch.is_grad_enabled() else self._room.spare // 2
+        if (least := self._reducer.mesh.schedule.try_minimum("the choice of a gather budget", own)) is not None:
+            self.is_measured = is_measured
+            self._reducer.accumulates_locally = self._always_local or least >= self._weights + sum(
+                self._buckets.values()
+            )
+            self._set(least)
+
+    def in_forward(self) -> None:
+        """A batch may be larger than any before. This rank gives room back at once, and the others next time."""
+        if time.monotonic() - self._looked > _INTERVAL:
+            self._look()
+            self._set(min(self._budget, self._room.spare))
+
+    def _look(self) -> None:
+        kept = sum(unit.present_bytes for unit in self._residency.in_budget)
+        if not self._always_local:
+            kept += sum(nbytes for bucket, nbytes in self._buckets.items() if bucket.sync.state is HELD)
+        self._room.look(kept)
+        self._looked = time.monotonic()
+
+    def _set(self, budget: int) -> None:
+        if (budget := min(budget, self._weights)) != self._budget:
+            self._budget = budget
+            self._residency.set_budget(budget)
+
+
+def _whole_gradient_bytes(bucket: ShardedBucket) -> int:
+    return sum(flat.layout.size * flat.dtypes.reduce.itemsize for flat in bucket.flats if flat.is_trainable)
