@@ -76,6 +76,8 @@ PRECISIONS = {
         HYBRID,
         {"cpu_offload": True},
         {"gather_budget": "1GiB", "accumulation": "local"},
+        {"gather_budget": "auto"},
+        {**HYBRID, "cpu_offload": True},
     ],
     ids=str,
 )
@@ -188,6 +190,20 @@ def test_stepping_on_the_thread_of_backward(options):
 
 
 @on_cards
+def test_the_host_updates_beside_backward():
+    modules = [build(partial(Task, partial(Net, depth=8), FUSED)) for _ in range(2)]
+    for module, chosen in zip(modules, (ddp(), ours(cpu_offload=True)), strict=True):
+        trainer(chosen, **CUDA).fit(module, loader(10))
+    assert_close(*map(weights, modules), 1e-4)  # the host's kernel is not the card's
+
+
+@on_cards
+def test_muon():
+    make = partial(Task, Net, lambda params: torch.optim.Muon([p for p in params if p.ndim == 2], lr=0.02))
+    assert_like_ddp(make, precision="64-true", tolerance=1e-10, **CUDA)
+
+
+@on_cards
 def test_gradient_monitor():
     assert assert_like_ddp(callbacks=lambda: [GradientMonitor(1)], **CUDA)["metrics"]["grad_norm/total"] > 0
 
@@ -230,8 +246,8 @@ def test_a_steady_step_never_waits_for_the_device(precision):
 
     options = {"callbacks": LambdaCallback(on_train_batch_start=watch), "gradient_clip_val": 1.0}
     fitter = trainer(ours(), precision=precision, **options, **CUDA)
-    fitter.fit(build(partial(Watched, optimizer=FUSED)), loader(6))
-    assert fitter.global_step == 6
+    fitter.fit(build(partial(Watched, optimizer=FUSED)), loader(9))  # with the steps in which waits are timed
+    assert fitter.global_step == 9
 
 
 @on_cards

@@ -78,6 +78,7 @@ def understood(*args):
             "auto_wrap_policy: [examples.gpt.Block, network.head]": ("units", (*BLOCKS, "network.head")),
             "activation_checkpointing_policy: [Block]": ("checkpointed", BLOCKS),
         },
+        {"gather_budget: Auto": ("gather_budget", "auto")},
         {
             "mixed_precision: {reduce_dtype: None}": ("reduce_dtype", None),
             "gather_budget: .5 gb": ("gather_budget", 5 * 10**8),

@@ -1,6 +1,7 @@
 """transformers, peft and safetensors, as fine-tuning scripts use them."""
 
 from functools import partial
+from unittest import mock
 
 import lightning as L
 import peft
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
 
 from lightning_fsdp_ext import FSDPExtStrategy
+from lightning_fsdp_ext.engine.runtime.aliases import Binding
 from lightning_fsdp_ext.engine.tensor.pieces import has_piece
 from tests.support.harness import distributed
 from tests.support.parity import SGD, assert_close, assert_like_ddp, build, ddp, trainer, weights
@@ -56,7 +58,7 @@ def tokens():
 
 
 @distributed(ranks=2)
-@pytest.mark.parametrize("net", [partial(lora, lora_dropout=0.3), partial(lora, use_dora=True), experts], ids=str)
+@pytest.mark.parametrize("net", [lora, partial(lora, lora_dropout=0.3), partial(lora, use_dora=True), experts], ids=str)
 def test_adapters_under_bf16(net):
     assert_like_ddp(partial(Tuning, net), FSDPExtStrategy, data=tokens, precision="bf16-mixed")
 
@@ -103,3 +105,15 @@ def test_merging_and_resizing_after_fit(tied, alone):
         return merged, weights(module), module.net.generate(torch.tensor([[3]]), max_new_tokens=3)
 
     assert_close(run(FSDPExtStrategy), run(ddp))
+
+
+@distributed(ranks=2)
+def test_a_steady_step_of_lora_neither_compares_weights_nor_casts_inputs_up():
+    module, dtypes = build(partial(Tuning, lora)), set()
+    module.net.get_base_model().model.layers[0].mlp.down_proj.lora_A.default.register_forward_pre_hook(
+        lambda _, args: dtypes.add(args[0].dtype)
+    )
+    with mock.patch.object(Binding, "differs_from_shard", autospec=True, return_value=False) as compared:
+        reset = LambdaCallback(on_train_batch_start=lambda *_: compared.reset_mock())
+        trainer(FSDPExtStrategy(), callbacks=reset, precision="bf16-mixed").fit(module, tokens())
+    assert not compared.called and dtypes == {torch.bfloat16}  # a comparison would wait for the device

@@ -13,7 +13,7 @@ from ..state import HELD
 from .backward import Reducer
 
 _MARGIN = 0.1  # of the memory, for fragmentation and for what comes between two looks
-_INTERVAL = 0.002  # seconds between looks
+_INTERVALS = {"cuda": 0.002, "cpu": 0.1}  # seconds between looks, in which a few layers can fill the memory
 
 
 class Room:
@@ -54,6 +54,7 @@ class AutoBudget:
         self._always_local = reducer.accumulates_locally
         self._buckets = {b: _whole_gradient_bytes(b) for b in reducer.buckets if isinstance(b, ShardedBucket)}
         self._weights = sum(unit.gathered_bytes for unit in self._residency.units)
+        self._interval = _INTERVALS[reducer.mesh.device.type]
         self._budget, self._looked = 0, 0.0
 
     def before_batch(self, is_measured: bool) -> None:
@@ -70,7 +71,7 @@ class AutoBudget:
 
     def in_forward(self) -> None:
         """A batch may be larger than any before. This rank gives room back at once, and the others next time."""
-        if time.monotonic() - self._looked > _INTERVAL:
+        if time.monotonic() - self._looked > self._interval:
             self._look()
             self._set(min(self._budget, self._room.spare))
 

@@ -26,7 +26,7 @@ from ..torch_compat import (
     without_torch_function,
     wrapper_tensor,
 )
-from ..units.unit import write_refused
+from ..units.unit import Unit, write_refused
 from .aliases import Binding, aliases_of, saving
 from .uses import Forward, InCall, Use, may_write_unseen
 
@@ -120,7 +120,7 @@ class HookedModule:
             with forward.reducer.mesh.phases.begin(FORWARD):
                 for unit in units:
                     forward.need(unit)
-                aliases = aliases_of(forward.reducer, bindings)
+                aliases = self._aliases(bindings, list(units))
                 for binding in self._overriding(bindings) if self._fused else bindings:
                     slot, param = binding.slot, binding.slot.param
                     entered.append((param, outer := param._use if type(param) is InCall else None))
@@ -138,7 +138,18 @@ class HookedModule:
             _set_memory(lent, self._hollow)
             for param, outer in reversed(entered):
                 _leave(param, outer)
-        self._look_for_kept_views(bindings)
+        if self._firsts:
+            self._look_for_kept_views(bindings)
+
+    def _aliases(self, bindings: list[Binding], units: list[Unit]) -> dict[Slot, Tensor]:
+        """Generation calls a module for every token, so calls without gradients share theirs."""
+        if torch.is_grad_enabled() or len(units) != 1 or len(bindings) < len(self._bindings):
+            return aliases_of(self.forward.reducer, bindings)
+        flags = [binding.slot.param.requires_grad for binding in bindings]
+        before, aliases = units[0].prepared.get(id(self), (None, {}))
+        if before != flags:
+            units[0].prepared[id(self)] = flags, (aliases := aliases_of(self.forward.reducer, bindings))
+        return aliases
 
     def note_output(self, output: Any) -> None:
         if self._bindings and not in_backward():

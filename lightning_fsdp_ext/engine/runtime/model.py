@@ -57,6 +57,10 @@ class ShardedModel:
         self._lease = world.interceptor.start()
         _MODELS[self] = None
 
+    def __del__(self) -> None:
+        for unit in self.parts.units:
+            unit.prepared.clear()  # a cycle through autograd, which the collector cannot see
+
     @property
     def stale(self) -> bool:
         """Whether the module must be sharded again to train, as after `unshard` or a change of dtype or device."""

@@ -27,11 +27,11 @@ class Residency:
         self.units = units
         self.final_reduce = DONE  # of the last backward
         self.in_budget = _within_budget(units, 0 if settings.gather_budget == "auto" else settings.gather_budget)
-        self.valley = Valley(held_at_peak=not settings.reshard_after_forward)
+        self.valley = Valley(len(units), held_at_peak=not settings.reshard_after_forward)
         self._mesh = mesh
         self._settings = settings
         self._gathered: dict[Unit, None] = {}
-        self._in_backward = False
+        self._in_backward = self._holds_last_two = False
         self._passed = 0  # units, in this pass
         self._at_hand: Hashable = None  # what was gathered as the pass began, which decides its requests
         self._resident: set[Unit] = set()  # of those, the ones that this forward has yet to let go
@@ -113,6 +113,7 @@ class Residency:
                 self._backward_start[self._forward_end] = unit
             else:
                 self.valley.close()
+                self._holds_last_two = bool(self.valley.kept) and not self.valley.credit
             resident = {u for u in (*self.in_budget, *self.valley.kept) if u.present_bytes and not backward}
             self._resident = resident if len(resident) < len(self.units) else set()
             self._at_hand = hash(frozenset((u, u.all_gather_request()) for u in (*self.in_budget, *self.valley.kept)))
@@ -126,8 +127,13 @@ class Residency:
             unwanted = list(self._gathered)
         else:
             unwanted = [previous] if backward and previous else []
-        # The backward of a small last unit is too short to hide a gather of the one before it.
-        if not (upcoming or backward) and previous and 8 * unit.gathered_bytes < previous.gathered_bytes:
+        # The backward of a small last unit is too short to hide a gather of the one before it. And the valley has no
+        # room for that one, unless the loss is the peak: if it is not, holding it now costs nothing.
+        if (
+            not (upcoming or backward)
+            and previous
+            and (self._holds_last_two or 8 * unit.gathered_bytes < previous.gathered_bytes)
+        ):
             kept = [previous]
         for other in unwanted:
             if other is not unit and other not in kept:

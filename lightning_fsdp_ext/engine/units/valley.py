@@ -18,7 +18,7 @@ class Activations:
 
     def __init__(self) -> None:
         self.live = self.level = 0  # bytes now, and after the latest save
-        self.output = 0  # of the latest call. A loss saves as much again, as it does of logits, out of our sight
+        self.output = 0  # bytes that the latest call returned
         self._sizes: dict[weakref.ref[torch.UntypedStorage], int] = {}
 
     def note(self, tensor: Tensor) -> None:
@@ -34,17 +34,20 @@ class Activations:
 
 
 class Valley:
-    def __init__(self, held_at_peak: bool) -> None:
+    def __init__(self, units: int, held_at_peak: bool) -> None:
         """Weights that are `held_at_peak` anyway need no room."""
         self.activations = Activations()
+        self.credit = 0  # by how much the loss outweighed backward
         self.kept: dict[Unit, int] = {}  # with the room that each takes
-        self._held_at_peak = held_at_peak
+        self._units, self._held_at_peak = units, held_at_peak
         self._lasting: set[Tensor] = set()
-        self._reserve = 0
+        self._reserve = self._passed = self._level = 0
 
     def open(self, lasting: set[Tensor], reserve: int) -> None:
         """A backward starts. These shards will not change, and gradients will need `reserve` bytes of the room."""
-        self._lasting, self._reserve = lasting, reserve
+        self._lasting, self._reserve, self._passed = lasting, reserve, 0
+        # A loss holds two tensors like its input. If those outweigh a unit's backward, as logits do, it is the peak.
+        self.credit = 2 * max(0, self.activations.output - self.activations.level // max(1, self._units))
 
     def close(self) -> None:
         self._lasting = set()
@@ -56,9 +59,8 @@ class Valley:
             for each in unit.weights:
                 if each.shard not in self._lasting:
                     unit.reshard(each)
-            live, level = self.activations.live, self.activations.level + self.activations.output
-            room = level - live - self._reserve * (1 - live / level if level else 1) - sum(self.kept.values())
-            if unit.present_bytes and (cost := 0 if self._held_at_peak else unit.present_bytes) <= room:
+            cost = 0 if self._held_at_peak else unit.present_bytes
+            if cost <= self._room() and unit.present_bytes:
                 self.kept[unit] = cost
                 return
         unit.reshard()
@@ -73,3 +75,11 @@ class Valley:
     def clear(self) -> None:
         while self.kept:
             self.kept.popitem()[0].reshard()
+
+    def _room(self) -> float:
+        """Backward may peak as late as its third unit, when gathers and reduces are all under way."""
+        activations, self._passed = self.activations, self._passed + 1
+        if self._passed <= 2:
+            self._level = activations.live
+        freed, most = self.credit + self._level - activations.live, self.credit + self._level
+        return freed - self._reserve * (freed / most if most else 1) - sum(self.kept.values())

@@ -4,13 +4,15 @@ import os
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
 from tests.support.models import Odd, SoFar, Wandering
-from tests.support.parity import ADAMW, Task, assert_like_ddp, build, loader, ours, trainer
+from tests.support.parity import ADAMW, Net, Task, assert_like_ddp, build, loader, ours, trainer, twins
+from tests.support.steps import steady_trace
 
 hybrid = partial(ours, sharding_strategy="HYBRID_SHARD", device_mesh=(2, 2))
 WINDOWS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "data": partial(loader, 5)}
@@ -46,3 +48,27 @@ def test_hybrid_sharding_stays_within_a_node_by_default():
         trainer(hybrid(device_mesh=None), devices=2, num_nodes=2).fit(module, loader(1))
     mesh = module.net.stem.weight._storage.mesh
     assert dist.get_process_group_ranks(mesh.shards.group) == [dist.get_rank() // 2 * 2 + i for i in (0, 1)]
+
+
+@distributed(ranks=4)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_unit_is_averaged_in_the_reduce_dtype_while_backward_goes_on(dtype):
+    module, engine, _ = twins(partial(Net, depth=4), shards=2, reduce_dtype=dtype)
+    trace = steady_trace(module)
+    assert trace.index_of("reduce blocks.3") < trace.index_of("average blocks.3") < trace.index_of("backward blocks.1")
+    assert [event.summed_in for event in trace.of("average")] == [dtype] * len(engine.parts.units)
+
+
+@distributed(ranks=4)
+def test_ranks_that_differ_launch_on_both_groups_in_one_order():
+    with tracing() as trace:
+        trainer(hybrid()).fit(build(partial(Task, Wandering)), loader(6))
+    orders = [None] * 4
+    dist.all_gather_object(orders, [(event.kind, event.nbytes) for event in trace])
+    assert trace.of("average") and orders == [orders[0]] * 4
+
+
+@distributed(ranks=4)
+@pytest.mark.parametrize("options", [{"device_mesh": (4, 1)}, {"cpu_offload": True}], ids=str)
+def test_without_clipping(options):
+    assert_like_ddp(partial(Task, partial(Net, depth=6)), partial(hybrid, **options))

@@ -2,10 +2,13 @@
 
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
+from lightning_fsdp_ext.engine.comm import transport
 from lightning_fsdp_ext.engine.comm.world import World
+from lightning_fsdp_ext.engine.layout import Cut
 from tests.support.harness import distributed
 from tests.support.parity import twins
 from tests.support.steps import run
@@ -37,3 +40,14 @@ def test_no_prefetch_is_in_flight_beside_a_collective_of_the_users():
     module.blocks[0].up.register_forward_hook(talk)
     run(module, 1)
     assert in_flight == [1, 0]
+
+
+@distributed(ranks=3, transports=["hostile_collective"])
+@pytest.mark.parametrize("few", [0, 4])
+def test_a_tensor_is_gathered_from_unequal_pieces_without_a_sum(few):
+    shards = World.get().mesh(torch.device("cpu"), 3).shards
+    with mock.patch.object(transport, "_FEW_HOLDERS", few), mock.patch.object(dist, "all_reduce", None):
+        for cut in (Cut(0, 2, 64), Cut(60, 7, 64), Cut(3, 188, 64), Cut(128, 64, 64)):
+            for dtype in (torch.float64, torch.bfloat16, torch.bool):
+                whole = (torch.arange(cut.numel) % 7).to(dtype)
+                assert torch.equal(shards.all_gather_pieces(whole[cut.span(shards.rank)], cut), whole)

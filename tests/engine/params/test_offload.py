@@ -1,16 +1,38 @@
 """Shards in host memory. On a CPU that is the same device, so these tests watch what the collectives are given."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
+from lightning.pytorch import Callback
+from lightning.pytorch.plugins import MixedPrecision
 
-from lightning_fsdp_ext.engine.comm.transport import Transport
+from lightning_fsdp_ext.engine.comm.transport import DirectTransport, Transport
 from lightning_fsdp_ext.engine.tensor.pieces import own_piece
 from tests.support.harness import distributed
-from tests.support.hostile import live_buffers
+from tests.support.hostile import LateCopier, live_buffers
 from tests.support.models import Odd
-from tests.support.parity import ADAMW, Task, assert_like_ddp, build, loader, ours, trainer
+from tests.support.parity import (
+    ADAMW,
+    SGD,
+    Net,
+    Task,
+    assert_close,
+    assert_like_ddp,
+    batch,
+    build,
+    ddp,
+    engine_of,
+    gradients,
+    loader,
+    ours,
+    trainer,
+    twins,
+    weights,
+)
+from tests.support.steps import steady_trace
 
 
 @distributed()
@@ -42,3 +64,129 @@ def test_offloaded_shards_take_no_device_memory_and_reach_no_collective(mesh, of
     assert shards & set(buffers.storages) == (set() if offload else shards)
     used = [bool(shards & set(storages)) for storages in given.values() if storages]
     assert used == [not offload] * (2 + (mesh[0] == dist.get_world_size()))
+
+
+def deep(optimizer=ADAMW, kind=Task):
+    return partial(kind, partial(Net, depth=6), optimizer)
+
+
+def updates_in_backward(make, **options):
+    """For each step under cpu_offload, whether a weight changed before backward ended. The numbers must be DDP's."""
+    seen = []
+
+    class Watching(Callback):
+        def on_before_backward(self, trainer, module, loss):
+            if engine_of(module):
+                self.before = [own_piece(param).clone() for param in module.net.blocks[5].parameters()]
+
+        def on_train_start(self, trainer, module):
+            def look(*args):
+                now = map(own_piece, module.net.blocks[5].parameters())
+                seen.append(not all(map(torch.equal, now, self.before)))
+
+            if engine_of(module):
+                module.net.blocks[0].up.register_full_backward_hook(look)
+
+    results = []
+    for strategy in (ddp(), ours(cpu_offload=True)):
+        module = build(make)
+        trainer(strategy, callbacks=Watching(), **options).fit(module, loader(4))
+        results.append((weights(module), gradients(module), getattr(module, "seen", [])))
+    assert_close(*results)
+    return seen
+
+
+@distributed()
+@pytest.mark.parametrize("optimizer", [SGD, partial(ADAMW, fused=True)], ids=["sgd", "fused"])
+def test_the_host_updates_beside_backward_from_the_second_step_on(optimizer):
+    assert updates_in_backward(deep(optimizer)) == [False, True, True, True]
+    assert updates_in_backward(deep(optimizer), accumulate_grad_batches=2) == [False, False, False, True]
+
+
+class Editing(Task):
+    def backward(self, loss):
+        loss.backward()
+        self.net.blocks[5].up.weight.grad.mul_(3)
+
+
+class Peeking(Task):
+    """Rank zero reads a late weight early in the network, and so late in backward."""
+
+    def on_train_start(self):
+        self.seen = []
+        if self.global_rank == 0:
+            weight = self.net.blocks[5].up.weight
+            self.net.blocks[1].up.register_full_backward_hook(lambda *_: self.seen.append(weight.detach().norm()))
+
+
+class Twice(Task):
+    def training_step(self, batch, batch_idx):
+        self.loss(batch).backward()
+        return self.loss(batch)
+
+
+@distributed(ranks=2)
+def test_it_waits_for_backward_where_that_could_be_seen():
+    assert not any(updates_in_backward(deep(), gradient_clip_val=0.5))
+    assert not any(updates_in_backward(deep(kind=Editing)))
+    assert not any(updates_in_backward(deep(kind=Peeking)))
+    module, twin = build(deep(kind=Twice)), build(deep(kind=Twice))
+    trainer(ours(cpu_offload=True)).fit(module, loader())
+    trainer(ours()).fit(twin, loader())
+    assert_close(weights(module), weights(twin))
+
+
+@distributed(ranks=2)
+def test_a_use_after_the_update_that_the_first_step_did_not_make_raises():
+    class Later(Peeking):
+        def on_train_start(self): ...
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 2:
+                weight = self.net.blocks[5].up.weight
+                self.net.blocks[1].up.register_full_backward_hook(lambda *_: print(weight.detach().norm()))
+
+    with pytest.raises(RuntimeError, match=r"blocks\.5\.up\.weight was updated .* on_after_backward"):
+        trainer(ours(cpu_offload=True)).fit(build(deep(kind=Later)), loader())
+
+
+@distributed(ranks=2)
+def test_a_fused_step_reads_the_loss_scale_after_it_has_arrived():
+    def scaler():
+        return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 256.0))]
+
+    with mock.patch.object(LateCopier, "download", autospec=True, side_effect=LateCopier.download) as spy:
+        assert_like_ddp(deep(partial(ADAMW, fused=True)), partial(ours, cpu_offload=True), plugins=scaler)
+    assert sum(call.args[1][0].target.numel() == 1 for call in spy.call_args_list) == 2 * 4
+
+
+@distributed(ranks=2)
+def test_copies_run_a_unit_ahead_on_their_own_stream_and_the_host_does_not_wait_for_them():
+    module, engine, _ = twins(offload=True)
+    streams, in_flight, launch = set(), [], Transport._all_gather
+
+    def spy(self, *args):
+        streams.add(torch.cpu.current_stream())
+        return launch(self, *args)
+
+    module.blocks[0].up.register_full_backward_hook(
+        lambda *_: in_flight.append([bucket.sync.download.is_pending for bucket in engine.parts.buckets])
+    )
+    with mock.patch.object(Transport, "_all_gather", spy), mock.patch.object(DirectTransport, "_all_gather", spy):
+        trace = steady_trace(module)
+    assert trace.index_of("gather blocks.1") < trace.index_of("forward blocks.0")
+    assert streams == {engine.mesh.copier.stream} and in_flight[-1][3]
+
+
+@distributed(ranks=2)
+def test_a_write_waits_for_the_upload_of_its_shard():
+    module, engine, _ = twins(offload=True)
+    with torch.no_grad():
+        module(batch())
+        module.blocks[0].up.weight.mul_(2)
+        engine.mesh.wait()
+        module(batch())
+        own_piece(module.blocks[0].up.weight if dist.get_rank() == 0 else module.blocks[0].down.weight).mul_(2)
+    with pytest.raises(AssertionError, match="changed in its upload"):  # as the wrapper finds, where one does not
+        engine.mesh.wait()
+    engine.mesh.wait()
