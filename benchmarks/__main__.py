@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import checkpoints, plot, report, scale
+from benchmarks import checkpoints, plot, report, scale, traffic
 from benchmarks.contenders import CONTENDERS
 from benchmarks.launch import Machine
 from benchmarks.losses import LossMismatch, check_losses
@@ -94,6 +94,7 @@ def main() -> None:
                 section = checkpoints.section(machine, changes, args.rounds or checkpoints.ROUNDS)
             elif name == scale.NAME:
                 section = scale.section((args.layers,) if args.layers else scale.BLOCKS, args.steps or scale.STEPS)
+                section += f"\n\n{traffic.section()}"
             else:
                 section = run_workload(replace(WORKLOADS[name], **changes), machine, args)
         except LossMismatch as error:

@@ -102,7 +102,18 @@ LIGHTNING = {
     ),
     "_trainer": lambda pl: pl.LightningModule(),
     "_average_model": lambda pl: pl.callbacks.WeightAveraging(),
-    "_batches_that_stepped": lambda pl: trainer(pl).fit_loop.epoch_loop,
+    "_batches_that_stepped _num_ready_batches_reached _should_check_val_fx _skip_next_val": lambda pl: (
+        trainer(pl).fit_loop.epoch_loop
+    ),
+    "_combined_loader _combined_loader_states_to_load _load_combined_loader_states": lambda pl: trainer(pl).fit_loop,
+    "_data_fetcher _last_train_dl_reload_epoch": lambda pl: trainer(pl).fit_loop,
+    "_logger_connector": trainer,
+    "_callback_metrics": lambda pl: trainer(pl)._logger_connector,
+    "_link_checkpoint": lambda pl: pl.callbacks.ModelCheckpoint,
+    "_iterator": lambda pl: pl.utilities.CombinedLoader([]),
+    "_sampler": lambda pl: pl.overrides.distributed.DistributedSamplerWrapper([0], num_replicas=1, rank=0).dataset,
+    "_sampler_iter": lambda pl: iter(torch.utils.data.DataLoader([0])),
+    "_set_sampler_epoch": lambda pl: pl.loops.fit_loop,
 }
 ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TORCH | HUGGING_FACE).items()] + [
     pytest.param(names, partial(lambda owner, copy: owner(load(copy)), owner, copy), id=f"{copy}-{names.split()[0]}")

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_fsdp_ext.engine.runtime.model import models_of
 
-from . import export, files, full, keys, restore, sharded
+from . import export, files, full, keys, reader, restore, sharded
 from .files import Location
 from .lazy import note_common
 from .team import Backlog, Team
@@ -20,6 +20,11 @@ from .team import Backlog, Team
 log = logging.getLogger("lightning_fsdp_ext")
 
 AnyPath = str | os.PathLike[str]
+EACH_RANK = "rank_states"  # the entry of a checkpoint that lists what each rank had for itself
+
+
+class Own(list[Any]):
+    """This rank's part of that list, which a save completes."""
 
 
 class Checkpointer:
@@ -30,6 +35,8 @@ class Checkpointer:
 
     def __init__(self) -> None:
         self._backlog = Backlog()
+        self._held_back: list[Callable[[], None]] = []
+        self._load: reader.Load | None = None
 
     def save(
         self,
@@ -46,11 +53,17 @@ class Checkpointer:
         team = Team()
         for model in models_of(module):
             model.residency.valley.clear()
+
+        def prepare() -> tuple[str, bool]:
+            reader.read_what_is_kept()
+            return os.fspath(path), background and self._backlog.make_room()
+
         # File names hold metrics, which may differ from rank to rank.
-        answers = team.each("a save", lambda: (os.fspath(path), background and self._backlog.make_room()))
-        if not all(room for _, room in answers):
+        target, has_room = team.agree("a save", prepare, lambda first, other: (first[0], first[1] and other[1]))
+        if not has_room:
             self.finish()
-        target = answers[0][0]
+        if isinstance(own := checkpoint.get(EACH_RANK), Own):
+            checkpoint = {**checkpoint, EACH_RANK: team.gather("a save", lambda: list(own))}
         if "state_dict" in checkpoint:
             checkpoint = {**checkpoint, "state_dict": keys.without_wrappers(checkpoint["state_dict"])}
 
@@ -68,20 +81,44 @@ class Checkpointer:
         else:
             write(team)
 
-    def remove(self, path: AnyPath, custom: Callable[[Any], object] | None = None) -> None:
-        """For rank zero alone. It waits its turn behind the saves in the background."""
-        remove = partial(custom, path) if custom else lambda: files.remove(Location(path))
+    def remove(self, path: AnyPath, custom: Callable[[Any], object] | None = None, links: Sequence[str] = ()) -> None:
+        """For rank zero alone. What one of these `links` points to stays until the next call of `link`."""
 
-        def remove_or_warn() -> None:  # the other ranks would not hear of an error, and nothing is lost by it
-            try:
+        def remove() -> None:
+            if any(
+                os.path.islink(link) and os.path.realpath(link) == os.path.realpath(path) and link != path
+                for link in links
+            ):
+                self._held_back.append(remove)
+            else:
+                custom(path) if custom else files.remove(Location(path))
+
+        self._in_turn(remove, f"remove the checkpoint {path}")
+
+    def link(self, path: AnyPath, link: AnyPath) -> None:
+        """For rank zero alone. The link never points at a checkpoint that has not landed."""
+
+        def relink() -> None:
+            files.link(Location(path), Location(link))
+            held_back, self._held_back = self._held_back, []
+            for remove in held_back:
                 remove()
+
+        self._in_turn(relink, f"link {link} to {path}")
+
+    def _in_turn(self, job: Callable[[], None], what: str) -> None:
+        """Behind the saves in the background."""
+
+        def run_or_warn() -> None:  # the other ranks would not hear of an error, and nothing is lost by it
+            try:
+                job()
             except Exception as error:
-                log.warning(f"Could not remove the checkpoint {path}: {error}")
+                log.warning(f"Could not {what}: {error}")
 
         if self._backlog:
-            self._backlog.add(remove_or_warn, holds_copy=False)
+            self._backlog.add(run_or_warn, holds_copy=False)
         else:
-            remove()
+            job()
 
     def locate(self, path: AnyPath) -> str:
         """Rank zero's path, to `load` from. All ranks' saves in the background have landed by then."""
@@ -93,16 +130,36 @@ class Checkpointer:
     ) -> dict[str, Any]:
         """Its tensors are read on demand, so that the two `restore` methods read only this rank's pieces."""
         torch.cuda.empty_cache()
+        team = Team()
+        self._load = reader.Load((team.rank, team.size), errors=[])
 
         @torch.inference_mode(False)  # or the weights could not be trained later
         def load() -> dict[str, Any]:
             if custom and not (os.path.isdir(source) and files.is_sharded(Location(source))):
                 return custom(source)
-            checkpoint = export.open_checkpoint(Location(source), weights_only)
+            checkpoint = export.open_checkpoint(Location(source), weights_only, load=self._load)
             note_common(checkpoint.get("state_dict", {}).values())
             return checkpoint
 
-        return Team().local("a load", load)
+        return team.local("a load", load)
+
+    def check_reads(self, last: bool = False) -> None:
+        """Raise on all ranks what any has found damaged since `load`. After the `last` check, a read raises itself."""
+        if (load := self._load) is None:
+            return
+
+        def check() -> None:
+            if errors := load.errors:
+                raise errors[0]
+
+        try:
+            Team().local("a load", check)
+        except Exception:
+            last = True
+            raise
+        finally:
+            if last:
+                self._load = load.errors = None
 
     def restore_weights(self, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         with restore.loading_weights(module):

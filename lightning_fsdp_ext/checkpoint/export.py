@@ -28,13 +28,16 @@ def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None =
     return checkpoint if pretrained.find(source) else _ordinary(checkpoint)
 
 
-def open_checkpoint(source: Location, weights_only: bool | None, mapped: bool = True) -> dict[str, Any]:
+def open_checkpoint(
+    source: Location, weights_only: bool | None, mapped: bool = True, load: reader.Load | None = None
+) -> dict[str, Any]:
     """Detect the format, and put off reading the tensors."""
+    load = load or reader.Load()
     if paths := pretrained.find(source):
         return {"state_dict": pretrained.read(paths)}
     if files.is_sharded(source) or source.fs.isdir(source.path):
-        return reader.read(source, weights_only)
-    checkpoint = full.read(source, weights_only, mapped)
+        return reader.read(source, weights_only, load)
+    checkpoint = full.read(source, weights_only, mapped, load.share)
     if not isinstance(checkpoint, dict):
         raise ValueError(f"{source} holds a {type(checkpoint).__name__}, not a checkpoint.")
     return checkpoint

@@ -1,11 +1,13 @@
 """Paths and URLs, and how a finished checkpoint takes the place of the one before."""
 
+import errno
 import os
 import re
 import shutil
 import time
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -18,6 +20,9 @@ METADATA = ".metadata"
 PART = re.compile(r"\.metadata(\.tmp)?|meta(-[0-9a-f]+)?\.pt|__\d+_[0-9a-f]+\.distcp|\.partial-[0-9a-f]{8}")
 _STAGING = ".partial-"  # matches neither last*.ckpt nor hpc_ckpt_*, from which Lightning resumes
 _STARTED = time.time()
+STREAMS = 8  # requests to an object store that are under way at once
+# How mounts of buckets refuse a rename or a link.
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EINVAL, errno.EMFILE}
 
 
 class Location:
@@ -71,22 +76,58 @@ def clear_leftovers(target: Location) -> None:
                     _delete(path)
 
 
+def can_rename(target: Location, directory: bool) -> bool:
+    """Whether a file or a directory can be renamed beside `target`, which only a try can tell."""
+    first, second = (Path(Location(f"{target.path}.{end}").staging().path) for end in "ab")
+    try:
+        first.mkdir(exist_ok=True) if directory else first.write_bytes(b"")
+        return _renamed(first, second)
+    finally:
+        _delete(first)
+        _delete(second)
+
+
+def write_failed(error: OSError, file: Location, key: str = "") -> OSError:
+    """The error, with the file's name in it."""
+    if getattr(error, "is_named", False):
+        return error
+    text = f"{error.strerror or error}, while writing {key + ' to ' if key else ''}{file}"
+    named = OSError(error.errno, text) if error.errno else OSError(text)
+    named.is_named = True  # type: ignore[attr-defined]
+    return named
+
+
 @contextmanager
 def create(file: Location) -> Iterator[IO[bytes]]:
     """A new file, which has reached the disk on exit."""
-    with file.fs.open(file.path, "wb") as stream:
-        yield stream
-        if file.is_local:
-            stream.flush()
-            os.fsync(stream.fileno())
+    failures: list[OSError] = []
+    try:
+        with file.fs.open(file.path, "wb") as stream:
+            try:
+                yield stream
+            except OSError as error:
+                failures.append(error)  # closing fails in the same way, and knows less
+                raise
+            if file.is_local:
+                stream.flush()
+                os.fsync(stream.fileno())
+    except OSError as error:
+        raise write_failed([*failures, error][0], file) from None
 
 
 @contextmanager
 def replacing(target: Location) -> Iterator[IO[bytes]]:
-    """A file that appears whole or not at all."""
-    if target.is_local:
+    """A file that appears whole or not at all, as far as the file system allows."""
+    if target.is_local and (os.path.lexists(target.path) or can_rename(target, directory=False)):
         with staged(target) as staging, create(staging) as stream:
             yield stream
+    elif target.is_local:  # a bucket gets the file when it is closed
+        try:
+            with create(target) as stream:
+                yield stream
+        except BaseException:
+            _delete(Path(target.path))
+            raise
     else:
         # A transaction belongs to the instance, which other threads must therefore not share.
         fs, path = url_to_fs(target.url, skip_instance_cache=True)
@@ -101,22 +142,46 @@ def staged(target: Location) -> Iterator[Location]:
     staging = target.staging()
     try:
         yield staging
-        publish(staging, target)
-    finally:
+    except BaseException:
         _delete(Path(staging.path))
+        raise
+    publish(staging, target)
+
+
+def link(source: Location, target: Location) -> None:
+    """Make `target` a relative link to `source`, or where there are no links, a copy."""
+    clear_leftovers(target)
+    with staged(target) as staging:
+        try:
+            os.symlink(os.path.relpath(source.path, os.path.dirname(target.path)), staging.path)
+        except OSError:
+            _copy(Path(source.path), Path(staging.path))
 
 
 def publish(staging: Location, target: Location) -> None:
+    """If it fails, `staging` may be the only whole checkpoint, and stays."""
     new, path = Path(staging.path), Path(target.path)
     aside = path.with_name(path.name + ".replaced")
     # No rename puts a file in the place of a directory, or the reverse. Only a change of format comes to that.
-    swap = os.path.lexists(path) and (new.is_dir() or (path.is_dir() and not path.is_symlink()))
+    swap = os.path.lexists(path) and (_is_folder(new) or _is_folder(path))
     if swap:
-        refuse_foreign(target)
-        refuse_foreign(Location(aside))
+        try:
+            refuse_foreign(target)
+            refuse_foreign(Location(aside))
+        except IsADirectoryError:
+            _delete(new)
+            raise
         _delete(aside)
-        path.rename(aside)
-    new.replace(path)
+        if not _renamed(path, aside):
+            remove(target)
+    if not _renamed(new, path):
+        if path.is_symlink() or new.is_symlink():
+            path.unlink(missing_ok=True)
+        try:
+            _copy(new, path)
+        except OSError as error:
+            raise write_failed(error, target, f"the finished {staging}") from None
+        _delete(new)
     with suppress(OSError):  # not every file system can sync a directory
         descriptor = os.open(path.parent, os.O_RDONLY)
         try:
@@ -140,17 +205,47 @@ def remove(target: Location) -> None:
     elif os.path.lexists(target.path):
         staging = Path(target.staging().path)
         _delete(staging)
-        _delete(Path(target.path).rename(staging))
+        if _renamed(Path(target.path), staging):
+            _delete(staging)
+        else:
+            if not is_link:
+                remove_parts(target)
+            _delete(Path(target.path))
 
 
 def remove_parts(folder: Location, keep: frozenset[str] = frozenset()) -> None:
-    for name in sorted(folder.sizes(), key=METADATA.__ne__):
-        if PART.fullmatch(name) and name not in keep:
-            folder.fs.rm_file((folder / name).path)
+    paths = {name: f"{folder.path}/{name}" for name in folder.sizes() if PART.fullmatch(name) and name not in keep}
+    if METADATA in paths:
+        folder.fs.rm_file(paths.pop(METADATA))
+    with ThreadPoolExecutor(STREAMS) as threads:
+        list((map if folder.is_local else threads.map)(folder.fs.rm_file, paths.values()))
+
+
+def _renamed(old: Path, new: Path) -> bool:
+    try:
+        os.replace(old, new)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return False
+    return True
+
+
+def _copy(old: Path, new: Path) -> None:
+    if _is_folder(old):
+        new.mkdir()
+        for name in sorted(os.listdir(old), key=METADATA.__eq__):
+            _copy(old / name, new / name)
+    else:
+        shutil.copyfile(old, new, follow_symlinks=False)
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
 
 def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
+    if _is_folder(path):
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import io
 import pickle
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any
 
 import torch
@@ -14,7 +15,7 @@ from lightning_fsdp_ext.engine.tensor.contents import as_plain
 from lightning_fsdp_ext.engine.tensor.pieces import full_tensor, identity
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 
-from . import files
+from . import damage, files
 from .files import Location
 
 
@@ -59,30 +60,53 @@ def write(checkpoint: dict[str, Any], target: Location) -> None:
     files.refuse_foreign(target)
     files.clear_leftovers(target)
     with files.replacing(target) as stream:
-        dump(checkpoint, stream)
+        dump(checkpoint, stream, target)
     if not target.is_local:  # an object store can hold both formats under one name
         files.remove_parts(target)
 
 
-def dump(value: Any, stream: IO[bytes]) -> None:
+class _Noting:
+    """A stream that remembers which record torch began last."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.record, self.flush, self._stream = "", stream.flush, stream
+
+    def write(self, data: Any) -> int:
+        if len(data) < 64 and damage.RECORD.fullmatch(name := bytes(data).decode("latin1")):
+            self.record = name
+        return self._stream.write(data)
+
+
+def dump(value: Any, stream: IO[bytes], file: Location, key: str = "") -> None:
+    """`key` is that of the whole value, if it has one."""
+    noting: Any = _Noting(stream)
     try:
-        torch.save(value, stream)
-    except RuntimeError as error:
-        if isinstance(error.__context__, OSError):  # torch hides a full disk behind "unexpected pos"
-            raise error.__context__ from None
-        raise
+        torch.save(value, noting)
+    except (RuntimeError, OSError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch hides it behind "unexpected pos"
+        if not isinstance(cause, OSError):
+            raise
+        raise files.write_failed(cause, file, key or damage.key_of(noting.record, value)) from None
 
 
-def read(source: Location, weights_only: bool | None, mapped: bool = False) -> Any:
-    """The tensors of a `mapped` file take memory only where they are used."""
+def read(source: Location, weights_only: bool | None, mapped: bool = False, share: tuple[int, int] = (0, 1)) -> Any:
+    """The tensors of a `mapped` file take memory only where they are used. `share` is (rank, ranks) in the checking."""
     if not source.fs.isfile(source.path):
         raise FileNotFoundError(f"Checkpoint file not found: {source}")
     try:
-        if mapped and source.is_local and zipfile.is_zipfile(source.path):
-            return torch.load(source.path, "cpu", weights_only=weights_only, mmap=True)
         with source.fs.open(source.path, "rb") as stream:
-            return torch.load(stream, "cpu", weights_only=weights_only)
+            is_zip = zipfile.is_zipfile(stream)
+            if not (record := is_zip and damage.find(stream, *share)):
+                if mapped and source.is_local and is_zip:
+                    return torch.load(source.path, "cpu", weights_only=weights_only, mmap=True)
+                stream.seek(0)
+                return torch.load(stream, "cpu", weights_only=weights_only)
+            if damage.RECORD.fullmatch(record):
+                with suppress(Exception):  # the record's name will do
+                    stream.seek(0)
+                    record = damage.key_of(record, torch.load(stream, "meta", weights_only=weights_only))
     except pickle.UnpicklingError as error:
         raise pickle.UnpicklingError(f"Cannot load {source}: {error}") from error
-    except (RuntimeError, OSError, EOFError, LookupError, ValueError) as error:
+    except (RuntimeError, OSError, EOFError, LookupError, ValueError, zipfile.BadZipFile) as error:
         raise RuntimeError(f"Cannot load {source}, which may be truncated or not a checkpoint: {error}") from error
+    raise RuntimeError(f"Cannot load {source}: the bytes of {record} are damaged, as their CRC shows.")

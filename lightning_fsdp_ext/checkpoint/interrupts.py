@@ -1,9 +1,10 @@
 """Saves that an exception or a signal asks for, when the other ranks may be anywhere.
 
 This is the one place where behaviour rests on a look at the call stack. A signal strikes between any two lines and its
-handler is the user's, so no flag of ours can mark it. And an exception has reset every flag by the time it is caught.
+handler is the user's, so no flag of ours can mark it.
 """
 
+import contextlib
 import inspect
 import os
 import signal
@@ -12,20 +13,21 @@ import time
 import traceback
 from types import FrameType
 
+import torch
+
 from lightning_fsdp_ext import engine
+from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.torch_compat import in_backward, store_of
 
 from .team import open_world
 
 PATIENCE = 10.0  # seconds for the other ranks to come
 _ENGINE = os.path.dirname(engine.__file__) + os.sep
+_HELPERS = os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
 
 
 def in_signal_handler() -> bool:
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    handlers = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
-    codes = {getattr(h if inspect.isroutine(h) else type(h).__call__, "__code__", None) for h in handlers}
-    return any(frame.f_code in codes for frame in _stack())
+    return bool(_interrupted())
 
 
 def obstacle(step: int) -> str | None:
@@ -33,7 +35,7 @@ def obstacle(step: int) -> str | None:
     world = open_world()
     if world is None:
         return "the model is not set up yet"
-    torn = "a rank was stopped in the middle of an optimizer step or of communication" if _is_mid_work() else None
+    torn = "a rank was stopped in the middle of an optimizer step or of communication" if _is_mid_work(world) else None
     if world.size == 1:
         return torn
     # The store needs no other rank to answer. Equal rounds mean that no rank is ahead by a collective.
@@ -50,16 +52,17 @@ def obstacle(step: int) -> str | None:
     return None if answer == "go" else answer
 
 
-def _stack() -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
+def _interrupted() -> list[FrameType]:
+    """The frames that a running signal handler has interrupted, from the innermost."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    handlers = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    codes = {getattr(h if inspect.isroutine(h) else type(h).__call__, "__code__", None) for h in handlers}
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    return next((stack[index + 1 :] for index, frame in enumerate(stack) if frame.f_code in codes), [])
 
 
-def _is_mid_work() -> bool:
-    """Whether the signal or the exception struck inside the engine. An optimizer's closure is the user's code again."""
-    for frames in (_stack(), [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])]):
-        inside = False
-        for code in (frame.f_code for frame in frames):
-            inside = code.co_filename.startswith(_ENGINE) or (inside and not code.co_name.endswith("closure"))
-        if inside:
-            return True
-    return in_backward()
+def _is_mid_work(world: World) -> bool:
+    """The engine also calls the user's code, as it does a checkpointed block or a closure. That is not its work."""
+    callers = (frame.f_code.co_filename for frame in _interrupted())
+    in_engine = next((name for name in callers if not name.startswith(_HELPERS)), "").startswith(_ENGINE)
+    return in_engine or in_backward() or world.writes.is_torn or world.schedule.busy or world.schedule.is_broken

@@ -1,6 +1,7 @@
 """Weights in safetensors files, read lazily and written with their ties."""
 
 import json
+import os
 from collections import OrderedDict
 from collections.abc import Mapping
 from functools import partial
@@ -28,7 +29,7 @@ def find(source: Location) -> list[Path]:
     index, single = path / f"model{SUFFIX}.index.json", path / f"model{SUFFIX}"
     if (path / files.METADATA).is_file():
         return []
-    if index.is_file():
+    if index.is_file() and not single.is_file():  # as from_pretrained decides
         return [path / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
     return [single] if single.is_file() else [path] if path.suffix == SUFFIX else []
 
@@ -58,7 +59,10 @@ def write(weights: Mapping[str, Tensor], target: Location) -> None:
     files.refuse_foreign(target)
     files.clear_leftovers(target)
     with files.staged(target) as staging:
+        Path(staging.path).touch()  # safetensors puts a private file in its place, whatever the umask
+        mode = os.stat(staging.path).st_mode
         save_file({name: tensor.contiguous() for tensor, name in kept.items()}, staging.path, metadata)
+        os.chmod(staging.path, mode)
 
 
 def _range(path: Path, name: str, span: slice) -> Tensor:

@@ -1,13 +1,13 @@
 """Reads a sharded checkpoint, ours or one of Lightning's own strategies', as a Lightning dict of lazy tensors."""
 
+import gc
 import io
 import math
 import pickle
 import re
 import weakref
 from collections import OrderedDict
-from contextlib import ExitStack
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,14 +17,34 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from lightning_fsdp_ext.engine.torch_compat import EXTRA_STATE, MODULE_VERSIONS, set_element
 
-from . import full, keys
+from . import damage, full, keys
 from .boxes import boxes
 from .files import METADATA, Location
 from .lazy import lazy
 from .sharded import HEADER, REST, VERSION
 
+_UNREAD: "weakref.WeakSet[_Entry]" = weakref.WeakSet()
 
-def read(folder: Location, weights_only: bool | None) -> dict[str, Any]:
+
+@dataclass
+class Load:
+    """How a process takes part in a load."""
+
+    share: tuple[int, int] = (0, 1)  # its rank, and the number of ranks
+    # While this is a list, a failed read gives zeros and its error goes here, so that all ranks can raise it together.
+    errors: list[Exception] | None = None
+
+
+def read_what_is_kept() -> None:
+    """Ahead of a save, which may replace or remove the files of tensors that somebody has kept since a load."""
+    if _UNREAD:
+        gc.collect()
+    while _UNREAD:
+        entry = _UNREAD.pop()
+        entry.values = entry(slice(0, entry.numel))
+
+
+def read(folder: Location, weights_only: bool | None, load: Load) -> dict[str, Any]:
     metadata = _metadata(folder)
     header = getattr(metadata, HEADER, {})
     if header.get("version", 0) > VERSION:
@@ -32,8 +52,8 @@ def read(folder: Location, weights_only: bool | None) -> dict[str, Any]:
             f"{folder} has format version {header['version']}, and this lightning_fsdp_ext reads up to {VERSION}. "
             "Upgrade the package."
         )
-    checkpoint = full.read(folder / header.get("rest", REST), weights_only)
-    data = _Data(folder, metadata, weights_only)
+    checkpoint = full.read(folder / header.get("rest", REST), weights_only, share=load.share)
+    data = _Data(folder, metadata, weights_only, load)
     nested: dict[str, Any] = {}
     for key, path in metadata.planner_data.items():
         set_element(nested, path, data.value(key))
@@ -63,24 +83,37 @@ def _metadata(folder: Location) -> dcp.Metadata:
     return metadata
 
 
-class _Data:
-    """The data files stay open while a tensor needs them, so that it outlives a later save to the same path."""
+@dataclass(eq=False)
+class _Entry:
+    """Reads ranges of one tensor."""
 
-    def __init__(self, folder: Location, metadata: dcp.Metadata, weights_only: bool | None) -> None:
-        self._folder, self._metadata, self._weights_only = folder, metadata, weights_only
-        self._streams: dict[str, Any] = {}
+    data: "_Data"
+    key: str
+    numel: int
+    dtype: torch.dtype
+    values: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        _UNREAD.add(self)
+
+    def __call__(self, span: slice) -> Tensor:
+        return self.data.fetch(self.key, span, self.dtype) if self.values is None else self.values[span]
+
+
+class _Data:
+    """A data file is open only for the length of a read."""
+
+    def __init__(self, folder: Location, metadata: dcp.Metadata, weights_only: bool | None, load: Load) -> None:
+        self._folder, self._metadata, self._weights_only, self._load_state = folder, metadata, weights_only, load
         self._tied: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
-        self._open = ExitStack()
-        weakref.finalize(self, self._open.close)
         sizes = folder.sizes()
-        for info in metadata.storage_data.values():
+        for index, info in metadata.storage_data.items():
             if info.relative_path not in sizes:
                 raise FileNotFoundError(f"The checkpoint lacks its shard {folder / info.relative_path}.")
             if sizes[info.relative_path] < info.offset + info.length:
-                raise RuntimeError(f"The checkpoint's shard {folder / info.relative_path} is truncated.")
-            if info.relative_path not in self._streams:
-                stream = folder.fs.open((folder / info.relative_path).path, "rb", cache_type="none")
-                self._streams[info.relative_path] = self._open.enter_context(stream)
+                raise RuntimeError(
+                    f"The checkpoint's shard {folder / info.relative_path} is truncated, at {index.fqn}."
+                )
 
     def value(self, key: str) -> Any:
         entry = self._metadata.state_dict_metadata[key]
@@ -91,7 +124,16 @@ class _Data:
             return self._range(key, slice(0, numel)).view(entry.size) if numel else torch.empty(entry.size, dtype=dtype)
         stored = [self._metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)] for chunk in entry.chunks]
         identity = tuple((info.relative_path, info.offset) for info in stored)
-        return self._tied.setdefault(identity, lazy(partial(self._range, key), entry.size, dtype))
+        return self._tied.setdefault(identity, lazy(_Entry(self, key, numel, dtype), entry.size, dtype))
+
+    def fetch(self, key: str, span: slice, dtype: torch.dtype) -> Tensor:
+        try:
+            return self._range(key, span)
+        except (RuntimeError, OSError) as error:
+            if self._load_state.errors is None:
+                raise
+            self._load_state.errors.append(error)
+            return torch.zeros(span.stop - span.start, dtype=dtype)
 
     def _range(self, key: str, span: slice) -> Tensor:
         entry = self._metadata.state_dict_metadata[key]
@@ -115,12 +157,17 @@ class _Data:
 
     def _load(self, index: dcp.MetadataIndex, weights_only: bool | None) -> Any:
         info = self._metadata.storage_data[index]
-        stream = self._streams[info.relative_path]
-        stream.seek(info.offset)
+        file = self._folder / info.relative_path
+        stream = io.BytesIO(file.fs.cat_file(file.path, start=info.offset, end=info.offset + info.length))
         try:
-            return torch.load(io.BytesIO(stream.read(info.length)), "cpu", weights_only=weights_only)
-        except (pickle.UnpicklingError, RuntimeError) as error:
-            raise type(error)(f"Cannot load {index.fqn} from {self._folder / info.relative_path}: {error}") from error
+            if damage.find(stream):
+                raise RuntimeError("their CRC does not match")
+            stream.seek(0)
+            return torch.load(stream, "cpu", weights_only=weights_only)
+        except pickle.UnpicklingError as error:
+            raise pickle.UnpicklingError(f"Cannot load {index.fqn} from {file}: {error}") from error
+        except Exception as error:  # a damaged header gives errors of many kinds
+            raise RuntimeError(f"Cannot load {index.fqn} from {file}, where its bytes are damaged: {error}") from error
 
 
 def _window(offsets: torch.Size, lengths: torch.Size) -> tuple[slice, ...]:

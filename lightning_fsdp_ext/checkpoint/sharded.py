@@ -9,9 +9,12 @@ import os
 import pickle
 import secrets
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +34,7 @@ from .team import Team, open_world
 VERSION = 1
 HEADER = "lightning_fsdp_ext"  # the attribute of the metadata that holds what is ours
 REST = "meta.pt"
+_STREAM_BYTES = 2**23  # an upload of less gains nothing from a file of its own
 
 KeyPath = tuple[str | int, ...]
 
@@ -42,6 +46,10 @@ class _Pieces:
     shape: torch.Size
     dtype: torch.dtype
     chunks: dict[Box, Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(chunk.nbytes for chunk in self.chunks.values())
 
 
 class _Written(NamedTuple):
@@ -86,8 +94,7 @@ class Save:
         url, token = team.first("the start of a sharded save", lambda: _begin(target))
         folder = Location(url)
         try:
-            name = f"__{team.rank}_{token}.distcp"
-            written = team.each("the writing of shards", lambda: self._write_data(folder, name))
+            written = team.gather("the writing of shards", lambda: self._write_data(folder, f"__{team.rank}_{token}"))
             team.first("the commit of a sharded save", lambda: self._commit(folder, target, token, written))
         except Exception:
             if team.rank == 0:
@@ -95,38 +102,34 @@ class Save:
                     _discard(folder, target, token)
             raise
 
-    def _write_data(self, folder: Location, name: str) -> _Written:
-        extents: dict[str, dict[Box | None, tuple[int, int]]] = {}
-        done: dict[int, dict[Box | None, tuple[int, int]]] = {}
-        with files.create(folder / name) as stream:
-
-            def put(value: Any) -> tuple[int, int]:
-                start = stream.tell()
-                full.dump(value, stream)
-                return start, stream.tell() - start
-
-            for key, value in self._values.items():
-                if not isinstance(value, _Pieces):
-                    extents[key] = {None: put(value)}
-                elif id(value) in done:  # tied weights share their bytes
-                    extents[key] = done[id(value)]
-                else:
-                    extents[key] = done[id(value)] = {box: put(_compact(part)) for box, part in value.chunks.items()}
-            return _Written(name, stream.tell(), extents)
+    def _write_data(self, folder: Location, stem: str) -> list[_Written]:
+        """One stream does not fill the link to an object store, so there a rank writes several files at once."""
+        sizes = {id(value): value.nbytes if isinstance(value, _Pieces) else 0 for value in self._values.values()}
+        count = 1 if folder.is_local else min(files.STREAMS, sum(sizes.values()) // _STREAM_BYTES or 1)
+        loads, places = [0] * count, {}
+        for value in sorted(sizes, key=lambda value: -sizes[value]):
+            places[value] = loads.index(min(loads))
+            loads[places[value]] += sizes[value]
+        shares = [{k: v for k, v in self._values.items() if places[id(v)] == index} for index in range(count)]
+        names = [f"{stem}{index or ''}.distcp" for index in range(count)]
+        with ThreadPoolExecutor(count) as threads:
+            return list((threads.map if count > 1 else map)(partial(_write_file, folder), names, shares))
 
     def _commit(self, folder: Location, target: Location, token: str, written: list[_Written]) -> None:
+        sizes = folder.sizes()
         for file in written:
-            part = folder / file.name
-            if not folder.fs.exists(part.path) or folder.fs.size(part.path) != file.size:
+            part = folder / file.name if sizes.get(file.name) != file.size else None
+            # A network file system's listing may lag behind its files.
+            if part and (not folder.fs.exists(part.path) or folder.fs.size(part.path) != file.size):
                 raise OSError(f"Rank 0 does not see {part}. A sharded checkpoint needs storage that all ranks share.")
         metadata, rest = self._metadata(written), f"meta-{token}.pt"
         setattr(metadata, HEADER, {**self._header, "rest": rest})
         with files.create(folder / rest) as stream:
-            full.dump(self._rest, stream)
+            full.dump(self._rest, stream, folder / rest)
         with files.replacing(folder / METADATA) as stream:
             pickle.dump(metadata, stream)
         with files.replacing(folder / REST) as stream:  # for other readers
-            full.dump(self._rest, stream)
+            full.dump(self._rest, stream, folder / REST)
         files.remove_parts(folder, frozenset({METADATA, REST, rest, *(file.name for file in written)}))
         if folder.path != target.path:
             files.publish(folder, target)
@@ -137,15 +140,14 @@ class Save:
         """Rank zero's entries make the checkpoint, as under DDP."""
         entries: dict[str, Any] = {}
         storage = {}
+        extents: dict[str, dict[Any, StorageInfo]] = defaultdict(dict)
+        for file in written:
+            for key, places in file.extents.items():
+                for box, extent in places.items():
+                    extents[key].setdefault(box, StorageInfo(file.name, *extent))
         for key in self._paths:
-            value = self._values[key]
-            found: dict[Any, StorageInfo] = {}
-            for file in written:
-                for box, extent in file.extents.get(key, {}).items():
-                    found.setdefault(box, StorageInfo(file.name, *extent))
-                if None in found or (found and sum(math.prod(box.sizes) for box in found) == value.shape.numel()):
-                    break
-            else:
+            value, found = self._values[key], extents[key]
+            if None not in found and sum(math.prod(box.sizes) for box in found) != value.shape.numel():
                 raise RuntimeError(f"Rank 0 saves the sharded tensor {key}, but not all ranks do. Keep it on all.")
             if None in found:
                 entries[key] = dcp.BytesStorageMetadata()
@@ -155,6 +157,26 @@ class Save:
                 entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(value.dtype), value.shape, chunks)
                 storage.update({dcp.MetadataIndex(key, box.offsets): info for box, info in found.items()})
         return dcp.Metadata(entries, self._paths, storage, dcp.StorageMeta(), version="1.0.0")
+
+
+def _write_file(folder: Location, name: str, values: dict[str, Any]) -> _Written:
+    extents: dict[str, dict[Box | None, tuple[int, int]]] = {}
+    done: dict[int, dict[Box | None, tuple[int, int]]] = {}
+    with files.create(file := folder / name) as stream:
+
+        def put(key: str, value: Any) -> tuple[int, int]:
+            start = stream.tell()
+            full.dump(value, stream, file, key)
+            return start, stream.tell() - start
+
+        for key, value in values.items():
+            if not isinstance(value, _Pieces):
+                extents[key] = {None: put(key, value)}
+            elif id(value) in done:  # tied weights share their bytes
+                extents[key] = done[id(value)]
+            else:
+                extents[key] = done[id(value)] = {box: put(key, _compact(part)) for box, part in value.chunks.items()}
+        return _Written(name, stream.tell(), extents)
 
 
 def _leaves(rest: dict[str, Any], names: list[list[str]]) -> Iterator[tuple[KeyPath, Any]]:
@@ -182,7 +204,7 @@ def _in_pieces(values: dict[str, Any]) -> set[str]:
     if world := open_world():
         spread = world.schedule.rendezvous("a save", zlib.crc32(repr(sorted(keys)).encode()))
         if spread.least != spread.greatest:
-            return set.intersection(*world.control.all_gather_object(keys))
+            return world.control.all_reduce(keys, set.intersection)
     return keys
 
 
@@ -221,6 +243,7 @@ def _begin(target: Location) -> tuple[str, str]:
     files.clear_leftovers(target)
     # A new directory gets its name last, so that ckpt_path="last" never finds a partial one.
     in_place = not target.is_local or (exists and not os.path.islink(target.path))
+    in_place = in_place or not (os.path.lexists(target.path) or files.can_rename(target, directory=True))
     folder = target if in_place else target.staging()
     if folder.is_local:
         os.makedirs(folder.path, exist_ok=True)
@@ -235,3 +258,5 @@ def _discard(folder: Location, target: Location, token: str) -> None:
     names = folder.sizes()
     if METADATA not in names or token.encode() not in folder.fs.cat_file((folder / METADATA).path):
         files.remove_parts(folder, frozenset(name for name in names if token not in name))
+        if not folder.sizes():
+            files.remove(folder)

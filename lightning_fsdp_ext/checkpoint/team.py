@@ -1,5 +1,6 @@
 """The ranks of one save or load: what fails on one of them raises on all."""
 
+import operator
 import pickle
 import weakref
 from collections import deque
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from lightning_fsdp_ext.engine.comm.transport import ControlGroup
+from lightning_fsdp_ext.engine.comm.control import ControlGroup
 from lightning_fsdp_ext.engine.comm.world import World
 
 _T = TypeVar("_T")
@@ -29,42 +30,53 @@ class Team:
     def __init__(self, background: bool = False) -> None:
         self._world = world = open_world() or (World.get() if dist.is_initialized() else None)
         self._control = world.control if world else None
-        self.rank = world.control.rank if world else 0
+        self.rank, self.size = (world.control.rank, world.size) if world else (0, 1)
         if world and background:
             if world not in _controls:
-                _controls[world] = ControlGroup(world.groups.new("gloo"), world.monitor)
+                _controls[world] = ControlGroup(world.groups.control(), world.monitor)
+                _controls[world].all_reduce_max([0])  # opens its sockets, while all ranks are here
             self._world, self._control = None, _controls[world]
 
-    def each(self, what: str, work: Callable[[], _T]) -> list[_T]:
-        """Every rank's result."""
-        result, error = None, None
+    def agree(self, what: str, work: Callable[[], _T], merge: Callable[[_T, _T], _T], share: bool = True) -> _T:
+        """The ranks' results, merged in their order. Unless they `share` that, only rank zero has all of it."""
+        result: Any = None
+        error = None
         try:
             result = work()
         except Exception as caught:
             error = caught
-        outcomes = [(result, error and _portable(error))]
+        failure = error and (self.rank, _portable(error))
+
+        def merged(first: Any, second: Any) -> Any:
+            return (failed, None) if (failed := first[0] or second[0]) else (None, merge(first[1], second[1]))
+
         try:
             if self._world:
                 self._world.schedule.rendezvous(what, remedy="Save and load checkpoints on all ranks together.")
-            if self._control and self._control.size > 1:
-                outcomes = self._control.all_gather_object(outcomes[0])
+            if self._control:
+                failure, result = self._control.reduce((failure, result), merged)
+                failure, shared = self._control.broadcast((failure, result if share else None))
+                result = shared if share else result
         finally:
             if error:  # the first cause, also where it kept the ranks from meeting
                 raise error
-        for rank, (_, theirs) in enumerate(outcomes):
-            if theirs:
-                raise theirs from RuntimeError(f"Rank {rank} failed during {what}.")
-        return [result for result, _ in outcomes]  # type: ignore[misc]
+        if failure:
+            raise failure[1] from RuntimeError(f"Rank {failure[0]} failed during {what}.")
+        return result
+
+    def gather(self, what: str, work: Callable[[], list[_T]]) -> list[_T]:
+        """On rank zero, all ranks' lists end to end."""
+        return self.agree(what, work, operator.add, share=False)
 
     def first(self, what: str, work: Callable[[], _T]) -> _T:
         """Rank zero works alone, and all get its result."""
-        results: list[Any] = self.each(what, work if self.rank == 0 else lambda: None)  # type: ignore[arg-type,return-value]
-        return results[0]
+        own: Any = work if self.rank == 0 else lambda: None
+        return self.agree(what, own, lambda first, _: first)
 
     def local(self, what: str, work: Callable[[], _T]) -> _T:
         """This rank's result, which stays here."""
         results: list[_T] = []
-        self.each(what, lambda: results.append(work()))
+        self.agree(what, lambda: results.append(work()), lambda *_: None)
         return results[0]
 
 

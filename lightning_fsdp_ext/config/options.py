@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecision
 
 SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
+_OTHER_PARALLELISM = re.compile(r"(?<![a-z])(e?tp|pp|cp|ep|sp|mp|moe)(?![a-z])|tensor|pipe|context|expert|seq|model")
 _DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
     **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
@@ -106,6 +107,12 @@ def mesh_shape(value: Any, sharding_strategy: str) -> tuple[int, int] | None:
         return None
     shape = value
     if isinstance(value, DeviceMesh):
+        for name in value.mesh_dim_names or ():
+            if _OTHER_PARALLELISM.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):
+                raise ValueError(
+                    f"device_mesh={value!r} is not allowed. Its dimension {name!r} asks for tensor, pipeline, context "
+                    "or expert parallelism, and fsdp_ext only shards and replicates. Give (replicas, shards)."
+                )
         if value.mesh.flatten().tolist() != list(range(value.size())):
             raise ValueError(f"device_mesh={value!r} is not allowed. Its ranks must be in ascending order from 0.")
         shape = (1, *value.shape) if value.ndim == 1 else value.shape

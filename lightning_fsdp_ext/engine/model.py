@@ -99,9 +99,9 @@ def _check_ranks_agree(root: nn.Module, world: World, settings: Settings) -> Non
     facts += [f"option {key}: {value}" for key, value in asdict(settings).items()]
     spread = world.schedule.rendezvous("the start of a run", zlib.crc32("\n".join(facts).encode()))
     if spread.least != spread.greatest:
-        first, *others = world.control.all_gather_object(facts)
-        rank, theirs = next((rank, other) for rank, other in enumerate(others, 1) if other != first)
-        ours, theirs = next(pair for pair in itertools.zip_longest(first, theirs) if pair[0] != pair[1])
+        pairs = itertools.zip_longest(world.control.broadcast(facts), facts)
+        own = [(world.control.rank, *pair) for pair in pairs if pair[0] != pair[1]][:1]
+        ((rank, ours, theirs),) = world.control.all_reduce(own, lambda first, second: first or second)
         raise RuntimeError(
             f"The ranks differ: rank 0 has ({ours}) where rank {rank} has ({theirs}). Build the same model, with the "
             "same options, on every rank."

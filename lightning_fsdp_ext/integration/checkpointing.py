@@ -10,12 +10,14 @@ from typing import Any
 
 from lightning_fsdp_ext.checkpoint import interrupts
 from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer
+from lightning_fsdp_ext.checkpoint.team import open_world
 from lightning_fsdp_ext.config.config import Config
 from lightning_fsdp_ext.engine.runtime.model import ShardedModel
 
-from .._lightning import AsyncCheckpointIO, CheckpointIO, DDPStrategy, TorchCheckpointIO
+from .._lightning import AsyncCheckpointIO, CheckpointIO, DDPStrategy, TorchCheckpointIO, Trainer, callbacks
 
 log = logging.getLogger("lightning_fsdp_ext")
+_LINK = "_link_checkpoint"
 
 
 class CheckpointingStrategy(DDPStrategy):
@@ -29,7 +31,6 @@ class CheckpointingStrategy(DDPStrategy):
         self._checkpointer = Checkpointer()
         self._skipped = False  # the latest save
         self._unwound = False  # the on_exception hooks of this run are over
-        self._links: dict[str, str] = {}
 
     def connect(self, model: Any) -> None:
         super().connect(model)
@@ -38,8 +39,9 @@ class CheckpointingStrategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         """Lightning calls this after the hooks of the callbacks."""
         self._unwound = True
-        if self._engine:
-            self._engine.world.schedule.failed = True
+        if world := open_world():
+            world.schedule.failed = True
+            world.monitor.failures.announce(exception)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         module = self.lightning_module
@@ -52,8 +54,6 @@ class CheckpointingStrategy(DDPStrategy):
         self._skipped = reason is not None
         if reason:
             log.warning(f"Rank {self.global_rank} skipped the checkpoint {filepath}: {reason}.")
-            lasts = [getattr(c, "last_model_path", "") for c in module.trainer.checkpoint_callbacks]
-            self._links = {path: os.readlink(path) for path in lasts if os.path.islink(path)}
             return
 
         # After a run, or ahead of SLURM's requeue, nothing would wait for the thread or raise its errors.
@@ -72,7 +72,9 @@ class CheckpointingStrategy(DDPStrategy):
         # After a skipped save, the checkpoint that was to replace this one does not exist.
         if self.is_global_zero and not (self._skipped and self._is_unwinding):
             plugin = self._own_plugin("remove_checkpoint")
-            self._checkpointer.remove(filepath, plugin.remove_checkpoint if plugin else None)
+            trainer = self.lightning_module._trainer if self.lightning_module is not None else None
+            links = [callback.last_model_path for callback in _linking(trainer) if vars(callback).get(_LINK) is _link]
+            self._checkpointer.remove(filepath, plugin.remove_checkpoint if plugin else None, links)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         path = self._checkpointer.locate(checkpoint_path)
@@ -94,11 +96,11 @@ class CheckpointingStrategy(DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         assert self.lightning_module is not None
         self._checkpointer.restore_optimizers(self.lightning_module, self.optimizers, checkpoint["optimizer_states"])
+        self._checkpointer.check_reads()
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self._is_unwinding:
-            self._restore_links()
-        elif args != ("Trainer.save_checkpoint",):  # the ranks have just met, unless the save was skipped
+        # After a save the ranks have just met, unless it was skipped.
+        if not self._is_unwinding and args != ("Trainer.save_checkpoint",):
             super().barrier(*args, **kwargs)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
@@ -131,9 +133,26 @@ class CheckpointingStrategy(DDPStrategy):
             plugin = plugin.checkpoint_io
         return None if getattr(type(plugin), method) is getattr(TorchCheckpointIO, method) else plugin
 
-    def _restore_links(self) -> None:
-        """With save_last="link", ModelCheckpoint points last.ckpt at a checkpoint even if that was skipped."""
-        for path, target in self._links.items():
-            if self._skipped and self.is_global_zero and os.path.islink(path) and not os.path.exists(path):
-                os.remove(path)
-                os.symlink(target, path)
+    def _take_over_links(self, trainer: Trainer | None, undo: bool = False) -> None:
+        """With save_last="link", ModelCheckpoint would point at a save that is under way, failed or was skipped."""
+        for callback in _linking(trainer):
+            if undo and vars(callback).get(_LINK) is _link:
+                del vars(callback)[_LINK]
+            elif not undo and getattr(callback, _LINK) is getattr(callbacks.ModelCheckpoint, _LINK):
+                vars(callback)[_LINK] = _link
+
+
+def _linking(trainer: Trainer | None) -> list[Any]:
+    found = [
+        each
+        for each in (trainer.checkpoint_callbacks if trainer else ())
+        if isinstance(each, callbacks.ModelCheckpoint)
+    ]
+    return [callback for callback in found if callback.save_last == "link"]
+
+
+def _link(trainer: Any, filepath: str, linkpath: str) -> None:
+    strategy = trainer.strategy
+    if trainer.is_global_zero and not strategy._skipped and os.path.abspath(filepath) != os.path.abspath(linkpath):
+        strategy._checkpointer.link(filepath, linkpath)
+    strategy.barrier()

@@ -2,16 +2,33 @@
 
 import signal
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from contextlib import nullcontext
+from datetime import timedelta
 from types import FrameType
 from typing import Any
 
-from lightning_fsdp_ext.checkpoint.restore import loading_weights
-from lightning_fsdp_ext.engine.comm.schedule import Schedule
-from lightning_fsdp_ext.engine.summon import summon_full_params
+import torch.distributed as dist
 
-from .._lightning import MultiProcessingLauncher, Trainer, TrainerFn
+from lightning_fsdp_ext.checkpoint.restore import loading_weights
+from lightning_fsdp_ext.engine.comm.schedule import Pause, Schedule
+from lightning_fsdp_ext.engine.summon import summon_full_params
+from lightning_fsdp_ext.engine.torch_compat import set_timeout
+
+from .._lightning import MultiProcessingLauncher, SIGTERMException, Trainer, TrainerFn
+
+_STARTED: "weakref.WeakSet[Any]" = weakref.WeakSet()  # default groups that are Lightning's, and not the user's
+
+
+def start_world(start: Callable[[], None], timeout: timedelta | None) -> None:
+    """`start` makes the default group unless there is one, which would keep the time-out of an earlier run."""
+    is_new = not dist.is_initialized()
+    start()
+    if is_new:
+        _STARTED.add(dist.group.WORLD)
+    elif timeout and dist.group.WORLD in _STARTED:
+        set_timeout(timeout, dist.group.WORLD)
 
 
 class SpawnLauncher(MultiProcessingLauncher):
@@ -39,24 +56,37 @@ class DeferredSignals:
     Lightning puts the original handlers back when the run ends.
     """
 
-    def __init__(self, schedule: Schedule, signals: Sequence[int]) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Schedule, trainer: Trainer, requeue: int | None) -> None:
+        self._schedule, self._trainer = schedule, trainer
+        self._signals = [requeue, signal.SIGTERM]  # in this order, since the second ends the run
         self._handlers: dict[int, Callable[..., Any]] = {}
-        schedule.alarm = schedule.agreed_alarm = 0
-        for number in signals if threading.current_thread() is threading.main_thread() else ():
+        schedule.alarms, schedule.is_alarmed, schedule.on_alarms = [False, False], False, self._act
+        for number in filter(None, self._signals) if threading.current_thread() is threading.main_thread() else ():
             if callable(handler := signal.getsignal(number)):
                 self._handlers[number] = handler
                 signal.signal(number, self._note)
 
-    def run(self) -> None:
-        """Call this where all ranks were last at the same rendezvous."""
-        schedule = self._schedule
-        if number := schedule.agreed_alarm:
-            schedule.agreed_alarm = 0
-            if schedule.alarm == number:
-                schedule.alarm = 0
-            if number in self._handlers:
-                self._handlers[number](number, None)
+    def before_batch(self) -> None:
+        schedule, trainer = self._schedule, self._trainer
+        # Before a training batch, Lightning's own broadcast has just spread the word.
+        if not trainer.training or schedule.is_alarmed or trainer.world_size == 1:
+            pause = Pause.BETWEEN_BATCHES if trainer.training or trainer.predicting else Pause.IN_EVALUATION
+            schedule.try_rendezvous("the start of a batch", patience=0, pause=pause)
+
+    def close(self) -> None:
+        self._schedule.alarms, self._schedule.on_alarms = [False, False], lambda alarms, pause: None
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self._schedule.alarm = number
+        self._schedule.alarms[self._signals.index(number)] = True
+
+    def _act(self, alarms: list[bool], pause: Pause) -> None:
+        for index, number in enumerate(self._signals):
+            if alarms[index]:
+                try:
+                    if number in self._handlers:
+                        self._handlers[number](number, None)
+                finally:
+                    self._schedule.alarms[index] = False  # also if this rank's own copy of the signal came meanwhile
+        # Lightning would raise this only on the ranks that have batches left.
+        if pause is Pause.IN_EVALUATION and self._trainer.received_sigterm:
+            raise SIGTERMException

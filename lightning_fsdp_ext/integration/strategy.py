@@ -1,8 +1,7 @@
 """The Lightning strategy, which calls the engine from Lightning's hooks."""
 
-import signal
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -19,6 +18,7 @@ from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics import report
 from lightning_fsdp_ext.diagnostics.advice import Adviser
+from lightning_fsdp_ext.engine.comm.schedule import Pause
 from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.model import shard
 from lightning_fsdp_ext.engine.optim import step as optim
@@ -29,6 +29,7 @@ from .._lightning import (
     CheckpointIO,
     ClusterEnvironment,
     Precision,
+    SIGTERMException,
     Trainer,
     TrainerFn,
     default_pg_timeout,
@@ -100,6 +101,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
     state_dict_type = _setting("state_dict_type")
     _unneeded: str | None = None
     _adviser: Adviser | None = None
+    _guard: ExitStack | None = None
 
     def __init__(
         self,
@@ -220,6 +222,13 @@ class FSDPExtStrategy(CheckpointingStrategy):
                 "weights. If they are not loaded later and must be DDP's, build them under `with torch.device('cuda')`."
             )
 
+    def setup_distributed(self) -> None:
+        launch.start_world(super().setup_distributed, self._timeout)
+        world, module = World.get(self._timeout), self.lightning_module
+        self._guard = ExitStack()
+        if world.size > 1 and module is not None and (trainer := module._trainer):
+            self._guard.enter_context(world.monitor.failures.guarding(world.groups.abort, lambda: trainer.interrupted))
+
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
@@ -228,6 +237,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
             self.model = self._layer_sync.apply(self.model)
         self.precision_plugin.convert_module(self.model)
         engine = self._shard()
+        self._checkpointer.check_reads()
+        self._take_over_links(trainer)
         if not self._reported:
             self._reported = True
             rank_zero_info(report.table(engine, self._config.sharding_strategy))
@@ -255,16 +266,17 @@ class FSDPExtStrategy(CheckpointingStrategy):
     def model_to_device(self) -> None:
         """Sharding places the model, one parameter at a time."""
 
-    def on_train_start(self) -> None:
-        assert self._engine is not None
-        requeue = getattr(self.cluster_environment, "requeue_signal", None)
-        if self.world_size > 1:
-            signals = [signal.SIGTERM, requeue] if requeue else [signal.SIGTERM]
-            self._signals = launch.DeferredSignals(self._engine.world.schedule, signals)
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if args == ("run-stage",) and self._engine and self.lightning_module is not None:
+            # Lightning has just restored the checkpoint and set its signal handlers, and has no hook here.
+            requeue = getattr(self.cluster_environment, "requeue_signal", None)
+            self._signals = launch.DeferredSignals(self._engine.world.schedule, self.lightning_module.trainer, requeue)
+            self._checkpointer.check_reads(last=True)
+        super().barrier(*args, **kwargs)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self._signals:
-            self._signals.run()
+            self._signals.before_batch()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._engine is not None and self.lightning_module is not None
@@ -313,25 +325,35 @@ class FSDPExtStrategy(CheckpointingStrategy):
 
     def teardown(self) -> None:
         """Unlike DDP's, this leaves the model on its device, where its collectives run."""
-        engine, self._engine, self._signals = self._engine, None, None
-        if engine and not engine.world.schedule.failed:
-            engine.world.schedule.rendezvous("the end of a run")
+        engine, module = self._engine, self.lightning_module
+        trainer = module._trainer if module is not None else None
+        is_stopped = False
+        if engine and trainer and not engine.world.schedule.failed:
+            received = trainer.received_sigterm
+            engine.world.schedule.rendezvous("the end of a run", pause=Pause.BETWEEN_BATCHES)
+            is_stopped = trainer.received_sigterm and not received and trainer.state.fn != TrainerFn.PREDICTING
             engine.reshard()
+        if self._signals:
+            self._signals.close()
+        if self._guard:
+            self._guard.close()
+        self._engine = self._signals = self._guard = None
+        self._take_over_links(trainer, undo=True)
         if engine:
             engine.release()
         if engine and self._adviser:
             self._adviser.stop(engine)
         clipping.undo(self.precision_plugin)
-        module = self.lightning_module
         if module is not None:
             stock.take_back_methods(module)
-        trainer = module._trainer if module is not None else None
         if self._layer_sync and module is not None and trainer and trainer.state.fn == TrainerFn.FITTING:
             self.model = self._layer_sync.revert(module)
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             if part is not None:
                 part.teardown()
         self._checkpointer.finish()
+        if is_stopped:  # the signal came in the last batch
+            raise SIGTERMException
 
     def _shard(self) -> ShardedModel:
         module = self.lightning_module
@@ -351,6 +373,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
     @contextmanager
     def _batch(self) -> Iterator[None]:
         assert self._engine is not None and self.lightning_module is not None
+        if self._signals and not self.lightning_module.trainer.training:
+            self._signals.before_batch()
         if self._buffers_due:
             self._buffers_due = False
             self._engine.sync_buffers()

@@ -5,6 +5,7 @@
 from lightning_fabric.plugins import CheckpointIO, ClusterEnvironment
 from lightning_fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning_fabric.utilities.cloud_io import get_filesystem
+from lightning_fabric.utilities.data import _set_sampler_epoch as set_sampler_epoch
 from pytorch_lightning import Callback, LightningModule, Trainer, callbacks
 from pytorch_lightning.accelerators import Accelerator
 from pytorch_lightning.loggers import TensorBoardLogger
@@ -14,3 +15,4 @@ from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher as MultiProcessingLauncher
 from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities import rank_zero_info, rank_zero_warn
+from pytorch_lightning.utilities.exceptions import SIGTERMException

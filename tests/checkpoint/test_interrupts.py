@@ -101,3 +101,33 @@ def test_half_an_optimizer_step_is_not_saved(tmp_path):
     with pytest.raises(ArithmeticError):
         train(strategy("full"), lambda: Task(optimizer=Torn), callbacks=[OnExceptionCheckpoint(tmp_path)])
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("how", ["exception", "signal"])
+@distributed(2)
+@pytest.mark.filterwarnings("ignore:`?.fit.ckpt_path=")
+def test_a_checkpointed_block_is_the_users_code(how, tmp_path):
+    def strike(*args):
+        if module.global_step == 1 and not (tmp_path / "on_exception.ckpt").exists():
+            signal.raise_signal(signal.SIGUSR2) if how == "signal" else _fail(None)
+
+    module = build()
+    module.net.blocks[1].up.register_forward_hook(strike)
+    saver = [OnExceptionCheckpoint(tmp_path)] * (how == "exception")
+    fitter = trainer(strategy("full", activation_checkpointing_policy="auto"), callbacks=saver)
+    before = signal.signal(signal.SIGUSR2, lambda *_: fitter.save_checkpoint(tmp_path / "on_exception.ckpt"))
+    with contextlib.suppress(ArithmeticError):
+        fitter.fit(module, loader())
+    signal.signal(signal.SIGUSR2, before)
+    assert load_checkpoint(tmp_path / "on_exception.ckpt")["global_step"] == 1
+
+
+@distributed(2)
+@pytest.mark.filterwarnings("ignore:`?.fit.ckpt_path=")
+def test_a_backward_that_has_updated_some_units_is_not_saved(tmp_path):
+    module = build()
+    module.net.blocks[0].up.register_full_backward_hook(lambda *_: _fail(None))
+    fitter = trainer(strategy("full", step_in_backward=True), callbacks=OnExceptionCheckpoint(tmp_path))
+    with pytest.raises(ArithmeticError):
+        fitter.fit(module, loader())
+    assert not os.listdir(tmp_path)

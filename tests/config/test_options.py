@@ -10,6 +10,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.plugins import FSDPPrecision, Precision
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, wrap
 
 from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy
@@ -277,3 +278,16 @@ def test_building_on_the_cpu_for_a_gpu_warns_if_it_draws_random_numbers():
         nn.Linear(2, 2)
     with pytest.warns(UserWarning, match="a seed gives other initial weights"), strategy.tensor_init_context():
         nn.Linear(2, 2)
+
+
+@distributed(ranks=2, transports=["direct"])
+def test_a_mesh_for_another_kind_of_parallelism_is_refused():
+    def strategy(*names):
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=names)
+        return ours(device_mesh=mesh, sharding_strategy="HYBRID_SHARD")
+
+    for name in ("tp", "TP", "tensor_parallel", "pp", "pipeline", "dp_cp", "contextParallel", "ep", "experts"):
+        with pytest.raises(ValueError, match=f"dimension '{name}' asks for tensor, pipeline"):
+            strategy("dp", name)
+    for names in (("dp_replicate", "dp_shard"), ("replicate", "fsdp"), ("inter_node", "step")):
+        assert strategy(*names)._config.device_mesh == (1, 2)

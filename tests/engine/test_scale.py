@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from benchmarks import scale
+from benchmarks import scale, traffic
 from lightning_fsdp_ext.engine.comm.schedule import FORECAST
 from lightning_fsdp_ext.engine.comm.world import World
 
@@ -90,3 +90,9 @@ def test_memory_grows_with_the_units_and_not_with_the_ranks(kind):
     assert base < more_units <= 1.15 * 4 * base  # room for the forecasts, which are still growing
     # One byte for each rank and unit would add a tenth or more.
     assert more_ranks <= 1.05 * base
+
+
+def test_messages_sockets_and_files_grow_with_the_logarithm_of_the_ranks():
+    few, many = traffic.count(8), traffic.count(512)
+    assert all(few) and many.step_messages == 3 * few.step_messages and many.save_messages == 3 * few.save_messages
+    assert (many.peers, many.stall_store_calls, many.load_files) == (2 * 9 - 1, few.stall_store_calls, 1)

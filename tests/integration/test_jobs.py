@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from tests.support import scenario
@@ -119,6 +120,19 @@ def test_a_fault_on_one_rank_ends_the_job_and_the_last_checkpoint_resumes(launch
     assert_trained_like_ddp(tmp_path, resume=True)
 
 
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_rank_that_is_blocked_as_on_nccl_ends_and_names_the_one_that_failed(failing, tmp_path):
+    statuses, log = run_forked(tmp_path, "blocked_as_on_nccl", str(failing))
+    assert statuses == [1, 1]
+    assert f"rank {failing} failed with ZeroDivisionError: the first cause\nThis rank is blocked" in log, log
+
+
+@pytest.mark.parametrize(("seconds", "fails"), [("60:2", True), ("2:60", False)])
+def test_a_second_trainers_timeout_counts(seconds, fails, tmp_path):
+    statuses, log = run_forked(tmp_path, "second_timeout", seconds)
+    assert (any(statuses), "fsdp_ext timed out" in log) == (fails, fails), log
+
+
 def test_sigterm_in_the_middle_of_a_step_stops_all_ranks_cleanly(tmp_path):
     statuses, log = run_forked(tmp_path, "fault", "SIGTERM:backward:1")
     assert not any(statuses) and "Traceback" not in log, log
@@ -192,17 +206,21 @@ def resources(module=None):
 
 
 @distributed(ranks=2, transports=["collective", "direct"])
-def test_a_long_run_does_not_grow(tmp_path):
+@pytest.mark.parametrize("kind", [None, "sharded"])
+def test_a_long_run_does_not_grow(kind, tmp_path):
     """SOAK_STEPS=2000 is the long version."""
     epochs, counts, objects = int(os.environ.get("SOAK_STEPS", 120)) // 20, [], []
 
     def measure(trainer, module):
         if trainer.current_epoch in (2, epochs - 1):
+            trainer.strategy._checkpointer.finish()
             counts.append(resources(module))
             objects.append(len(gc.get_objects()))
 
     callbacks = [ModelCheckpoint(tmp_path), LambdaCallback(on_train_epoch_start=measure)]
-    fitter = trainer(ours(), max_epochs=epochs, callbacks=callbacks, enable_checkpointing=True)
+    options = {"plugins": AsyncCheckpointIO()} if kind else {}
+    chosen = ours(state_dict_type=kind or "full")
+    fitter = trainer(chosen, max_epochs=epochs, callbacks=callbacks, enable_checkpointing=True, **options)
     fitter.fit(build(), loader(20), loader(2))
     assert counts[0] == counts[1], counts
     assert objects[1] - objects[0] < 50, objects

@@ -25,6 +25,7 @@ from . import policy
 from .survey import Survey, is_cast_use
 
 _BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of about this size
+_PEERS = 64  # an all-to-all connects each rank to every other
 
 
 class Assembly:
@@ -56,7 +57,7 @@ class Assembly:
         unit = Unit(plan.name, list(flats.values()), mesh, memory.offloaded)
         # Between nodes of several ranks, an all-to-all would send a node's gradients once for each of its ranks.
         node_size = self._settings.node_size or mesh.shards.size
-        all_to_all = node_size == 1 or node_size % mesh.shards.size == 0
+        all_to_all = (node_size == 1 and mesh.shards.size <= _PEERS) or node_size % mesh.shards.size == 0
         bucket = ShardedBucket(unit, list(flats), memory, all_to_all)
         for flat, weights in flats.items():
             for slot in flat.slots:

@@ -31,7 +31,7 @@ def prepare(root: nn.Module, world: World) -> tuple[dict[str, int], set[Tensor]]
     common = [name for name, t in tensors.items() if name in blank or (isinstance(t, Deferred) and t.is_common)]
     spread = world.schedule.rendezvous("a look for meta tensors", zlib.crc32(repr((blank, common)).encode()))
     if spread.least != spread.greatest:
-        return world.control.all_gather_object(blank)[0], set()
+        return world.control.broadcast(blank), set()
     return blank, set(map(tensors.__getitem__, common))
 
 
@@ -56,7 +56,7 @@ def initialise(root: nn.Module, names: dict[str, int], world: World, device: tor
         _mark(_local(tensor))
     expected = {name: _writes(tensors[name]) + count for name, count in names.items()}
     world.schedule.rendezvous("the initialisers")
-    state = world.control.all_gather_object(torch.get_rng_state())[0]
+    state = world.control.broadcast(torch.get_rng_state())
     with torch.random.fork_rng([device] if device.type == "cuda" else []), world.writes.together("the initialisers"):
         torch.set_rng_state(state)
         if device.type == "cuda":
@@ -72,7 +72,7 @@ def initialise(root: nn.Module, names: dict[str, int], world: World, device: tor
         torch.set_rng_state(after)
     marked = [name for name in names if _is_marked(_local(tensors[name]))]
     world.schedule.rendezvous("the end of the initialisers")
-    if left := {name for theirs in world.control.all_gather_object(marked) for name in theirs}:
+    if left := world.control.all_reduce(set(marked), set.union):
         raise ValueError(
             f"Nothing gave values to these tensors from the meta device: {', '.join(sorted(left))}. Load them from a "
             "checkpoint, set them in their module's reset_parameters(), or create them with device='cpu'."

@@ -15,9 +15,10 @@ from contextlib import ExitStack, suppress
 import torch.distributed as dist
 
 from ..patches import announced_collectives, announced_exit
+from ..state import IDLE, Phases
 from ..torch_compat import in_backward
 from .mesh import Groups, Mesh
-from .schedule import Schedule
+from .schedule import Pause, Schedule
 from .stalls import StallMonitor
 
 _SKEW = 2.0  # seconds by which ranks that run the same lines may be apart
@@ -28,7 +29,10 @@ class Lease:
 
 
 class Interceptor:
-    def __init__(self, groups: Groups, schedule: Schedule, monitor: StallMonitor, meshes: Iterable[Mesh]) -> None:
+    def __init__(
+        self, groups: Groups, schedule: Schedule, monitor: StallMonitor, phases: Phases, meshes: Iterable[Mesh]
+    ) -> None:
+        self._phases = phases
         self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self.swallowed: RuntimeError | None = None  # an error that its caller may have hidden
         self._groups, self._schedule, self._monitor, self._meshes = groups, schedule, monitor, meshes
@@ -66,7 +70,8 @@ class Interceptor:
                     return
             try:
                 needs = len(self.leases) + len(schedule.services.kept)
-                leases = schedule.rendezvous(f"a collective outside the engine ({method})", needs)
+                pause = Pause.IF_ASKED if self._phases.current is IDLE else Pause.NEVER
+                leases = schedule.rendezvous(f"a collective outside the engine ({method})", needs, pause=pause)
             except RuntimeError as error:
                 # Lightning swallows exceptions around its broadcast before each batch.
                 self.swallowed = error if method == "broadcast" else None
@@ -74,7 +79,7 @@ class Interceptor:
             # The order is now the same on all ranks. NCCL may still deadlock where two communicators run at once.
             # Lightning's one-element broadcast before each batch takes no room on a card, and may pass a reduce.
             for mesh in self._meshes:
-                if method != "broadcast" or mesh.phases.computing:
+                if method != "broadcast" or self._phases.computing:
                     mesh.wait()
             if not leases.greatest:  # ranks collect garbage at different times, so they stop only by agreement
                 self.stop()
@@ -98,7 +103,11 @@ class Interceptor:
         if self._schedule.callers.is_forked:
             return
         self.stop()
-        if not self._schedule.failed and not hasattr(sys, "last_value") and self._groups.are_open:
+        if error := getattr(sys, "last_value", None):
+            if self._groups.are_open and not self._schedule.failed:
+                self._monitor.failures.announce(error)
+            self._groups.abort()  # or the end of the process would wait for collectives that nobody joins
+        elif not self._schedule.failed and self._groups.are_open:
             with suppress(RuntimeError):  # a rank that failed reports that itself
                 self._schedule.rendezvous("the end of the program")
         self._schedule.services.kept.update(dict.fromkeys(self._schedule.services.kept))  # nobody is left to serve

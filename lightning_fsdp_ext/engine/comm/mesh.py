@@ -1,5 +1,6 @@
 """The engine's process groups, and the ranks arranged as replicas x shards."""
 
+import os
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -13,6 +14,8 @@ from .copier import Copier
 from .schedule import Schedule
 from .transport import Transport, patient_threads
 from .writes import Writes
+
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
 class Groups:
@@ -33,6 +36,22 @@ class Groups:
             group = dist.new_group(timeout=self._timeout, backend=backend)
         self.own.add(group)
         return group
+
+    def control(self) -> dist.ProcessGroup:
+        """One on the CPU, which opens a socket only to the ranks that this one talks to."""
+        was_given = _LAZY in os.environ
+        os.environ.setdefault(_LAZY, "1")
+        try:
+            return self.new("fake" if dist.get_backend() == "fake" else "gloo")
+        finally:
+            if not was_given:
+                del os.environ[_LAZY]
+
+    def abort(self) -> None:
+        """Make NCCL's kernels return, with whatever is in their buffers."""
+        for group in (*self.own, self.default) if self.are_open else ():
+            if group is not None and "nccl" in dist.get_backend(group):
+                group.abort()
 
     def grid(self, device: torch.device, shards: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup | None]:
         """This rank's group of shards, and its group of replicas unless that is the whole world."""

@@ -6,6 +6,7 @@ small all-reduce in which each rank either *asks* for a request or waits at a *r
 requests that are *forecast* to follow, so that a steady step needs few.
 """
 
+import enum
 import itertools
 import zlib
 from collections import deque
@@ -13,9 +14,9 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ..torch_compat import plain_context
+from .control import ControlGroup
 from .services import VARIANTS, Service, Services, number_of
 from .stalls import StallMonitor, some_ranks
-from .transport import ControlGroup
 
 FORECAST = 64  # requests that one round can settle ahead
 MOST_PATIENT = 4
@@ -35,6 +36,15 @@ class Spread(NamedTuple):
     greatest: int
 
 
+class Pause(enum.IntEnum):
+    """Whether a rank could act on a signal where it waits. They do once all can, and one is between batches."""
+
+    NEVER = 0
+    IF_ASKED = 1
+    BETWEEN_BATCHES = 2
+    IN_EVALUATION = 3
+
+
 class Job(NamedTuple):
     """Work on this rank's pieces that is right only if all ranks do it. `run` is told whether that is known."""
 
@@ -47,7 +57,10 @@ class _Message(NamedTuple):
 
     backward: int = 0
     optional: int = 0  # how readily it leaves a rendezvous that the others do not come to
-    alarm: int = 0
+    first_alarm: int = 0
+    second_alarm: int = 0
+    pause: int = 0
+    minus_pause: int = 0
     name: int = _SILENT
     minus_name: int = _SILENT
     value: int = _SILENT
@@ -63,8 +76,10 @@ class Schedule:
         self.rounds = 0
         self.busy = False
         self.failed = False  # this rank has raised, so the others may never come
-        self.alarm = 0  # any rank may set it, also from a signal handler
-        self.agreed_alarm = 0  # the greatest alarm as of the last rendezvous, the same on all ranks
+        self.is_broken = False  # it raised in the midst of communicating
+        self.alarms = [False, False]  # any rank may set them, also from a signal handler
+        self.is_alarmed = False  # as of the last rendezvous, and so the same on all ranks
+        self.on_alarms: Callable[[list[bool], Pause], None] = lambda alarms, pause: None  # runs on all ranks together
         self._plan: deque[tuple[int, Service]] = deque()
         self._history = _History()
         self.deferred: list[Job] = []
@@ -95,22 +110,22 @@ class Schedule:
     def label(self, request: int) -> str:
         return self.services.find(request)[1]
 
-    def rendezvous(self, name: str, value: int = 0, *, remedy: str = "") -> Spread:
+    def rendezvous(self, name: str, value: int = 0, *, remedy: str = "", pause: Pause = Pause.NEVER) -> Spread:
         """Serve the other ranks until all have come to the rendezvous of this name."""
-        spread = self._rendezvous(name, value, remedy, optional=0)
+        spread = self._rendezvous(name, value, remedy, 0, pause)
         assert spread is not None
         return spread
 
-    def try_rendezvous(self, name: str, patience: int = 1) -> bool:
+    def try_rendezvous(self, name: str, patience: int = 1, pause: Pause = Pause.NEVER) -> bool:
         """Like `rendezvous`, for work that a rank can also do alone: False if the others wait for something else.
 
         A rank keeps waiting while those with less `patience` go off alone.
         """
-        return self._rendezvous(name, 0, "", optional=1 + MOST_PATIENT - patience) is not None
+        return self._rendezvous(name, 0, "", 1 + MOST_PATIENT - patience, pause) is not None
 
     def try_minimum(self, name: str, value: int) -> int | None:
         """The least of the ranks' values, or None if the others wait for something else."""
-        spread = self._rendezvous(name, value, "", optional=MOST_PATIENT)
+        spread = self._rendezvous(name, value, "", MOST_PATIENT, Pause.NEVER)
         return spread.least if spread else None
 
     def defer(self, job: Job, nbytes: int) -> None:
@@ -139,23 +154,35 @@ class Schedule:
         """What comes next does not follow from what came last, as at the end of a step."""
         self._history.interrupt()
 
-    def _rendezvous(self, name: str, value: int, remedy: str, optional: int) -> Spread | None:
+    def _rendezvous(self, name: str, value: int, remedy: str, optional: int, pause: Pause) -> Spread | None:
+        while isinstance(outcome := self._meet(name, value, remedy, optional, pause), _Message):
+            self.on_alarms([bool(outcome.first_alarm), bool(outcome.second_alarm)], Pause(outcome.pause))
+        return outcome
+
+    def _meet(self, name: str, value: int, remedy: str, optional: int, pause: Pause) -> Spread | _Message | None:
+        """It returns a round's answer if the ranks are to act on an alarm first."""
         self.catch_up()
+        first, second = self.alarms
         if self.control.size == 1:
             self.services.settle(self.services.news(), None)
-            return Spread(value, value)
+            is_due = (first or second) and pause > Pause.IF_ASKED
+            return _Message(0, 0, first, second, pause) if is_due else Spread(value, value)
         with self._waiting(name):
             self._history.interrupt()
             code, news = zlib.crc32(name.encode()), self.services.news()
-            message = _Message(0, optional, self.alarm, code, -code, value, -value, told := news.checksum, -told)
+            message = _Message(
+                0, optional, first, second, pause, -pause, code, -code, value, -value, told := news.checksum, -told
+            )
             while True:
                 while self._plan:
                     self._launch_next(False)
                 answer = self._round(message, [])
                 if self._plan:
                     continue
+                self.is_alarmed = bool(answer.first_alarm or answer.second_alarm)
+                if self.is_alarmed and answer.pause > Pause.IF_ASKED and -answer.minus_pause > Pause.NEVER:
+                    return answer
                 if answer.name == -answer.minus_name:
-                    self.agreed_alarm = answer.alarm
                     if answer.news:
                         self.services.settle(news, self.control if answer.news != -answer.minus_news else None)
                     return Spread(-answer.minus_value, answer.value)
@@ -175,6 +202,7 @@ class Schedule:
         else:
             columns = [_SILENT] * (2 * width)
         values = self.control.all_reduce_max([*columns, *message])
+        self._monitor.rounds += 1
         highs, lows, answer = values[:width], values[width : 2 * width], _Message(*values[2 * width :])
         if highs[0] != _SILENT:
             common = _common_prefix(highs, [-low for low in lows])
@@ -185,10 +213,13 @@ class Schedule:
 
     def _launch_next(self, wanted: bool) -> Any:
         request, service = self._plan.popleft()
+        self._monitor.launched += 1
         return service(wanted, request % VARIANTS)
 
     def _waiting(self, label: str) -> "Schedule":
         """A context in which this rank takes part in rounds. A generator would slow each collective."""
+        if verdict := self._monitor.failures.verdict:
+            raise RuntimeError(verdict)
         self.callers.acquire(label)
         if self.busy:
             self.callers.lock.release()
@@ -203,7 +234,8 @@ class Schedule:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: type | None, *error: object) -> None:
+        self.is_broken |= kind not in (None, RanksDisagree)
         self.busy = False
         self.callers.lock.release()
 

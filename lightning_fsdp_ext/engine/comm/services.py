@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from .transport import ControlGroup
+from .control import ControlGroup
 
 # Launches a collective. It is told whether this rank asked or only serves, and the request's variant.
 Service = Callable[[bool, int], Any]
@@ -93,9 +93,8 @@ class Services:
         gone, alike = set(news.dropped), True
         del self._dropped[: len(gone)]
         if differing:
-            answers = differing.all_gather_object((self.kept.copy().keys() - self._dropped[:], news.labels))
-            gone = set.intersection(*(numbers for numbers, _ in answers))
-            alike = all(labels == news.labels for _, labels in answers)
+            own = self.kept.copy().keys() - self._dropped[:], news.labels, True
+            gone, _, alike = differing.all_reduce(own, lambda a, b: (a[0] & b[0], a[1], a[2] and b[1:] == (a[1], True)))
         self.newcomers = []
         for each in news.newcomers if alike else ():
             each.register()

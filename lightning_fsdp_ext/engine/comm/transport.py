@@ -1,11 +1,11 @@
-"""Launches the collectives. No other module moves bytes between ranks."""
+"""Launches the collectives. No other module but `control` moves bytes between ranks."""
 
 import itertools
 import os
-from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
 
@@ -36,17 +36,20 @@ class Link:
     def _swap(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> list[Finisher]:
         works = [self._attempt(self.group.recv, [tensor.data], peer, 0) for peer, tensor in receives.items()]
         works += [self._attempt(self.group.send, [tensor.data], peer, 0) for peer, tensor in sends.items()]
-        return [self._waiter(work) for work in works]
+        # A group keeps the time-out that it was made with for these.
+        return [self._waiter(work, *filter(None, [self._monitor.timeout])) for work in works]
 
     def _attempt(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
             return action(*args)
         except RuntimeError as error:
+            if failure := self._monitor.failures.first():
+                raise RuntimeError(failure) from error
             cause = "timed out" if "imed out" in str(error) else "lost another rank, whose own error is the first cause"
             raise RuntimeError(f"fsdp_ext {cause}. {self._monitor.explain()}") from error
 
-    def _waiter(self, work: Any) -> Finisher:
-        return partial(self._attempt, work.wait)
+    def _waiter(self, work: Any, *timeout: timedelta) -> Finisher:
+        return partial(self._attempt, partial(work.wait, *timeout))
 
 
 class Handle:
@@ -168,12 +171,12 @@ class Transport(Link):
     def _on(self, stream: Any) -> AbstractContextManager[Any]:
         return nullcontext() if stream is None else self._streams.stream(stream)
 
-    def _waiter(self, work: Any) -> Finisher:
-        return partial(self._wait_for, work)
+    def _waiter(self, work: Any, *timeout: timedelta) -> Finisher:
+        return partial(self._timed, super()._waiter(work, *timeout))
 
-    def _wait_for(self, work: Any) -> None:
+    def _timed(self, wait: Finisher) -> None:
         with self.timer() if self.timer else nullcontext():
-            self._attempt(work.wait)
+            wait()
 
     def _track(self, finishers: list[Finisher]) -> Handle:
         self._pending.append(Handle(self._pending, partial(self._finish_on, self._streams.current_stream(), finishers)))
@@ -266,27 +269,3 @@ def patient_threads() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
-
-
-class ControlGroup(Link):
-    """Small messages on a CPU group, so that agreeing never waits for a device."""
-
-    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
-        """The largest of each value over the ranks."""
-        message = torch.frombuffer(array("q", values), dtype=torch.int64)
-        # Each pass doubles the ranks heard from. On busy cores this takes a quarter of the time of gloo's all-reduce.
-        distance = 1
-        while distance < self.size:
-            heard = message.clone()
-            before, after = (self.rank - distance) % self.size, (self.rank + distance) % self.size
-            for finish in self._swap({before: heard}, {after: message}):
-                finish()
-            message = torch.maximum(message, heard)
-            distance *= 2
-        return message.tolist()
-
-    def all_gather_object(self, value: Any) -> list[Any]:
-        """Every rank's value. Its cost grows with the world, so it is for explaining errors."""
-        values = [None] * self.size
-        dist.all_gather_object(values, value, self.group)
-        return values

@@ -3,6 +3,7 @@
 There is one schedule, because a rank that waits on behalf of one model must still serve requests for another.
 """
 
+import secrets
 from datetime import timedelta
 from functools import partial
 
@@ -10,7 +11,9 @@ import torch
 import torch.distributed as dist
 
 from ..state import Phases
+from ..torch_compat import default_store
 from . import copier, transport
+from .control import ControlGroup
 from .intercept import Interceptor
 from .mesh import Groups, Mesh
 from .schedule import Schedule
@@ -25,13 +28,15 @@ class World:
         self.size = dist.get_world_size()
         self.groups = Groups(timeout)
         self.phases = Phases()
-        self.monitor = StallMonitor(self.phases)
-        everyone = self.groups.new("fake" if dist.get_backend() == "fake" else "gloo")
-        self.control = transport.ControlGroup(everyone, self.monitor)
+        group = self.groups.control()
+        # The store may outlive a job, as under torchrun's restarts. This first round also opens the sockets.
+        (job,) = ControlGroup(group, StallMonitor(self.phases, dist.HashStore())).all_reduce_max([secrets.randbits(62)])
+        self.monitor = StallMonitor(self.phases, dist.PrefixStore(f"fsdp_ext/{job}", default_store()))
+        self.control = ControlGroup(group, self.monitor)
         self.schedule = Schedule(self.control, self.monitor)
         self.writes = Writes(self.schedule, self.phases)
         self.meshes: dict[tuple[torch.device, int], Mesh] = {}
-        self.interceptor = Interceptor(self.groups, self.schedule, self.monitor, self.meshes.values())
+        self.interceptor = Interceptor(self.groups, self.schedule, self.monitor, self.phases, self.meshes.values())
 
     @classmethod
     def get(cls, timeout: timedelta | None = None) -> "World":
@@ -43,8 +48,9 @@ class World:
         world = cls.latest
         if timeout is not None:
             world.groups.set_timeout(timeout)
-            world.monitor.timeout = timeout.total_seconds()
+            world.monitor.timeout = timeout
         world.schedule.failed, world.interceptor.swallowed = False, None
+        world.schedule.is_broken = world.writes.is_torn = False
         return world
 
     def mesh(self, device: torch.device, shards: int) -> Mesh:
@@ -56,6 +62,8 @@ class World:
             if shards < self.size:
                 row, column = self.groups.grid(device, shards)
                 rows, columns = along(row), along(column) if column else everyone
+            if device.type == "cuda":
+                self.monitor.is_device_busy = lambda: not torch.cuda.default_stream(device).query()
             shared = self.groups, self.schedule, self.phases, self.writes
             self.meshes[device, shards] = Mesh(device, rows, columns, everyone, copier.Copier(device), *shared)
         return self.meshes[device, shards]

@@ -141,6 +141,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         params = [param for param in _params(optimizer) if param.grad is not None and param not in updated]
         late = {param for model in models for param in model.reducer.still_reducing()}
         _compare_inputs(optimizer, params, world)
+        world.writes.is_torn = True
         with world.phases.begin(STEPPING):
             update([param for param in params if param not in late] if late else params)
             if late:
@@ -151,8 +152,10 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         return loss
 
     def paused() -> Any:
+        world.writes.is_torn = bool(world.writes.checksum)  # whether the optimizer has written anything yet
         with world.writes.paused(_STEP):
             loss = run_closure()
+        world.writes.is_torn = True
         if upcast:
             _upcast_gradients(_params(optimizer))
         return loss
@@ -161,6 +164,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
     writes.checksum, writes.inputs = 0, []
     try:
         with writes.together(_STEP):
+            writes.is_torn = True
             if closure:
                 loss = inner(closure=paused, **kwargs)
             else:

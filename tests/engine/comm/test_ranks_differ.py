@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_fsdp_ext import summon_full_params, unshard
 from lightning_fsdp_ext.engine.comm import stalls
 from lightning_fsdp_ext.engine.comm.schedule import RanksDisagree
+from lightning_fsdp_ext.engine.comm.world import World
 from tests.support.harness import TRANSPORTS, distributed
 from tests.support.models import Experts, NextToken, Normalized, Wandering, gpt2
 from tests.support.parity import (
@@ -226,3 +227,24 @@ def test_a_stall_is_logged_once_with_the_place_of_each_rank():
         assert "Rank 1 is in dawdle (test_ranks_differ.py" in messages[0]
         assert "Rank 2 waits for the gather of (root), in forward" in messages[0]
         assert [line.rpartition("phase: ")[2] for line in messages[0].splitlines()[1:]] == ["idle).", "forward)."]
+
+
+@distributed(ranks=2, transports=["collective"])
+def test_a_stall_is_logged_by_a_host_that_is_blocked_on_a_device_value():
+    """Rank 1 has not launched all that rank 0 has, as when a kernel of NCCL's waits for it."""
+
+    def block(trainer, module, *args):
+        if args[-1] == 1:
+            monitor = World.get().monitor
+            monitor.launched += dist.get_rank() == 0
+            time.sleep(2)
+            monitor.launched -= dist.get_rank() == 0
+
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stalls, "PATIENCE", 0.9)
+        patch.setattr(stalls.log, "handlers", [handler])
+        time.sleep(1)  # for the monitor to take up the shorter period
+        trainer(ours(), callbacks=LambdaCallback(on_train_batch_start=block)).fit(build(), loader())
+    assert ["blocked on a value from the device" in text for text in messages] == [True] * (dist.get_rank() == 0)

@@ -41,12 +41,16 @@ class Service:
         return self.number + variant, wanted
 
 
+def monitor():
+    return SimpleNamespace(activity=0, rounds=0, launched=0, callers=Callers(), failures=SimpleNamespace(verdict=None))
+
+
 def simulate(ranks, program, requests=12):
     """Run `program(rank, schedule)` on each rank, and check that all launch the same collectives in one order."""
     barrier, board = threading.Barrier(ranks, timeout=20), [None] * ranks
 
     def run(rank):
-        schedule, launched = Schedule(Control(rank, barrier, board), SimpleNamespace(activity=0, callers=Callers())), []
+        schedule, launched = Schedule(Control(rank, barrier, board), monitor()), []
         services = [Service(schedule, launched) for _ in range(requests)]
         result = program(rank, schedule)
         schedule.rendezvous("the end")

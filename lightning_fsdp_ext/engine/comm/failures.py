@@ -1,0 +1,75 @@
+"""Ends every rank when one has failed.
+
+On NCCL the others would sit in a kernel until the time-out. So the one that fails leaves word in the store, where a
+thread of each rank looks for it.
+"""
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch.distributed as dist
+
+log = logging.getLogger(__name__)
+
+# Seconds between looks; for a rank to come to the same error by itself; and then for it to raise ours.
+POLL, GRACE, LAST_CHANCE = 1.0, 4.0, 8.0
+
+
+class Failures:
+    def __init__(self, store: dist.Store) -> None:
+        self.verdict: str | None = None  # what this rank is to raise when it next turns to the others
+        self._store = store
+        self._run = 0
+        self._first: str | None = None
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def guarding(self, abort: Callable[[], None], is_ending: Callable[[], bool]) -> Iterator[None]:
+        """Around a run, which all ranks enter equally often. `abort` makes blocked collectives return."""
+        self._run, self._first, self.verdict = self._run + 1, None, None
+        stop = threading.Event()
+        guard = threading.Thread(target=self._guard, args=[stop, abort, is_ending], name="fsdp_ext guard", daemon=True)
+        guard.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            guard.join(1)
+            self.verdict = None
+
+    def announce(self, error: BaseException) -> None:
+        """This rank may serve the store, so it waits a little for the others to read that."""
+        text = f"fsdp_ext stops, as rank {dist.get_rank()} failed with {type(error).__name__}: {error}"
+        with suppress(RuntimeError):
+            self._store.compare_set(f"failure/{self._run}", "", text[:4000].encode(errors="replace").decode())
+            self.first()
+            deadline = time.monotonic() + 3 * POLL
+            while self._store.add(f"told/{self._run}", 0) < dist.get_world_size() and time.monotonic() < deadline:
+                time.sleep(POLL / 20)
+
+    def first(self) -> str | None:
+        """The first failure of this run on any rank."""
+        with self._lock, suppress(RuntimeError):  # the store may have gone with the rank that served it
+            if self._first is None and self._store.check([key := f"failure/{self._run}"]):
+                self._first = self._store.get(key).decode()
+                self._store.add(f"told/{self._run}", 1)
+        return self._first
+
+    def _guard(self, stop: threading.Event, abort: Callable[[], None], is_ending: Callable[[], bool]) -> None:
+        while not (failure := self._first):
+            if stop.wait(POLL):
+                return
+            self.first()
+        if stop.wait(GRACE) or is_ending():
+            return
+        self.verdict = failure
+        log.error(failure)
+        threading.Thread(target=abort, daemon=True).start()  # it may block too
+        if not (stop.wait(LAST_CHANCE) or is_ending()):
+            print(f"{failure}\nThis rank is blocked, and ends without unwinding.", file=sys.stderr, flush=True)
+            os._exit(1)
