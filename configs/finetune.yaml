@@ -33,6 +33,8 @@ trainer:
       init_args:
         every_n_train_steps: 50
         save_last: link
+    # A resumed run then sees the same data and random numbers as one that was never stopped.
+    - class_path: lightning_fsdp_ext.callbacks.ExactResume
     - class_path: lightning_fsdp_ext.callbacks.GradientMonitor
       init_args:
         every_n_steps: 10

@@ -173,7 +173,7 @@ def publish(staging: Location, target: Location) -> None:
             raise
         _delete(aside)
         if not _renamed(path, aside):
-            remove(target)
+            _take_apart(target)
     if not _renamed(new, path):
         if path.is_symlink() or new.is_symlink():
             path.unlink(missing_ok=True)
@@ -208,9 +208,13 @@ def remove(target: Location) -> None:
         if _renamed(Path(target.path), staging):
             _delete(staging)
         else:
-            if not is_link:
-                remove_parts(target)
-            _delete(Path(target.path))
+            _take_apart(target)
+
+
+def _take_apart(target: Location) -> None:
+    if not os.path.islink(target.path):
+        remove_parts(target)
+    _delete(Path(target.path))
 
 
 def remove_parts(folder: Location, keep: frozenset[str] = frozenset()) -> None:

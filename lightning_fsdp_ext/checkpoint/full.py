@@ -5,7 +5,6 @@ import io
 import pickle
 import zipfile
 from collections.abc import Callable
-from contextlib import suppress
 from typing import IO, Any
 
 import torch
@@ -96,17 +95,18 @@ def read(source: Location, weights_only: bool | None, mapped: bool = False, shar
     try:
         with source.fs.open(source.path, "rb") as stream:
             is_zip = zipfile.is_zipfile(stream)
-            if not (record := is_zip and damage.find(stream, *share)):
-                if mapped and source.is_local and is_zip:
-                    return torch.load(source.path, "cpu", weights_only=weights_only, mmap=True)
-                stream.seek(0)
-                return torch.load(stream, "cpu", weights_only=weights_only)
-            if damage.RECORD.fullmatch(record):
-                with suppress(Exception):  # the record's name will do
-                    stream.seek(0)
-                    record = damage.key_of(record, torch.load(stream, "meta", weights_only=weights_only))
+            record = damage.find(stream, *share) if is_zip else None
+            if record and not damage.RECORD.fullmatch(record):  # it would not do to unpickle that
+                raise ValueError(f"the bytes of {record} are damaged")
+            stream.seek(0)
+            is_mapped = bool(mapped or record) and source.is_local and is_zip
+            value = torch.load(source.path if is_mapped else stream, "cpu", weights_only=weights_only, mmap=is_mapped)
+            if not record:
+                return value
     except pickle.UnpicklingError as error:
         raise pickle.UnpicklingError(f"Cannot load {source}: {error}") from error
     except (RuntimeError, OSError, EOFError, LookupError, ValueError, zipfile.BadZipFile) as error:
         raise RuntimeError(f"Cannot load {source}, which may be truncated or not a checkpoint: {error}") from error
-    raise RuntimeError(f"Cannot load {source}: the bytes of {record} are damaged, as their CRC shows.")
+    raise RuntimeError(
+        f"Cannot load {source}: the bytes of {damage.key_of(record, value)} are damaged, as their CRC shows."
+    )

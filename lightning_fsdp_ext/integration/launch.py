@@ -18,16 +18,17 @@ from lightning_fsdp_ext.engine.torch_compat import set_timeout
 
 from .._lightning import MultiProcessingLauncher, SIGTERMException, Trainer, TrainerFn
 
+_START = timedelta(minutes=2)  # for the other processes to import torch, however short the time-out
 _STARTED: "weakref.WeakSet[Any]" = weakref.WeakSet()  # default groups that are Lightning's, and not the user's
 
 
-def start_world(start: Callable[[], None], timeout: timedelta | None) -> None:
+def start_world(start: Callable[[timedelta | None], None], timeout: timedelta | None) -> None:
     """`start` makes the default group unless there is one, which would keep the time-out of an earlier run."""
     is_new = not dist.is_initialized()
-    start()
+    start(timeout and max(timeout, _START))
     if is_new:
         _STARTED.add(dist.group.WORLD)
-    elif timeout and dist.group.WORLD in _STARTED:
+    if timeout and dist.group.WORLD in _STARTED:
         set_timeout(timeout, dist.group.WORLD)
 
 

@@ -60,10 +60,18 @@ def skip(fetcher: Any, batches: int) -> None:
         next(skipped, None)
 
 
-def _generators(loaders: list[Any]) -> list[torch.Generator]:
-    samplers = [
+def wrapped_samplers(loaders: list[Any]) -> list[Any]:
+    """What the Trainer puts around a sampler to divide it among the ranks. Its `reset` draws an epoch's order."""
+    return [each.dataset for each in _samplers(loaders) if hasattr(getattr(each, "dataset", None), "_sampler")]
+
+
+def _samplers(loaders: list[Any]) -> list[Any]:
+    return [
         getattr(getattr(each, "batch_sampler", None), "sampler", getattr(each, "sampler", None)) for each in loaders
     ]
-    wrapped = [getattr(getattr(each, "dataset", None), "_sampler", None) for each in samplers]  # by the Trainer
-    found = [getattr(owner, "generator", None) for owner in (*loaders, *samplers, *wrapped)]
+
+
+def _generators(loaders: list[Any]) -> list[torch.Generator]:
+    owners = *loaders, *_samplers(loaders), *(each._sampler for each in wrapped_samplers(loaders))
+    found = [getattr(owner, "generator", None) for owner in owners]
     return [generator for generator in found if isinstance(generator, torch.Generator)]

@@ -33,7 +33,7 @@ class Point:
     batches: dict[str, Any]
     logging_step: int
     reloaded: float  # the epoch in which the loaders were made
-    random: Any  # now; when the epoch's iterator was made; at its first fetch; and when the loaders had their states
+    random: Any  # states, by their moments: now, the making of the epoch's iterator, its first fetch, and others
     loaders: list[Any] | None
     buffers: dict[str, torch.Tensor]
     metrics: dict[str, torch.Tensor]  # for schedulers that follow one
@@ -48,6 +48,7 @@ class ExactResume(Callback):
         self._point: Point | None = None  # the latest from which training can go on
         self._before_validation: Point | None = None
         self._pending: Point | None = None  # from a checkpoint
+        self._loading: Point | None = None
         self._random: dict[str, Any] = {}
         self._behind: tuple[Any, Any] = None, None  # the loaders' states and the random state, before the last fetch
         self._ranks = 0  # that saved the checkpoint
@@ -63,6 +64,8 @@ class ExactResume(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for loop, name, _ in self._wrappers() if self._trainer else ():
             vars(loop).pop(name, None)
+        for each in places.wrapped_samplers(self._loaders) if self._point and self._trainer else ():
+            vars(each).pop("reset", None)
         self._trainer = None
 
     # Saving.
@@ -106,7 +109,7 @@ class ExactResume(Callback):
         for counts in (batches["total"], batches["current"]):
             counts.update(dict.fromkeys(counts, counts["ready"]))
         random = {**self._random, "now": self._random_state()}
-        if self._trainer.fit_loop._data_fetcher.length is None and upcoming not in (EPOCH, EPOCH_END):
+        if self._trainer.fit_loop._data_fetcher.length is None and upcoming != EPOCH and not batches["is_last_batch"]:
             loaders, random["loaders"] = self._behind  # Lightning holds one batch of such loaders ahead
         else:
             loaders, random["loaders"] = places.loader_states(self._loaders), random["now"]
@@ -175,25 +178,37 @@ class ExactResume(Callback):
             progress.current.load_state_dict(dict.fromkeys(point.batches["current"], done))
         elif any(getattr(loader, "persistent_workers", False) for loader in self._loaders):
             rank_zero_warn("This resume is not exact if the dataset draws random numbers in persistent workers.")
-        has_states = is_exact and point.loaders is not None and done
-        if has_states:
-            self._load_loaders(point)
-        self._set_random_state(point, "loaders" if has_states else "iterator")
-        iter(fetcher)
-        if not has_states and not progress.is_last_batch:
+        if is_exact and point.loaders is not None and done:
+            self._load_loaders(point, None if progress.is_last_batch else fetcher)
+        else:
+            self._set_random_state(point, "iterator")
+            iter(fetcher)
             self._set_random_state(point, "first")
-            places.skip(fetcher, done)
+            places.skip(fetcher, 0 if progress.is_last_batch else done)
         fetcher.fetched = done + len(getattr(fetcher, "batches", ()))
-        self._random = {key: point.random[key] for key in ("iterator", "first")}
+        self._random = dict(point.random)
         self._behind = point.loaders, point.random["loaders"]
         self._set_random_state(point, "now")
         buffers = dict(trainer.lightning_module.named_buffers())
         for name in point.buffers.keys() & buffers.keys() if is_exact else ():
             buffers[name].copy_(point.buffers[name])
 
-    def _load_loaders(self, point: Point) -> None:
+    def _load_loaders(self, point: Point, fetcher: Any = None) -> None:
+        """They take up a state when they make an iterator."""
         for loader, state in zip(self._loaders, point.loaders or (), strict=False):
             loader.load_state_dict(state)
+        self._set_random_state(point, "loaders")
+        self._loading = point
+        for each in [fetcher] if fetcher else self._loaders:
+            iter(each)
+        self._loading = None
+
+    def _draw_order(self, key: str, reset: Callable[[], None]) -> None:
+        """A stateful loader knows how far it has come in that order, and not the order."""
+        if self._loading and key in self._loading.random:
+            self._set_random_state(self._loading, key)
+        self._random[key] = self._random_state()
+        reset()
 
     # Around the loops' own steps.
 
@@ -211,6 +226,8 @@ class ExactResume(Callback):
         if self._pending:
             self._trainer.fit_loop._combined_loader_states_to_load = []
         load_rank_zeros_states()
+        for index, each in enumerate(places.wrapped_samplers(self._loaders)):
+            each.reset = partial(self._draw_order, f"order {index}", type(each).reset.__get__(each))
         self._random["iterator"] = self._random_state()
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
@@ -225,8 +242,9 @@ class ExactResume(Callback):
         if point:
             self._pending = None
             self._batch_loop.batch_progress.load_state_dict(point.batches)
-            if self._ranks == self._trainer.world_size and (point.loaders or not self._trainer.current_epoch):
+            if self._ranks == self._trainer.world_size and point.loaders and self._trainer.current_epoch:
                 self._load_loaders(point)  # a sampler or a dataset may carry its state from epoch to epoch
+            if not self._trainer.current_epoch:  # whose iterator Lightning has made already
                 self._set_random_state(point, "iterator")
                 iter(fit_loop._data_fetcher)
                 self._random["iterator"] = point.random["iterator"]

@@ -223,7 +223,14 @@ class FSDPExtStrategy(CheckpointingStrategy):
             )
 
     def setup_distributed(self) -> None:
-        launch.start_world(super().setup_distributed, self._timeout)
+        def start(timeout: timedelta | None) -> None:
+            own, self._timeout = self._timeout, timeout
+            try:
+                CheckpointingStrategy.setup_distributed(self)
+            finally:
+                self._timeout = own
+
+        launch.start_world(start, self._timeout)
         world, module = World.get(self._timeout), self.lightning_module
         self._guard = ExitStack()
         if world.size > 1 and module is not None and (trainer := module._trainer):

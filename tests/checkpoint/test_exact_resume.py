@@ -3,7 +3,7 @@
 import os
 import random
 import signal
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import lightning as L
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
@@ -99,7 +99,7 @@ def run(chosen, data="plain", callbacks=(), path=None, seed=0, make=Random, **op
     module = build(make)
     for set_seed in (random.seed, np.random.seed, torch.manual_seed):
         set_seed(seed + dist.get_rank())
-    saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
+    saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
     options = {"max_epochs": 3, "num_sanity_val_steps": 1, "enable_checkpointing": saves, **options}
     fitter = trainer(chosen, callbacks=list(callbacks), **options)
     fitter.fit(module, LOADERS[data](), loader(2), ckpt_path=path, weights_only=True)
@@ -219,7 +219,7 @@ def test_skipped_samples_are_not_loaded_and_the_callback_may_be_left_out(tmp_pat
     (path,), Noisy.loaded = tmp_path.iterdir(), 0
     run(strategy("full"), callbacks=[ExactResume()], path=path, max_epochs=1)
     assert Noisy.loaded == 2
-    with pytest.warns(match="not resumable") if dist.get_rank() == 0 else suppress():
+    with pytest.warns(match="not resumable") if dist.get_rank() == 0 else nullcontext():
         assert run(strategy("full"), path=path, max_epochs=1)["step"] == BATCHES
 
 
@@ -230,7 +230,7 @@ def test_what_is_not_exact_is_said(tmp_path):
             torch.rand(1)
 
     def warns(text):
-        return pytest.warns(match=text) if dist.get_rank() == 0 else suppress()
+        return pytest.warns(match=text) if dist.get_rank() == 0 else nullcontext()
 
     saver = ModelCheckpoint(tmp_path, "a", every_n_train_steps=3)
     run(strategy("full"), callbacks=[ExactResume(), saver], make=Editing, max_epochs=1)

@@ -114,7 +114,9 @@ def test_a_checkpointed_block_is_the_users_code(how, tmp_path):
     module = build()
     module.net.blocks[1].up.register_forward_hook(strike)
     saver = [OnExceptionCheckpoint(tmp_path)] * (how == "exception")
-    fitter = trainer(strategy("full", activation_checkpointing_policy="auto"), callbacks=saver)
+    fitter = trainer(
+        strategy("full", activation_checkpointing_policy="auto"), callbacks=saver, enable_checkpointing=bool(saver)
+    )
     before = signal.signal(signal.SIGUSR2, lambda *_: fitter.save_checkpoint(tmp_path / "on_exception.ckpt"))
     with contextlib.suppress(ArithmeticError):
         fitter.fit(module, loader())
@@ -127,7 +129,9 @@ def test_a_checkpointed_block_is_the_users_code(how, tmp_path):
 def test_a_backward_that_has_updated_some_units_is_not_saved(tmp_path):
     module = build()
     module.net.blocks[0].up.register_full_backward_hook(lambda *_: _fail(None))
-    fitter = trainer(strategy("full", step_in_backward=True), callbacks=OnExceptionCheckpoint(tmp_path))
+    fitter = trainer(
+        strategy("full", step_in_backward=True), callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True
+    )
     with pytest.raises(ArithmeticError):
         fitter.fit(module, loader())
     assert not os.listdir(tmp_path)

@@ -212,6 +212,7 @@ def test_a_long_run_does_not_grow(kind, tmp_path):
     epochs, counts, objects = int(os.environ.get("SOAK_STEPS", 120)) // 20, [], []
 
     def measure(trainer, module):
+        gc.collect()  # the models of earlier tests go on serving until all ranks have dropped them
         if trainer.current_epoch in (2, epochs - 1):
             trainer.strategy._checkpointer.finish()
             counts.append(resources(module))
