@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.utils.data import DistributedSampler
 
 from examples.data import Windows
@@ -83,7 +83,7 @@ def assert_from_pretrained_gives_the_last_validation(folder, run, text):
     assert validation_loss(folder, text) == pytest.approx(metrics(run)["val_loss"][-1], rel=1e-5)
 
 
-@MODES
+@pytest.mark.parametrize("mode", ["finetune", "lora", "qlora"])
 @distributed(ranks=2)
 def test_it_trains_and_samples_as_under_ddp(mode, tiny, text, tmp_path):
     ours, ddp = tmp_path / "ours", tmp_path / "ddp"
@@ -93,9 +93,10 @@ def test_it_trains_and_samples_as_under_ddp(mode, tiny, text, tmp_path):
     assert_close(metrics(ours), metrics(ddp))
     assert_close(exported(ours), exported(ddp))
     assert len(metrics(ours)["loss"]) == 4 and max(metrics(ours)["grad_norm/total"]) > 1, "clipping never acted"
-    assert all(("lora_" in key) == (mode == "lora") for key in exported(ours))
+    assert all(("lora_" in key) == (mode != "finetune") for key in exported(ours))
     if dist.get_rank() == 0:
         assert len(samples) == 3 and all(sample.startswith(PROMPT) for sample in samples)
+    if dist.get_rank() == 0 and mode != "qlora":  # whose adapters were trained on other weights than the files'
         assert_from_pretrained_gives_the_last_validation(ours / "model", ours, text)
 
 
@@ -152,24 +153,8 @@ def test_a_model_from_the_hub_learns_with_lora(text, tmp_path):
         assert metrics(run)["val_loss"][-1] < validation_loss(NAME, text) - 0.1
 
 
-@pytest.mark.parametrize("headless", [False, True])
-def test_the_meta_model_reads_nothing_until_asked_and_then_has_the_files_weights(headless, tiny, tmp_path):
-    from examples.finetune.pretrained import on_meta_device
-    from lightning_fsdp_ext.checkpoint.lazy import LazyTensor
-
-    saved = load_file(tiny / "model.safetensors")
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    if headless:
-        save_file({key.removeprefix("model."): value for key, value in saved.items()}, folder / "model.safetensors")
-    weights = dict(on_meta_device(folder).named_parameters())
-    assert all(isinstance(weight, LazyTensor) for weight in weights.values())
-    assert_close(
-        {key: value.detach().cpu() for key, value in weights.items()}, {k: v.float() for k, v in saved.items()}
-    )
-
-
 def test_weights_in_several_parts_are_all_downloaded(tiny, tmp_path, monkeypatch):
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import RemoteEntryNotFoundError
     from transformers import AutoModelForCausalLM
 
     from examples.finetune import pretrained
@@ -179,23 +164,28 @@ def test_weights_in_several_parts_are_all_downloaded(tiny, tmp_path, monkeypatch
 
     def download(name, file):
         if not (hub / file).exists():
-            raise EntryNotFoundError(file)
+            raise RemoteEntryNotFoundError(file, response=mock.MagicMock())
         return shutil.copy(hub / file, tmp_path)
 
     monkeypatch.setattr(pretrained, "hf_hub_download", download)
-    loaded = pretrained.on_meta_device(pretrained.locate("some/parts"))
+    loaded = AutoModelForCausalLM.from_pretrained(pretrained.locate("some/parts"))
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert_close([param.detach().cpu() for param in loaded.parameters()], list(model.parameters()))
 
 
-def test_a_missing_weight_is_not_initialised_afresh(tiny, tmp_path):
-    from examples.finetune.pretrained import on_meta_device
+def test_a_failed_download_says_why(tiny, monkeypatch):
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    saved = load_file(tiny / "model.safetensors")
-    del saved["model.norm.weight"]
-    save_file(saved, shutil.copytree(tiny, tmp_path / "model") / "model.safetensors")
-    with pytest.raises(ValueError, match=r"lack 1 of .* model\.norm\.weight.*meta_device=false"):
-        on_meta_device(tmp_path / "model")
+    from examples.finetune import pretrained
+
+    def download(name, file):
+        if file.endswith(".safetensors"):
+            raise LocalEntryNotFoundError("Check your connection.") from OSError("Connection reset by peer")
+        return tiny / file
+
+    monkeypatch.setattr(pretrained, "hf_hub_download", download)
+    with pytest.raises(ValueError, match=r"cannot be downloaded: Check your connection[.] Connection reset by peer"):
+        pretrained.locate("some/unreachable")
 
 
 @pytest.mark.parametrize(
@@ -204,6 +194,7 @@ def test_a_missing_weight_is_not_initialised_afresh(tiny, tmp_path):
         ("--model.name=./no/such folder", "model.name='./no/such folder' is no folder"),
         ("--model.name=~", "needs a config.json and a model.safetensors"),
         ("--model.lora_rank=-1", "model.lora_rank must be 0 or more"),
+        ("--model.quantise=true", "model.quantise needs a model.lora_rank"),
         ("--data.context=5000", "data.context=5000 is more than the 2048 positions"),
         ("--data.context=2000", "tokens, and a context of 2000 needs 20001"),
         ("--data.path=~/none.txt", "'~/none.txt' cannot be read: No such file"),

@@ -92,7 +92,7 @@ TORCH = {
     "_traverse": lambda: load("torch.distributed.checkpoint"),
     "_StorageInfo": lambda: load("torch.distributed.checkpoint.filesystem"),
 }
-HUGGING_FACE = {"_init_weights _no_split_modules": lambda: load("transformers").PreTrainedModel}
+HUGGING_FACE = {"_init_weights _load_pretrained_model _no_split_modules": lambda: load("transformers").PreTrainedModel}
 # Each of these is given a copy of Lightning.
 LIGHTNING = {
     "_configure_launcher _launcher _layer_sync _start_method _timeout": lambda pl: pl.strategies.DDPStrategy(),
@@ -115,12 +115,24 @@ LIGHTNING = {
     "_sampler_iter": lambda pl: iter(torch.utils.data.DataLoader([0])),
     "_set_sampler_epoch": lambda pl: pl.loops.fit_loop,
 }
+# And these a copy of Fabric.
+FABRIC = {
+    "_backward_sync_control _convert_stateful_objects_in_state _setup_distributed": lambda f: (
+        f.strategies.DDPStrategy()
+    ),
+    "_BackwardSyncControl": lambda fabric: fabric.strategies.strategy,
+    "_move_model_to_device": lambda fabric: fabric.Fabric,
+}
 ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TORCH | HUGGING_FACE).items()] + [
     pytest.param(names, partial(lambda owner, copy: owner(load(copy)), owner, copy), id=f"{copy}-{names.split()[0]}")
-    for names, owner in LIGHTNING.items()
-    for copy in ("lightning.pytorch", "pytorch_lightning")
+    for table, copies in (
+        (LIGHTNING, ("lightning.pytorch", "pytorch_lightning")),
+        (FABRIC, ("lightning.fabric", "lightning_fabric")),
+    )
+    for names, owner in table.items()
+    for copy in copies
 ]
-PINNED = set(PRIVATE.findall(" ".join(TORCH | HUGGING_FACE | LIGHTNING)))
+PINNED = set(PRIVATE.findall(" ".join(TORCH | HUGGING_FACE | LIGHTNING | FABRIC)))
 NO_PIN = {
     *("_current_frames", "_exit", "_getframe", "_make"),  # Python's, and documented
     *("_fsdp_ext_unit", "_memory", "_sharded"),  # our own marks on other people's objects

@@ -1,6 +1,7 @@
-"""The LightningModule. Only the start from the meta device depends on the strategy."""
+"""The LightningModule. Only the line that loads the model depends on the strategy."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,12 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from examples.finetune.pretrained import locate, on_meta_device, tokenizer_of
+from examples.finetune.pretrained import locate, tokenizer_of
 from examples.optimizer import scheduled_adamw
 from examples.text import printable
-from lightning_fsdp_ext import FSDPExtStrategy, summon_full_params
+from lightning_fsdp_ext import FSDPExtStrategy, from_pretrained, summon_full_params
 
 
 class FineTuned(LightningModule):
@@ -29,6 +30,7 @@ class FineTuned(LightningModule):
         prompt: The text that each validation continues.
         sample_tokens: How many tokens it adds. 0 generates nothing.
         meta_device: Under fsdp_ext, let each rank read only its share. Otherwise each loads the whole model first.
+        quantise: Hold the frozen model in 4 bits, with bitsandbytes. It needs a lora_rank.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class FineTuned(LightningModule):
         prompt: str = "The",
         sample_tokens: int = 24,
         meta_device: bool = True,
+        quantise: bool = False,
     ) -> None:
         super().__init__()
         for key, value in {"lora_rank": lora_rank, "sample_tokens": sample_tokens}.items():
@@ -47,6 +50,10 @@ class FineTuned(LightningModule):
                 raise ValueError(f"model.{key} must be 0 or more, not {value}")
         if not prompt:
             raise ValueError("model.prompt is empty. To generate nothing, set model.sample_tokens to 0")
+        if quantise and not lora_rank:
+            raise ValueError("model.quantise needs a model.lora_rank, since weights of 4 bits cannot be trained")
+        if quantise and not find_spec("bitsandbytes"):
+            raise ImportError('model.quantise needs bitsandbytes. Run: pip install ".[qlora]"')
         self.save_hyperparameters()
         self.folder = locate(name)
         self.tokenizer = tokenizer_of(name)
@@ -55,11 +62,15 @@ class FineTuned(LightningModule):
     def configure_model(self) -> None:
         if self.model is not None:
             return
+        options: dict[str, Any] = {"dtype": torch.float32}
+        if self.hparams["quantise"]:
+            four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+            options |= {"quantization_config": four_bits, "device_map": "cpu"}
         model: Any
         if self.hparams["meta_device"] and isinstance(self.trainer.strategy, FSDPExtStrategy):
-            model = on_meta_device(self.folder)
+            model = from_pretrained(AutoModelForCausalLM, self.folder, **options)
         else:
-            model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
+            model = AutoModelForCausalLM.from_pretrained(self.folder, **options)
         if rank := self.hparams["lora_rank"]:
             # An adapter records its base, and the Hub's name works on other machines where the cache's path does not.
             model.name_or_path = os.path.expanduser(self.hparams["name"])

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_fsdp_ext.engine.runtime.model import models_of
+from lightning_fsdp_ext.engine.runtime.model import live_models
 
-from . import export, files, full, keys, reader, restore, sharded
+from . import entries, export, files, full, keys, reader, restore, sharded
 from .files import Location
 from .lazy import note_common
 from .team import Backlog, Team
@@ -49,9 +49,35 @@ class Checkpointer:
         background: bool = False,
         custom: Callable[[dict[str, Any], str], object] | None = None,
     ) -> None:
-        """Rank zero's path counts."""
+        """A Trainer's checkpoint. Rank zero's path counts."""
+        if "state_dict" in checkpoint:
+            checkpoint = {**checkpoint, "state_dict": keys.without_wrappers(checkpoint["state_dict"])}
+        names = [keys.parameter_names(optimizer, module) for optimizer in optimizers]
+        self._save(checkpoint, path, names, state_dict_type, background, custom)
+
+    def save_entries(
+        self,
+        checkpoint: dict[str, Any],
+        path: AnyPath,
+        objects: dict[str, Any],
+        *,
+        state_dict_type: str = "full",
+        custom: Callable[[dict[str, Any], str], object] | None = None,
+    ) -> None:
+        """A checkpoint that holds the states of these `objects`, under the same keys."""
+        names: dict[str, list[str] | None] = {}
+        for key, value in objects.items():
+            if isinstance(value, Optimizer):
+                names[key] = keys.parameter_names(value, entries.owner(value))
+            elif isinstance(value, nn.Module) and key in checkpoint:
+                names[key], checkpoint = None, {**checkpoint, key: keys.without_wrappers(checkpoint[key])}
+        self._save(checkpoint, path, names, state_dict_type, False, custom)
+
+    def _save(
+        self, checkpoint: dict[str, Any], path: AnyPath, names: sharded.Names, kind: str, background: bool, custom: Any
+    ) -> None:
         team = Team()
-        for model in models_of(module):
+        for model in live_models():
             model.residency.valley.clear()
 
         def prepare() -> tuple[str, bool]:
@@ -64,12 +90,9 @@ class Checkpointer:
             self.finish()
         if isinstance(own := checkpoint.get(EACH_RANK), Own):
             checkpoint = {**checkpoint, EACH_RANK: team.gather("a save", lambda: list(own))}
-        if "state_dict" in checkpoint:
-            checkpoint = {**checkpoint, "state_dict": keys.without_wrappers(checkpoint["state_dict"])}
 
         write: Callable[[Team], object]
-        if state_dict_type == "sharded":
-            names = [keys.parameter_names(optimizer, module) for optimizer in optimizers]
+        if kind == "sharded":
             save = team.local("a save", lambda: sharded.Save(checkpoint, names, team.rank == 0, background))
             write = partial(save.write, Location(target))
         else:
@@ -126,19 +149,24 @@ class Checkpointer:
         return Team().first("a load", lambda: os.fspath(path))
 
     def load(
-        self, source: str, weights_only: bool | None = None, custom: Callable[[str], dict[str, Any]] | None = None
+        self,
+        source: str,
+        weights_only: bool | None = None,
+        custom: Callable[[str], dict[str, Any]] | None = None,
+        as_entries: bool = False,
     ) -> dict[str, Any]:
         """Its tensors are read on demand, so that the two `restore` methods read only this rank's pieces."""
         torch.cuda.empty_cache()
         team = Team()
-        self._load = reader.Load((team.rank, team.size), errors=[])
+        self._load = reader.Load((team.rank, team.size), errors=[], as_entries=as_entries)
 
         @torch.inference_mode(False)  # or the weights could not be trained later
         def load() -> dict[str, Any]:
             if custom and not (os.path.isdir(source) and files.is_sharded(Location(source))):
                 return custom(source)
             checkpoint = export.open_checkpoint(Location(source), weights_only, load=self._load)
-            note_common(checkpoint.get("state_dict", {}).values())
+            for entry in (checkpoint, *checkpoint.values()):
+                note_common(entry.values() if isinstance(entry, Mapping) else ())
             return checkpoint
 
         return team.local("a load", load)
@@ -162,8 +190,7 @@ class Checkpointer:
                 self._load = load.errors = None
 
     def restore_weights(self, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        with restore.loading_weights(module):
-            module.load_state_dict(keys.for_module(state_dict, module), strict=strict)
+        restore.weights(module, state_dict, strict)
 
     def restore_optimizers(self, module: nn.Module, optimizers: Sequence[Optimizer], states: Sequence[Any]) -> None:
         for optimizer, saved in zip(optimizers, states, strict=False):

@@ -25,7 +25,7 @@ def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None =
     """
     source = Location(path)
     checkpoint = open_checkpoint(source, weights_only, mapped=False)
-    return checkpoint if pretrained.find(source) else _ordinary(checkpoint)
+    return checkpoint if pretrained.find(source) else ordinary(checkpoint)
 
 
 def open_checkpoint(
@@ -55,11 +55,11 @@ def export(source: Location, target: Location, dtype: torch.dtype | None, prefix
         raise ValueError(f"The target {target} is the source or a directory. Choose another name.")
     checkpoint = open_checkpoint(source, weights_only)
     if not to_weights:
-        full.write(_ordinary(checkpoint, progress=True), target)
+        full.write(ordinary(checkpoint, progress=True), target)
         return
-    if "state_dict" not in checkpoint:
+    if not isinstance(state := checkpoint.get("state_dict", checkpoint.get("model")), dict):  # Fabric's usual name
         raise ValueError(f"{source} is not a Lightning checkpoint: it has no state_dict.")
-    state = keys.without_wrappers(checkpoint["state_dict"])
+    state = keys.without_wrappers(state)
     prefix = prefix and prefix.removesuffix(".") + "."
     weights = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix) and torch.is_tensor(v)}
     if not weights:
@@ -77,7 +77,7 @@ def export(source: Location, target: Location, dtype: torch.dtype | None, prefix
     pretrained.write(result, target)
 
 
-def _ordinary(checkpoint: dict[str, Any], progress: bool = False) -> dict[str, Any]:
+def ordinary(checkpoint: dict[str, Any], progress: bool = False) -> dict[str, Any]:
     if "optimizer_states" in checkpoint:
         checkpoint["optimizer_states"] = [keys.by_number(state) for state in checkpoint["optimizer_states"]]
     found: list[Tensor] = []

@@ -10,6 +10,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from lightning_fsdp_ext.engine.build import quantised
 from lightning_fsdp_ext.engine.tensor.contents import as_plain
 from lightning_fsdp_ext.engine.tensor.pieces import full_tensor, identity
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
@@ -26,6 +27,8 @@ def consolidate(value: Any, keep: bool, snapshot: bool = False) -> Any:
     gathered: dict[object, Tensor] = {}
 
     def on_host(tensor: Tensor) -> Tensor:
+        if quantised.is_wrapper(tensor):
+            return quantised.rebuilt(tensor, on_host)
         if not isinstance(tensor, ShardedTensor):
             return as_plain(tensor, tensor.detach().to("cpu", copy=True)) if keep and snapshot else tensor
         key = identity(tensor)

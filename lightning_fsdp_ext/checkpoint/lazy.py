@@ -4,8 +4,10 @@ It behaves as an ordinary CPU tensor. Views stay lazy, a read fetches the range 
 brings the whole into memory.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from lightning_fsdp_ext.engine.tensor import ops
 from lightning_fsdp_ext.engine.tensor.contents import Deferred, as_plain, become
 from lightning_fsdp_ext.engine.torch_compat import (
     TO_COPY,
+    tree_leaves,
     tree_map_only,
     version,
     without_torch_function,
@@ -26,6 +29,7 @@ from lightning_fsdp_ext.engine.torch_compat import (
 
 Reader = Callable[[slice], Tensor]  # a range of the flattened values; the result is never written to
 _from_file = WeakIdKeyDictionary()  # plain tensors that all ranks have loaded alike, with their versions then
+_converting: list[None] = []
 
 
 @dataclass(eq=False)
@@ -34,6 +38,7 @@ class Source:
     numel: int
     dtype: torch.dtype
     values: Tensor | None = None  # all of them, once something was written
+    blank: Tensor | None = None  # the meta tensor that it stands for, if it has no values to read
 
     def fetch(self, span: slice) -> Tensor:
         if self.values is not None:
@@ -46,12 +51,16 @@ class LazyTensor(Deferred):
 
     @property
     def is_common(self) -> bool:  # type: ignore[override]
-        return self._source.values is None
+        return self._source.values is None and self._source.blank is None
+
+    @property
+    def blank(self) -> Tensor | None:  # type: ignore[override]
+        return self._source.blank if self._source.values is None else None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
-            if func is Tensor.copy_ and args[0].device.type == "meta":
+            if func is Tensor.copy_ and (args[0].device.type == "meta" or (_is_unread(args[0]) and is_common(args[1]))):
                 return _defer_copy(*args[:2])
             return func(*args, **(kwargs or {}))
 
@@ -66,10 +75,12 @@ class LazyTensor(Deferred):
             if not isinstance(views, Tensor) or views.dtype == first.dtype:
                 return tree_map_only(Tensor, lambda view: _view(first._source, view, type(first)), views)
         # Converting a model must not read it.
-        if op.name == TO_COPY and isinstance(first, nn.Parameter) and is_common(first):
+        if op.name == TO_COPY and _is_unread(first):
             dtype, device = kwargs.get("dtype", first.dtype), kwargs.get("device", first.device)
             if dtype != first.dtype and device == first.device:
-                return lazy(_reader(first), first.shape, dtype)
+                return _unread_copy(first, dtype)
+        if (put_off := _put_off(func, op, args, kwargs) if _converting else None) is not None:
+            return put_off
         named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
         tree_map_only(LazyTensor, _make_writable, [named.get(name) for name in op.written])
         args, kwargs = tree_map_only(LazyTensor, _shown, (args, kwargs))
@@ -108,7 +119,7 @@ class LazyTensor(Deferred):
         return as_plain(self, read(self)).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return as_plain(self, read(self))
+        return as_plain(self, _unread_copy(self, self.dtype) if _is_unread(self) else read(self))
 
 
 class PretrainedTensor(LazyTensor):
@@ -120,8 +131,13 @@ class PretrainedTensor(LazyTensor):
 class DeferredCopies(TorchFunctionMode):
     """Under this mode `load_state_dict` leaves an unsharded parameter lazy, and drops its old values."""
 
+    def __init__(self, of_ordinary: bool) -> None:
+        """Unless it is `of_ordinary` parameters too, a module that has values keeps ordinary ones."""
+        super().__init__()
+        self._of_ordinary = of_ordinary
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.copy_ and _can_defer(*args[:2]):
+        if func is Tensor.copy_ and _can_defer(args[0], args[1], self._of_ordinary):
             return _defer_copy(*args[:2])
         return func(*args, **(kwargs or {}))
 
@@ -129,6 +145,22 @@ class DeferredCopies(TorchFunctionMode):
 def lazy(reader: Reader, shape: Sequence[int], dtype: torch.dtype, kind: type[LazyTensor] = LazyTensor) -> LazyTensor:
     like = torch.empty(shape, dtype=dtype, device="meta")
     return _view(Source(reader, like.numel(), dtype), like, kind)
+
+
+def make_blank(tensor: Tensor) -> None:
+    """It looks like a CPU tensor and takes no memory. Unless it is written, sharding takes it for a meta one."""
+    like = tensor.detach() if tensor.device.type == "meta" else torch.empty_like(tensor, device="meta")
+    become(tensor, _view(Source(_zeros, like.numel(), like.dtype, blank=like), like, LazyTensor))
+
+
+@contextmanager
+def converting() -> Iterator[None]:
+    """Meanwhile, on any thread, an operation on unread tensors gives another, and runs when that is read."""
+    _converting.append(None)
+    try:
+        yield
+    finally:
+        _converting.pop()
 
 
 def read(tensor: Tensor) -> Tensor:
@@ -149,11 +181,64 @@ def is_common(tensor: Any) -> bool:
     return type(tensor) is Tensor and tensor in _from_file and _from_file[tensor] == version(tensor)
 
 
-def _can_defer(target: Tensor, values: Any) -> bool:
+def _zeros(span: slice) -> Tensor:
+    return torch.zeros(span.stop - span.start, dtype=torch.bool, device="cpu")
+
+
+def _is_unread(tensor: Any) -> bool:
+    """Of parameters and of blank buffers. Any other tensor that is converted or copied is meant to be used."""
+    if not isinstance(tensor, LazyTensor) or tensor._source.values is not None:
+        return False
+    return isinstance(tensor, nn.Parameter) or tensor.blank is not None
+
+
+def _unread_copy(tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    if (blank := tensor.blank) is None:
+        return lazy(_reader(tensor), tensor.shape, dtype)
+    return _view(Source(_zeros, blank.numel(), dtype, blank=blank.to(dtype)), blank.to(dtype), LazyTensor)
+
+
+def _put_off(func: Any, op: ops.Op, args: Any, kwargs: dict[str, Any]) -> LazyTensor | None:
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    is_random = torch.Tag.nondeterministic_seeded in func.tags
+    if op.written or is_random or str(kwargs.get("device", "cpu")) != "cpu":
+        return None
+    if not all(isinstance(tensor, LazyTensor) and tensor.is_common for tensor in tensors):
+        return None
+    args, kwargs = tree_map_only(LazyTensor, lambda t: _view(replace(t._source), t, LazyTensor), (args, kwargs))
+    try:
+        on_meta = tree_map_only(
+            Tensor, lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"), args
+        )
+        like = func(*on_meta, **{key: value for key, value in kwargs.items() if key != "device"})
+    except (RuntimeError, NotImplementedError):  # its result depends on the values
+        return None
+    if not (isinstance(like, Tensor) and like.is_contiguous() and like.numel()):
+        return None
+    if op.name == TO_COPY:
+        return lazy(_reader(args[0]), like.shape, like.dtype)
+    return lazy(partial(_computed, func, args, kwargs, like), like.shape, like.dtype)
+
+
+def _computed(func: Any, args: Any, kwargs: dict[str, Any], like: Tensor, span: slice) -> Tensor:
+    """Experts are joined by `stack` and `cat`, and a rank needs only some of them."""
+    start, aten = 0, torch.ops.aten
+    if func in (aten.stack.default, aten.cat.default):
+        row, dim = like.stride(0), [*args, kwargs.get("dim", 0)][1] % like.ndim
+        rows = slice(span.start // row, -(-span.stop // row))
+        if dim and all(part.ndim >= like.ndim - 1 and part.numel() for part in args[0]):
+            args, start = ([part[rows] for part in args[0]], *args[1:]), rows.start * row
+        elif not dim and func is aten.stack.default:
+            args, start = (args[0][rows], *args[1:]), rows.start * row
+    args, kwargs = tree_map_only(LazyTensor, _shown, (args, kwargs))
+    return func(*args, **kwargs).reshape(-1)[span.start - start : span.stop - start]
+
+
+def _can_defer(target: Tensor, values: Any, of_ordinary: bool) -> bool:
     if target.device.type == "meta":
         return type(values) in (Tensor, nn.Parameter, LazyTensor)
     ordinary = type(target) is nn.Parameter and target.is_cpu and target.is_contiguous() and target.grad is None
-    return ordinary and is_common(values)
+    return ((ordinary and of_ordinary) or _is_unread(target)) and is_common(values)
 
 
 @torch.inference_mode(False)
@@ -166,10 +251,13 @@ def _defer_copy(target: Tensor, values: Tensor) -> Tensor:
 
 
 def _reader(tensor: Tensor) -> Reader:
-    if isinstance(tensor, LazyTensor) and tensor.is_contiguous() and tensor.numel() == tensor._source.numel:
-        return replace(tensor._source).fetch  # blind to later writes
-    flat = (read(tensor) if isinstance(tensor, LazyTensor) else tensor).reshape(-1)
-    return flat.__getitem__
+    if isinstance(tensor, LazyTensor):
+        source, start = replace(tensor._source), int(tensor.storage_offset())  # blind to later writes
+        if tensor.is_contiguous():
+            return lambda span: source.fetch(slice(start + span.start, start + span.stop))
+        view = _view(source, tensor, LazyTensor)
+        return lambda span: _shown(view).reshape(-1)[span]
+    return tensor.reshape(-1).__getitem__
 
 
 def _view(source: Source, like: Tensor, kind: type[LazyTensor]) -> LazyTensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import files
 from .files import Location
-from .lazy import PretrainedTensor, lazy
+from .lazy import LazyTensor, PretrainedTensor, lazy
 
 SUFFIX = ".safetensors"
 
@@ -34,7 +34,7 @@ def find(source: Location) -> list[Path]:
     return [single] if single.is_file() else [path] if path.suffix == SUFFIX else []
 
 
-def read(paths: list[Path]) -> dict[str, Tensor]:
+def read(paths: list[Path], kind: type[LazyTensor] = PretrainedTensor, ties: bool = True) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = OrderedDict()
     for path in paths:
         try:
@@ -43,9 +43,11 @@ def read(paths: list[Path]) -> dict[str, Tensor]:
             raise RuntimeError(f"Cannot load {path}, which may be truncated: {error}") from error
         for name in file.keys():  # noqa: SIM118
             mapped = file.get_tensor(name)
-            weights[name] = lazy(partial(_range, path, name), mapped.shape, mapped.dtype, PretrainedTensor)
+            weights[name] = lazy(partial(_range, path, name), mapped.shape, mapped.dtype, kind)
         # safetensors' convention for ties: the metadata maps each name that was left out to the one that was kept.
-        weights.update({name: weights[kept] for name, kept in (file.metadata() or {}).items() if kept in weights})
+        weights.update(
+            {name: weights[kept] for name, kept in (file.metadata() or {}).items() if ties and kept in weights}
+        )
     return weights
 
 

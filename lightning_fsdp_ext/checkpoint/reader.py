@@ -33,6 +33,7 @@ class Load:
     share: tuple[int, int] = (0, 1)  # its rank, and the number of ranks
     # While this is a list, a failed read gives zeros and its error goes here, so that all ranks can raise it together.
     errors: list[Exception] | None = None
+    as_entries: bool = False  # the modules and optimizers keep the names that they were saved under
 
 
 def read_what_is_kept() -> None:
@@ -57,17 +58,28 @@ def read(folder: Location, weights_only: bool | None, load: Load) -> dict[str, A
     nested: dict[str, Any] = {}
     for key, path in metadata.planner_data.items():
         set_element(nested, path, data.value(key))
+    if "entries" in header or (load.as_entries and not header):
+        for key, versions in header.get("entries", {}).items():
+            nested[key] = OrderedDict(nested.get(key, {}))
+            if versions is not None:
+                setattr(nested[key], MODULE_VERSIONS, versions)
+        return {**checkpoint, **{key: _optimizer(value, bool(header)) for key, value in nested.items()}}
     # ModelParallelStrategy says "state_dict".
     checkpoint["state_dict"] = OrderedDict(nested.pop("model", None) or nested.pop("state_dict", {}))
     if header.get("module_versions") is not None:
         setattr(checkpoint["state_dict"], MODULE_VERSIONS, header["module_versions"])
     count = header.get("optimizers", sum(bool(re.fullmatch(r"optimizer_\d+", key)) for key in nested) or None)
     if count is not None:
-        states = [nested[f"optimizer_{index}"] for index in range(count)]
-        states = [{"state": {}, **s} if isinstance(s, dict) and "param_groups" in s else s for s in states]
-        # We saved them in the optimizer's order. Other writers promise only the names.
-        checkpoint["optimizer_states"] = [keys.by_number(state) for state in states] if header else states
+        states = (nested[f"optimizer_{index}"] for index in range(count))
+        checkpoint["optimizer_states"] = [_optimizer(state, bool(header)) for state in states]
     return checkpoint
+
+
+def _optimizer(state: Any, is_ours: bool) -> Any:
+    """We save parameters in the optimizer's order. Other writers promise only the names. Other values stay."""
+    if not (isinstance(state, dict) and "param_groups" in state):
+        return state
+    return keys.by_number({"state": {}, **state}) if is_ours else {"state": {}, **state}
 
 
 def _metadata(folder: Location) -> dcp.Metadata:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_fsdp_ext.engine.build import quantised
 from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.runtime.model import models_of
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
@@ -17,14 +18,21 @@ from .lazy import DeferredCopies, LazyTensor, read
 
 
 @contextmanager
-def loading_weights(module: nn.Module) -> Iterator[None]:
+def loading_weights(module: nn.Module, will_be_sharded: bool = True) -> Iterator[None]:
     """Around `load_state_dict`. Shards take their pieces at once, and other parameters when they are sharded."""
     with warnings.catch_warnings(), ExitStack() as stack:
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         for model in models_of(module)[:1]:
             stack.enter_context(model.world.writes.together("loading a checkpoint"))
-        with DeferredCopies():
+        for layer in filter(quantised.holds_any, module.modules()):
+            stack.enter_context(layer.register_load_state_dict_pre_hook(quantised.load_parts))
+        with DeferredCopies(of_ordinary=will_be_sharded):
             yield
+
+
+def weights(module: nn.Module, state_dict: Mapping[str, Any], strict: bool, will_be_sharded: bool = True) -> None:
+    with loading_weights(module, will_be_sharded):
+        module.load_state_dict(keys.for_module(state_dict, module), strict=strict)
 
 
 def optimizer_state(saved: Any, optimizer: Optimizer, module: nn.Module) -> Any:

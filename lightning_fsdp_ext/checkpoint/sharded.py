@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 
+from lightning_fsdp_ext.engine.build import quantised
 from lightning_fsdp_ext.engine.layout import memory_order
 from lightning_fsdp_ext.engine.tensor.pieces import has_piece, identity, is_gradient, mesh_of, own_piece, span_of
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
@@ -37,6 +38,8 @@ REST = "meta.pt"
 _STREAM_BYTES = 2**23  # an upload of less gains nothing from a file of its own
 
 KeyPath = tuple[str | int, ...]
+# The names of each optimizer's parameters. Where entries have the user's own keys, it has those, and None for a module.
+Names = list[list[str]] | dict[str, list[str] | None]
 
 
 @dataclass
@@ -63,17 +66,20 @@ class _Written(NamedTuple):
 class Save:
     """Construction needs all ranks and the model. After a `snapshot`, `write` may run on another thread."""
 
-    def __init__(self, checkpoint: dict[str, Any], names: list[list[str]], is_first: bool, snapshot: bool) -> None:
+    def __init__(self, checkpoint: dict[str, Any], names: Names, is_first: bool, snapshot: bool) -> None:
         rest = dict(checkpoint)
-        leaves = dict(_leaves(rest, names))
+        leaves = dict(_entry_leaves(rest, names) if isinstance(names, dict) else _leaves(rest, names))
         self._paths = {".".join(map(str, path)): path for path in leaves}
         if len(self._paths) != len(leaves):
             raise ValueError("Two entries of the checkpoint have the same dotted name. Use state_dict_type='full'.")
-        self._header = {
+        self._header: dict[str, Any] = {
             "version": VERSION,
             "optimizers": len(checkpoint["optimizer_states"]) if "optimizer_states" in checkpoint else None,
             "module_versions": getattr(checkpoint.get("state_dict"), MODULE_VERSIONS, None),
         }
+        if isinstance(names, dict):
+            modules = [key for key in names.keys() & checkpoint.keys() if names[key] is None]
+            self._header["entries"] = {key: getattr(checkpoint[key], MODULE_VERSIONS, None) for key in modules}
         self._values: dict[str, Any] = {}
         others = {}
         tied: dict[object, _Pieces] = {}
@@ -181,21 +187,36 @@ def _write_file(folder: Location, name: str, values: dict[str, Any]) -> _Written
 
 def _leaves(rest: dict[str, Any], names: list[list[str]]) -> Iterator[tuple[KeyPath, Any]]:
     """Takes the weights and the optimizers out of `rest`."""
-    yield from ((("model", key), value) for key, value in rest.pop("state_dict", {}).items())
+    yield from _weight_leaves("model", rest.pop("state_dict", {}))
     for index, optimizer in enumerate(rest.pop("optimizer_states", ())):
-        root = f"optimizer_{index}"
-        if not keys.is_standard(optimizer):
-            yield (root,), optimizer
+        yield from _optimizer_leaves(f"optimizer_{index}", optimizer, names[index] if index < len(names) else [])
+
+
+def _entry_leaves(rest: dict[str, Any], names: dict[str, list[str] | None]) -> Iterator[tuple[KeyPath, Any]]:
+    for key, own in names.items():
+        if key in rest:  # a filter may have left nothing of it
+            yield from _weight_leaves(key, rest.pop(key)) if own is None else _optimizer_leaves(key, rest.pop(key), own)
+
+
+def _weight_leaves(root: str, weights: Mapping[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
+    for key, value in weights.items():
+        parts = quantised.flattened(value) if quantised.is_wrapper(value) else {"": value}
+        yield from (((root, key + name), part) for name, part in parts.items())
+
+
+def _optimizer_leaves(root: str, optimizer: Any, names: list[str]) -> Iterator[tuple[KeyPath, Any]]:
+    if not keys.is_standard(optimizer):
+        yield (root,), optimizer
+        return
+    for key, value in keys.by_name(optimizer, names).items():
+        if key not in ("state", "param_groups"):
+            yield (root, key), value
             continue
-        for key, value in keys.by_name(optimizer, names[index] if index < len(names) else []).items():
-            if key not in ("state", "param_groups"):
-                yield (root, key), value
-                continue
-            for name, entry in value.items() if key == "state" else enumerate(value):
-                if isinstance(entry, Mapping) and entry and all(isinstance(field, str) for field in entry):
-                    yield from (((root, key, name, field), item) for field, item in entry.items())
-                else:
-                    yield (root, key, name), entry
+        for name, entry in value.items() if key == "state" else enumerate(value):
+            if isinstance(entry, Mapping) and entry and all(isinstance(field, str) for field in entry):
+                yield from (((root, key, name, field), item) for field, item in entry.items())
+            else:
+                yield (root, key, name), entry
 
 
 def _in_pieces(values: dict[str, Any]) -> set[str]:

@@ -20,6 +20,8 @@ _ARGUMENTS = {
     "ignored_states": (None, "List the modules that hold those parameters in ignored_modules."),
     "param_init_fn": (None, "Give each module that is built on the meta device a reset_parameters() method."),
 }
+OF_FSDP = (*_ARGUMENTS, "activation_checkpointing")
+OF_DDP = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "bucket_cap_mb")
 
 
 def translated(arguments: dict[str, Any]) -> dict[str, Any]:

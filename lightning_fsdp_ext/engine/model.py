@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from . import patches
-from .build import materialize, policy
+from .build import materialize, policy, quantised
 from .build.assemble import Assembly
 from .build.attach import attach
 from .build.survey import survey
@@ -30,6 +30,8 @@ from .torch_compat import ignored_by_ddp
 def shard(root: nn.Module, world: World, device: torch.device, settings: Settings) -> ShardedModel:
     """Shard `root` in place, on all ranks together. A module that is sharded already is cut anew."""
     mesh = world.mesh(device, settings.shards or world.size)
+    materialize.unblank(root)
+    quantised.prepare(root, device)
     _check_ranks_agree(root, world, settings)
     _reclaim(root, world)
     world.schedule.rendezvous("the start of sharding")  # nobody needs the earlier units any more
@@ -39,7 +41,9 @@ def shard(root: nn.Module, world: World, device: torch.device, settings: Setting
     blank, common = materialize.prepare(root, world)
     patch_torch()
     chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
-    units, hooked = policy.plan(root, found.sharded, chosen)
+    units, hooked = policy.plan(
+        root, found.sharded, chosen, {param: parts for param, (_, parts) in found.quantised.items()}
+    )
     assembly = Assembly(found, common, mesh, settings)
     with torch.inference_mode(False):
         with torch.no_grad():
@@ -70,7 +74,8 @@ def patch_torch() -> ExitStack:
 
 def _reclaim(root: nn.Module, world: World) -> None:
     """A parameter that some rank has made its own becomes ordinary on all, and so starts from rank zero's values."""
-    params = [param for name, param in root.named_parameters() if name not in ignored_by_ddp(root)]
+    local = ignored_by_ddp(root)
+    params = [param for param, name in quantised.weights_of(root).items() if name not in local]
     numbers = list(map(number_of, params))
     counts = Counter(numbers)  # two parameters with one number are tied by their `.data`
     numbers = [number if counts[number] == 1 else 0 for number in numbers]

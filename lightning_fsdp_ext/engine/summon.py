@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from .build.quantised import own_weights, weights_of
 from .comm.transport import Transport
 from .runtime.model import models_of
 from .state import SUMMONED
@@ -42,7 +43,8 @@ def summon_full_params(
         yield
         return
     mesh = models[0].mesh
-    params = list(module.parameters(recurse))
+    params = [part for layer in (module.modules() if recurse else [module]) for part in own_weights(layer)]
+    params = list(dict.fromkeys(params))
     together = writeback and mesh.schedule.try_rendezvous(f"summon_full_params on {len(params)} parameters")
     for model in models:
         model.residency.valley.clear()
@@ -79,7 +81,7 @@ def unshard(module: _Module) -> _Module:
         model.release()
         model.detach(alone=not together)
     with torch.inference_mode(False):
-        for param in nn.ModuleList([module, *roots]).parameters():
+        for param in weights_of(nn.ModuleList([module, *roots])):
             unshard_parameter(param)
     return module
 
@@ -94,6 +96,7 @@ class _Copy:
         with torch.inference_mode(False):
             device = torch.device("cpu") if offload else param.device
             other = nn.Parameter(_copied(param, device), param.requires_grad)
+            other.__class__ = getattr(param, "plain_class", None) or nn.Parameter
             if param.grad is not None and (with_grad or device == param.device):
                 other.grad_dtype = None  # type: ignore[attr-defined]
                 other.grad = _copied(param.grad, device) if with_grad else param.grad

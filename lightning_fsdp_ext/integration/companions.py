@@ -5,10 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from lightning_fsdp_ext.checkpoint.lazy import make_blank
 from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.runtime.model import live_models
-from lightning_fsdp_ext.engine.tensor.contents import swap_contents
+from lightning_fsdp_ext.engine.tensor.contents import Deferred, become, swap_contents
 from lightning_fsdp_ext.engine.tensor.pieces import cut_like
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 
@@ -52,19 +54,58 @@ def _needing_all_gradients(trainer: Trainer) -> list[str]:
     return causes
 
 
+def let_averages_start_blank(trainer: Trainer) -> None:
+    """WeightAveraging copies the module and moves that copy to a device, which a meta tensor refuses."""
+    for callback in trainer.callbacks if trainer.state.fn == "fit" else ():  # type: ignore[attr-defined]
+        if isinstance(callback, callbacks.WeightAveraging):
+            vars(callback).setdefault("setup", partial(_set_up_average, callback))
+
+
+def _set_up_average(callback: Callback, trainer: Trainer, module: LightningModule, stage: str) -> None:
+    del vars(callback)["setup"]
+    configure, own = module.configure_model, vars(module).get("configure_model")
+
+    def make_all_blank() -> None:
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor.device.type == "meta":
+                make_blank(tensor)
+
+    def configure_then_blank() -> None:
+        vars(module).pop("configure_model") if own is None else vars(module).update(configure_model=own)
+        configure()
+        make_all_blank()
+
+    make_all_blank()
+    if type(module).configure_model is not LightningModule.configure_model:  # the callback then calls it first
+        vars(module)["configure_model"] = configure_then_blank
+    callback.setup(trainer, module, stage)
+
+
 def shard_averages(trainer: Trainer, module: LightningModule) -> None:
     """Cut each averaged copy like the model, so that averaging is local and takes 1/N of the memory."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, (callbacks.WeightAveraging, callbacks.StochasticWeightAveraging)):
             average = callback._average_model
-            for copy, param in zip(average.parameters() if average else (), module.parameters(), strict=False):
-                if isinstance(param, ShardedTensor) and copy.shape == param.shape:
-                    with torch.inference_mode(False):
-                        swap_contents(copy, cut_like(copy, param, copy.device))
+            for kind in ("parameters", "buffers") if average else ():
+                own = getattr(average, "module", None) if isinstance(callback, callbacks.WeightAveraging) else average
+                for copy, tensor in zip(getattr(own, kind)(), getattr(module, kind)(), strict=False):
+                    if copy.shape == tensor.shape:
+                        _follow(copy, tensor)
             if average and next(average.parameters(), module).device != module.device:
                 # Both copy each weight to the average's device. Done by all ranks as one write, that copy is a piece.
                 owner: Any = average if isinstance(callback, callbacks.WeightAveraging) else callback
                 owner.update_parameters = _Together(owner.update_parameters)
+
+
+@torch.inference_mode(False)
+def _follow(copy: Tensor, tensor: Tensor) -> None:
+    """A copy that has no values takes the model's."""
+    is_empty = copy.device.type == "meta" or (isinstance(copy, Deferred) and copy.blank is not None)
+    source, device = (tensor, tensor.device) if is_empty else (copy, copy.device)
+    if isinstance(tensor, ShardedTensor):
+        swap_contents(copy, cut_like(source, tensor, device))
+    elif is_empty or isinstance(copy, Deferred):
+        become(copy, source.detach().clone())
 
 
 class _Together(partial[None]):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from lightning_fsdp_ext.checkpoint.restore import loading_weights
 from lightning_fsdp_ext.engine.comm.schedule import Pause, Schedule
+from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.summon import summon_full_params
 from lightning_fsdp_ext.engine.torch_compat import set_timeout
 
@@ -22,14 +23,20 @@ _START = timedelta(minutes=2)  # for the other processes to import torch, howeve
 _STARTED: "weakref.WeakSet[Any]" = weakref.WeakSet()  # default groups that are Lightning's, and not the user's
 
 
-def start_world(start: Callable[[timedelta | None], None], timeout: timedelta | None) -> None:
+def start_world(strategy: Any, start: Callable[[], None], is_ending: Callable[[], bool]) -> None:
     """`start` makes the default group unless there is one, which would keep the time-out of an earlier run."""
-    is_new = not dist.is_initialized()
-    start(timeout and max(timeout, _START))
+    is_new, timeout = not dist.is_initialized(), strategy._timeout
+    strategy._timeout = timeout and max(timeout, _START)
+    try:
+        start()
+    finally:
+        strategy._timeout = timeout
     if is_new:
         _STARTED.add(dist.group.WORLD)
     if timeout and dist.group.WORLD in _STARTED:
         set_timeout(timeout, dist.group.WORLD)
+    if (world := World.get(timeout)).size > 1:
+        world.monitor.failures.start(world.groups.abort, is_ending)
 
 
 class SpawnLauncher(MultiProcessingLauncher):

@@ -1,8 +1,7 @@
 """The Lightning strategy, which calls the engine from Lightning's hooks."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -11,12 +10,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 
-from lightning_fsdp_ext.config import options, stock
-from lightning_fsdp_ext.config.config import Config
+from lightning_fsdp_ext.checkpoint.team import open_world
+from lightning_fsdp_ext.config import stock
 from lightning_fsdp_ext.config.dtypes import dtypes
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
-from lightning_fsdp_ext.diagnostics import report
 from lightning_fsdp_ext.diagnostics.advice import Adviser
 from lightning_fsdp_ext.engine.comm.schedule import Pause
 from lightning_fsdp_ext.engine.comm.world import World
@@ -34,29 +32,12 @@ from .._lightning import (
     TrainerFn,
     default_pg_timeout,
     rank_zero_info,
-    rank_zero_warn,
 )
-from . import clipping, companions, launch, precision, unpickling
+from . import arguments, building, clipping, companions, launch, precision, unpickling
 from .checkpointing import CheckpointingStrategy
 
-_NAMES: dict[str, dict[str, Any]] = {
-    "fsdp_ext": {},
-    "fsdp_ext_cpu_offload": {"cpu_offload": True},
-    "fsdp_ext_spawn": {"start_method": "spawn"},
-    "fsdp_ext_notebook": {"start_method": "fork"},
-}
 
-
-def _setting(name: str, shown: Callable[[Any], Any] = lambda value: value) -> Any:
-    """An attribute that shows a field of the config. Assigning it makes a new config, which checks the value."""
-
-    def assign(strategy: Any, value: Any) -> None:
-        strategy._config = replace(strategy._config, **{name: value})
-
-    return property(lambda strategy: shown(getattr(strategy._config, name)), assign)
-
-
-class FSDPExtStrategy(CheckpointingStrategy):
+class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
     """Trains to DDP's numbers with 1/N of the weights, gradients and optimizer state on each rank.
 
     Args:
@@ -96,12 +77,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
     """
 
     strategy_name = "fsdp_ext"
-    mixed_precision = _setting("mixed_precision")
-    cpu_offload = _setting("cpu_offload", CPUOffload)
-    state_dict_type = _setting("state_dict_type")
-    _unneeded: str | None = None
     _adviser: Adviser | None = None
-    _guard: ExitStack | None = None
 
     def __init__(
         self,
@@ -139,8 +115,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         static_graph: bool | None = None,
         bucket_cap_mb: float | None = None,
     ) -> None:
-        if not (timeout is None or (isinstance(timeout, timedelta) and timeout > timedelta(0))):
-            raise ValueError(f"timeout={timeout!r} is not allowed. Give a positive datetime.timedelta.")
+        self._take(locals())
         super().__init__(
             accelerator,
             parallel_devices,
@@ -149,52 +124,14 @@ class FSDPExtStrategy(CheckpointingStrategy):
             precision_plugin,
             process_group_backend=process_group_backend,
             timeout=timeout,
-            start_method=options.mode("start_method", start_method, ("popen", "spawn", "fork", "forkserver")),
-        )
-        self._config = Config.of(
-            auto_wrap_policy=auto_wrap_policy,
-            activation_checkpointing_policy=activation_checkpointing_policy,
-            sharding_strategy=sharding_strategy,
-            device_mesh=device_mesh,
-            mixed_precision=mixed_precision,
-            backward_prefetch=backward_prefetch,
-            forward_prefetch=forward_prefetch,
-            accumulation=accumulation,
-            gather_budget=gather_budget,
-            step_in_backward=step_in_backward,
-            cpu_offload=cpu_offload,
-            state_dict_type=state_dict_type,
-            ignored_modules=ignored_modules,
-            activation_checkpointing=activation_checkpointing,
-            use_orig_params=use_orig_params,
-            sync_module_states=sync_module_states,
-            limit_all_gathers=limit_all_gathers,
-            process_group=process_group,
-            ignored_states=ignored_states,
-            param_init_fn=param_init_fn,
-        )
-        self._unneeded = stock.unneeded(
-            find_unused_parameters=find_unused_parameters,
-            gradient_as_bucket_view=gradient_as_bucket_view,
-            static_graph=static_graph,
-            bucket_cap_mb=bucket_cap_mb,
+            start_method=arguments.start_method(start_method),
         )
         self._signals: launch.DeferredSignals | None = None
         self._reported = False
         self._buffers_due = False
 
-    @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
-        for name, arguments in _NAMES.items():
-            description = f"Fully sharded training with DDP's numbers {arguments or ''}".strip()
-            strategy_registry.register(name, cls, description=description, override=True, **arguments)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(unpickling.upgraded(state))
-
-    @property
-    def sharding_strategy(self) -> ShardingStrategy:
-        return ShardingStrategy[self._config.sharding_strategy]
 
     def _configure_launcher(self) -> None:
         """The connector's last call, when the devices and the plugin are known: so the Trainer raises at once."""
@@ -212,29 +149,15 @@ class FSDPExtStrategy(CheckpointingStrategy):
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        # On the CPU or the meta device, since the whole model may not fit on the accelerator.
-        before = torch.get_rng_state()
-        with torch.device("meta") if empty_init else nullcontext(), self.precision_plugin.tensor_init_context():
+        empty = building.on_meta_device() if empty_init else nullcontext()
+        with building.on_host(self.root_device), empty, self.precision_plugin.tensor_init_context():
             yield
-        if self.root_device.type != "cpu" and not torch.equal(before, torch.get_rng_state()):
-            rank_zero_warn(
-                "fsdp_ext builds modules on the CPU, where DDP builds them on the GPU, so a seed gives other initial "
-                "weights. If they are not loaded later and must be DDP's, build them under `with torch.device('cuda')`."
-            )
 
     def setup_distributed(self) -> None:
-        def start(timeout: timedelta | None) -> None:
-            own, self._timeout = self._timeout, timeout
-            try:
-                CheckpointingStrategy.setup_distributed(self)
-            finally:
-                self._timeout = own
-
-        launch.start_world(start, self._timeout)
-        world, module = World.get(self._timeout), self.lightning_module
-        self._guard = ExitStack()
-        if world.size > 1 and module is not None and (trainer := module._trainer):
-            self._guard.enter_context(world.monitor.failures.guarding(world.groups.abort, lambda: trainer.interrupted))
+        trainer = self.lightning_module._trainer if self.lightning_module is not None else None
+        launch.start_world(self, super().setup_distributed, lambda: trainer is not None and trainer.interrupted)
+        if trainer:
+            companions.let_averages_start_blank(trainer)
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
@@ -246,15 +169,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
         engine = self._shard()
         self._checkpointer.check_reads()
         self._take_over_links(trainer)
-        if not self._reported:
-            self._reported = True
-            rank_zero_info(report.table(engine, self._config.sharding_strategy))
-            if self._unneeded:
-                rank_zero_info(self._unneeded)
-            if warning := report.imbalance(engine):
-                rank_zero_warn(warning)
-        for warning in engine.warnings:
-            rank_zero_warn(warning)
+        self._report(engine, is_first=not self._reported)
+        self._reported = True
         self._buffers_due = False
         if fitting:
             companions.shard_averages(trainer, trainer.lightning_module)
@@ -342,9 +258,9 @@ class FSDPExtStrategy(CheckpointingStrategy):
             engine.reshard()
         if self._signals:
             self._signals.close()
-        if self._guard:
-            self._guard.close()
-        self._engine = self._signals = self._guard = None
+        if world := open_world():
+            world.monitor.failures.stop()
+        self._engine = self._signals = None
         self._take_over_links(trainer, undo=True)
         if engine:
             engine.release()

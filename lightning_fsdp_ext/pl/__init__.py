@@ -1,4 +1,4 @@
-"""The same names for projects that import `pytorch_lightning`. Importing this registers the strategies there.
+"""The same names for `pytorch_lightning` and `lightning_fabric`. Importing this registers the strategies there.
 
 That package is a second copy of Lightning with classes of its own. The modules that subclass them take those classes
 from `._lightning`, so loading the same files once more under this package binds them to the other copy.
@@ -10,12 +10,29 @@ import os
 
 __path__.append(os.path.dirname(__path__[0]))
 
-from lightning_fsdp_ext import MixedPrecisionPolicy, _moved, load_checkpoint, summon_full_params, unshard
+from lightning_fsdp_ext import (
+    MixedPrecisionPolicy,
+    _moved,
+    from_pretrained,
+    load_checkpoint,
+    summon_full_params,
+    unshard,
+)
 
+from . import fabric  # type: ignore[attr-defined]
+from ._lightning import STRATEGY_REGISTRY as _fabric_registry
 from ._lightning import StrategyRegistry as _registry
 from .integration.strategy import FSDPExtStrategy  # type: ignore[import-not-found]
 
-__all__ = ["FSDPExtStrategy", "MixedPrecisionPolicy", "load_checkpoint", "summon_full_params", "unshard"]
+__all__ = [
+    "FSDPExtStrategy",
+    "MixedPrecisionPolicy",
+    "from_pretrained",
+    "load_checkpoint",
+    "summon_full_params",
+    "unshard",
+]
 
 FSDPExtStrategy.register_strategies(_registry)
+fabric.FSDPExtStrategy.register_strategies(_fabric_registry)
 _moved.keep_importable(__name__, "strategy", "launch", "companions")

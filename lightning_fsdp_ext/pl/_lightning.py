@@ -2,8 +2,13 @@
 
 # ruff: noqa: F401
 
+from lightning_fabric.accelerators import Accelerator as FabricAccelerator
 from lightning_fabric.plugins import CheckpointIO, ClusterEnvironment
+from lightning_fabric.plugins import precision as fabric_precision
 from lightning_fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning_fabric.strategies import STRATEGY_REGISTRY
+from lightning_fabric.strategies import DDPStrategy as FabricDDPStrategy
+from lightning_fabric.strategies.strategy import _BackwardSyncControl as BackwardSyncControl
 from lightning_fabric.utilities.cloud_io import get_filesystem
 from lightning_fabric.utilities.data import _set_sampler_epoch as set_sampler_epoch
 from pytorch_lightning import Callback, LightningModule, Trainer, callbacks

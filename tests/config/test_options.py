@@ -205,12 +205,10 @@ def test_any_other_alias_of_a_weight_gets_a_warning():
 @distributed(ranks=2)
 def test_what_can_be_neither_sharded_nor_replicated_is_refused_by_name():
     from torch.distributed.tensor import distribute_module, init_device_mesh
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     mesh = init_device_mesh("cpu", (2,))
     for change, message in (
         (lambda net: distribute_module(net.head, mesh), "net.head.weight is a DTensor"),
-        (lambda net: quantize_(net.head, Int8WeightOnlyConfig()), "net.head.weight is a .*Tensor, which"),
         (lambda net: fsdp.fully_shard(net.head, mesh=mesh), "net.head is already wrapped by torch's FSDP"),
         (lambda net: net.add_module("table", nn.Embedding(3, 3, sparse=True)), "net.table has sparse gradients"),
         (lambda net: net.add_module("lazy", nn.LazyLinear(3)), "net.lazy.weight is a lazy parameter"),

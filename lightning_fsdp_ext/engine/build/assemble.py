@@ -16,12 +16,12 @@ from ..params.weights import take_over
 from ..runtime.aliases import Binding
 from ..runtime.model import Parts, shared_buffers
 from ..settings import Settings
-from ..tensor.contents import unshard_parameter
+from ..tensor.contents import become, unshard_parameter
 from ..tensor.origin import Bulk, Origin
 from ..tensor.pieces import counter_of
 from ..torch_compat import NormBase, own_parameters
 from ..units.unit import Unit, Weights
-from . import policy
+from . import policy, quantised
 from .survey import Survey, is_cast_use
 
 _BUCKET_BYTES = 25 * 2**20  # replicated gradients are averaged in buckets of about this size
@@ -33,14 +33,16 @@ class Assembly:
         self.parts = Parts(found.names)
         self._cast, self._common, self._mesh, self._settings = found.cast, common, mesh, settings
         self._shown_low = found.shown_low
+        self._packed = {part for _, parts in found.quantised.values() for part in parts}
+        self._layers = {param: layer for param, (layer, _) in found.quantised.items()}
         self._bindings: dict[Tensor, Binding] = {}
         self._origins: dict[Tensor, Origin] = {}
         self._bulks = Bulk(), Bulk()  # frozen and trainable
         self._heads: dict[tuple[nn.Module, str], Binding] = {}
 
     def bindings_of(self, module: nn.Module) -> dict[str, Binding]:
-        """For the module's own sharded parameters."""
-        own = ((name, p) for name, p in own_parameters(module).items() if p is not None and p in self._bindings)
+        """For the module's own sharded parameters. Quantised ones need no aliases."""
+        own = ((name, p) for name, p in own_parameters(module).items() if p in self._bindings and p not in self._packed)
         return {name: self._heads.get((module, name), self._bindings[param]) for name, param in own}
 
     def add_unit(self, plan: policy.UnitPlan) -> None:
@@ -53,7 +55,11 @@ class Assembly:
             flat = FlatBuffer(group, dtypes, mesh.shards.size)
             flats[flat] = Weights(memory.new_shard(flat.layout.shard_size, dtypes.master).zero_(), dtypes.compute)
             for slot in flat.slots:
-                self._origins[slot.param] = take_over(slot, flats[flat].shard, mesh, slot.param in self._common)
+                param, kind = slot.param, type(slot.param)
+                self._origins[param] = take_over(slot, flats[flat].shard, mesh, param in self._common)
+                self._origins[param].is_quantised = param in self._packed
+                if param in self._layers:
+                    quantised.adopt(self._layers[param], param, kind)
         unit = Unit(plan.name, list(flats.values()), mesh, memory.offloaded)
         # Between nodes of several ranks, an all-to-all would send a node's gradients once for each of its ranks.
         node_size = self._settings.node_size or mesh.shards.size
@@ -100,6 +106,8 @@ class Assembly:
         params = [param for param in self.parts.names if param not in self._bindings]
         for param in params:
             unshard_parameter(param)
+            if param in self._packed and param not in self._layers and param.device != self._mesh.device:
+                become(param, param.to(self._mesh.device))  # the root's move would replace it by another object
         root.to(self._mesh.device)
         self._mesh.everyone.broadcast([*params, *shared_buffers(root)])
         groups: dict[tuple[Dtypes, bool, int], dict[str, Tensor]] = defaultdict(dict)

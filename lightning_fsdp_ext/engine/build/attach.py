@@ -8,6 +8,7 @@ from torch import nn
 from ..runtime.hooks import Checkpointed, Enter, HookedModule, Inert, Leave, Parameters
 from ..runtime.model import ShardedModel
 from ..torch_compat import PARAMETERS, own_parameters
+from . import quantised
 from .assemble import Assembly
 from .policy import below
 
@@ -34,7 +35,10 @@ def attach(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked: lis
         enter = module.register_forward_pre_hook(Enter(called, model), prepend=True)
         leave = module.register_forward_hook(Leave(called, model), always_call=True)
         model.undo += [enter.remove, leave.remove]
-    for module in map(root.get_submodule, model.settings.checkpointed):
+    # Autograd would hold each dequantised weight until backward, so such a layer dequantises it again.
+    wrappers = [m for m in root.modules() if any(map(quantised.is_wrapper, m.parameters(recurse=False)))]
+    leaves = [module for module in wrappers if not model.settings.replicate and next(module.children(), None) is None]
+    for module in dict.fromkeys([*map(root.get_submodule, model.settings.checkpointed), *leaves]):
         vars(module)["forward"] = Checkpointed(module, with_weights(module), model.mesh.device)
         on_detach(module, _restore_forward)
 

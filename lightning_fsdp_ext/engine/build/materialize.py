@@ -24,6 +24,12 @@ from ..torch_compat import INITIALISERS, own_buffers, own_parameters, version
 _MARK = 0xA5  # each byte of a blank tensor whose dtype has no NaN
 
 
+def unblank(root: nn.Module) -> None:
+    for tensor in _tensors(root).values():
+        if isinstance(tensor, Deferred) and tensor.blank is not None:
+            become(tensor, tensor.blank)
+
+
 def prepare(root: nn.Module, world: World) -> tuple[dict[str, int], set[Tensor]]:
     """Rank zero's meta tensors, with the number of writes to each, and the tensors that need no broadcast."""
     tensors = _tensors(root)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..torch_compat import COMPILED_CHILD
 
 Hooked = list[nn.Module]  # a call of one of these needs the weights below it, down to the next one
+Parts = dict[Tensor, list[Tensor]]  # the tensors that take the place of a quantised weight
 MERGE_BYTES = 10 * 2**20  # below this, a collective's fixed cost outweighs its bytes
 SEQUENCES = (nn.ModuleList, nn.Sequential)
 
@@ -30,10 +31,10 @@ class UnitPlan:
 
 
 def plan(
-    root: nn.Module, sharded: Collection[Tensor], chosen: Collection[nn.Module] | None
+    root: nn.Module, sharded: Collection[Tensor], chosen: Collection[nn.Module] | None, parts: Parts | None = None
 ) -> tuple[list[UnitPlan], Hooked]:
     """Divide the `sharded` parameters into units: one for each `chosen` module, or automatically for None."""
-    planner = _Planner(root, set(sharded), None if chosen is None else set(chosen))
+    planner = _Planner(root, set(sharded), None if chosen is None else set(chosen), parts or {})
     leftovers = UnitPlan([""])
     planner.visit("", root, leftovers, in_sequence=False)
     units = [unit for unit in (leftovers, *planner.units) if unit.params]
@@ -54,7 +55,8 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 class _Planner:
-    def __init__(self, root: nn.Module, sharded: set[Tensor], chosen: set[nn.Module] | None) -> None:
+    def __init__(self, root: nn.Module, sharded: set[Tensor], chosen: set[nn.Module] | None, parts: Parts) -> None:
+        self.parts = parts
         self.root = root
         self.sharded = sharded
         self.unowned = set(sharded)
@@ -75,7 +77,7 @@ class _Planner:
         apart = {
             key: child for key, child in module.named_children() if not whole and not _holds_for_parent(key, child)
         }
-        own = [p for m in below(module, set(apart.values())) for p in m.parameters(recurse=False) if p in self.sharded]
+        own = [p for m in below(module, set(apart.values())) for p in self._sharded_of(m, recurse=False)]
         if own and is_callable(module):
             self.hooked[module] = None
         for param in own:
@@ -101,7 +103,10 @@ class _Planner:
         return not (large and has_blocks) if is_block else not (large or has_blocks)
 
     def _nbytes(self, module: nn.Module) -> int:
-        return sum(param.nbytes for param in module.parameters() if param in self.sharded)
+        return sum(param.nbytes for param in self._sharded_of(module, recurse=True))
+
+    def _sharded_of(self, module: nn.Module, recurse: bool) -> Iterator[Tensor]:
+        return (p for param in module.parameters(recurse) for p in self.parts.get(param, (param,)) if p in self.sharded)
 
 
 def is_callable(module: nn.Module) -> bool:

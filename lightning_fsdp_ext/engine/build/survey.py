@@ -14,6 +14,7 @@ from ..settings import Settings
 from ..tensor.contents import Deferred
 from ..tensor.sharded import ShardedTensor
 from ..torch_compat import REPARAMETRIZED, NormBase, has_python_dispatch, ignored_by_ddp, storage_users
+from . import quantised
 
 # Autocast casts all the weights of these layers before it uses them, so gathering them low changes no number.
 _CAST_LAYERS = (
@@ -30,6 +31,8 @@ class Survey:
     names: dict[Tensor, str] = field(default_factory=dict)  # every parameter that the engine looks after
     sharded: set[Tensor] = field(default_factory=set)
     cast: set[Tensor] = field(default_factory=set)  # gathered in autocast's dtype
+    # For each quantised weight, its layer and all its tensors.
+    quantised: dict[Tensor, tuple[nn.Module, list[Tensor]]] = field(default_factory=dict)
     shown_low: set[Tensor] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -39,7 +42,7 @@ def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
     _refuse_unsupported(root)
     result = Survey()
     local = ignored_by_ddp(root)
-    result.names = {param: name for name, param in root.named_parameters() if name not in local}
+    result.names = {param: name for param, name in quantised.weights_of(root).items() if name not in local}
     whole: set[Tensor] = {param for name in settings.ignored for param in root.get_submodule(name).parameters()}
     reasons: dict[str, list[str]] = defaultdict(list)
     if sharing := [param for param in _sharing_memory([*result.names, *root.buffers()]) if param in result.names]:
@@ -51,6 +54,13 @@ def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
         keeps_statistics = isinstance(module, NormBase) and module.track_running_stats
         result.shown_low.update(_plain_adapter(module))
         for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            if parts := list(quantised.parts(module, param).values()):
+                result.quantised[param] = module, parts
+                exact.update(parts)
+                whole.update(part for part in parts if param in whole or part.numel() <= quantised.SMALL)
+                if not quantised.is_wrapper(param):  # bitsandbytes converts the bias in place, in forward
+                    whole.update(other for other in module.parameters(recurse=False) if other is not param)
+                continue
             if keeps_statistics if settings.cast_all else not is_cast_use(module, key):
                 exact.add(param)
             if param in result.names and param not in whole and (reason := _why_whole(module, param)):
@@ -60,7 +70,12 @@ def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
         result.sharded = {param for param in result.names if param not in whole and param.numel() > 1}
         result.notices = [f"Not sharded, as {why}: {_some(names)}" for why, names in reasons.items()]
     # Moving to another device ends an alias under DDP too. spectral_norm renews its alias of `weight_orig`.
-    aliased = [result.names[p] for p in _aliased(result.names) if p in result.sharded and p.device == device]
+    packed = {part for _, parts in result.quantised.values() for part in parts}
+    aliased = [
+        result.names[p]
+        for p in _aliased(result.names)
+        if p in result.sharded and p not in packed and p.device == device
+    ]
     if aliased := [name for name in aliased if not name.endswith(REPARAMETRIZED)]:
         result.warnings.append(
             f"Other tensors share the memory of {_some(aliased)}, as those from .data, detach() or state_dict() do. "
@@ -130,7 +145,9 @@ def _refuse_unsupported(root: nn.Module) -> None:
     for name, param in root.named_parameters():
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{name} is a lazy parameter with no shape yet. Run one forward before the Trainer does.")
-        has_dispatch = has_python_dispatch(param) and not isinstance(param, (ShardedTensor, Deferred))
+        has_dispatch = has_python_dispatch(param) and not (
+            isinstance(param, (ShardedTensor, Deferred)) or quantised.is_wrapper(param)
+        )
         if has_dispatch or param.is_quantized or param.is_sparse:
             kind = type(param).__name__ if has_dispatch else f"{param.layout} {param.dtype} tensor"
             raise ValueError(f"{name} is a {kind}, which can be neither sharded nor copied. Use a plain parameter.")

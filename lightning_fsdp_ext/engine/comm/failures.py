@@ -9,8 +9,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 import torch.distributed as dist
 
@@ -26,21 +26,23 @@ class Failures:
         self._store = store
         self._run = 0
         self._first: str | None = None
+        self._guarding: tuple[threading.Thread, threading.Event] | None = None
         self._lock = threading.Lock()
 
-    @contextmanager
-    def guarding(self, abort: Callable[[], None], is_ending: Callable[[], bool]) -> Iterator[None]:
-        """Around a run, which all ranks enter equally often. `abort` makes blocked collectives return."""
-        self._run, self._first, self.verdict = self._run + 1, None, None
-        stop = threading.Event()
+    def start(self, abort: Callable[[], None], is_ending: Callable[[], bool]) -> None:
+        """A run begins, as it does on all ranks. `abort` makes blocked collectives return."""
+        self.stop()
+        self._run, self._first, stop = self._run + 1, None, threading.Event()
         guard = threading.Thread(target=self._guard, args=[stop, abort, is_ending], name="fsdp_ext guard", daemon=True)
+        self._guarding = guard, stop
         guard.start()
-        try:
-            yield
-        finally:
+
+    def stop(self) -> None:
+        if self._guarding:
+            (guard, stop), self._guarding = self._guarding, None
             stop.set()
             guard.join(1)
-            self.verdict = None
+        self.verdict = None
 
     def announce(self, error: BaseException) -> None:
         """This rank may serve the store, so it waits a little for the others to read that."""

@@ -110,4 +110,5 @@ class Interceptor:
         elif not self._schedule.failed and self._groups.are_open:
             with suppress(RuntimeError):  # a rank that failed reports that itself
                 self._schedule.rendezvous("the end of the program")
+        self._monitor.failures.stop()
         self._schedule.services.kept.update(dict.fromkeys(self._schedule.services.kept))  # nobody is left to serve

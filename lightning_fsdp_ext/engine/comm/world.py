@@ -44,6 +44,7 @@ class World:
         if cls.latest is None or not cls.latest.groups.are_open:
             if cls.latest:
                 cls.latest.interceptor.stop()
+                cls.latest.monitor.failures.stop()
             cls.latest = World(timeout)
         world = cls.latest
         if timeout is not None:

@@ -16,6 +16,7 @@ class Deferred(Tensor):
     """A tensor that reads its values on demand, as from a checkpoint. Sharding reads only this rank's piece."""
 
     is_common: bool  # every rank would read the same values, so they need no broadcast
+    blank: Tensor | None  # the meta tensor that it stands for, if it has no values at all
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -27,6 +28,8 @@ def as_plain(tensor: Tensor, values: Tensor) -> Tensor:
     wanted = tensor.requires_grad
     plain = nn.Parameter(values, wanted) if isinstance(tensor, nn.Parameter) else values.requires_grad_(wanted)
     vars(plain).update(user_attributes(tensor))
+    if isinstance(tensor, StorageView) and tensor.plain_class:
+        plain.__class__ = tensor.plain_class
     return plain
 
 

@@ -341,7 +341,7 @@ def _on_whole(call: Call, op: Op, named: dict[str, Any], written: list[Any], com
     result = call({key: _mapped(gathered, value) for key, value in named.items()})
     if cast and (weight := named["self"])._dense and (origin := weight._storage.origin):
         same = (result.stride(), result.device) == (weight.stride(), weight.device)
-        if same and any(unit.running for unit, _ in origin.copies):
+        if same and not origin.is_quantised and any(unit.running for unit, _ in origin.copies):
             weight._storage.mesh.phases.keep((result, copy_of(weight, cast)))
     if op.name.startswith("c10d::"):  # the user's own collective must finish before its result is kept
         Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()

@@ -37,6 +37,7 @@ class Origin:
     copies: Sequence[tuple[Unit, Weights]] = ()  # and a weight these, in which it is gathered
     residency: Callable[[], Residency | None] = lambda: None  # weak: a tensor does not keep its whole model alive
     refusal: RemovableHandle | None = None  # the hook on a weight that was converted
+    is_quantised: bool = False
     bulk: Bulk | None = None
     released: bool = False  # the Trainer call is over, so a rank may do with it as it likes
     saved: Callable[[], Saved | None] = lambda: None

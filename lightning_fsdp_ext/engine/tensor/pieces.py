@@ -23,6 +23,7 @@ class StorageView(Tensor):
     # are in order, and else to its shape and their order.
     _dense: bool | tuple[Any, ...]
     _kind: "type[StorageView]"  # the class of its views and results
+    plain_class: type[Tensor] | None = None  # of a parameter that was a subclass's, and will be again when it is whole
 
 
 own_piece: Callable[[Tensor], Tensor] = attrgetter("_storage.piece")  # as it is now, even in mid-reduce

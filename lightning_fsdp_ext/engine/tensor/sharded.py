@@ -126,7 +126,8 @@ def plain_weight(tensor: ShardedTensor) -> Tensor:
     """For a kernel: a plain tensor that descends from a weight or from a view of one. Any other stays as it is."""
     storage = tensor._storage
     storage.before_read()
-    if not (storage.is_weight or storage.is_local):
+    # bitsandbytes would hold on to the copy until backward, and its kernels are operators anyway.
+    if not (storage.is_weight or storage.is_local) or (storage.origin and storage.origin.is_quantised):
         return tensor
     storage.mesh.schedule.callers.admit(storage.label)
     flat = storage.piece if storage.piece.device == storage.device and storage.is_local else None

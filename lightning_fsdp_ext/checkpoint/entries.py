@@ -1,0 +1,48 @@
+"""A checkpoint whose entries have the user's own names, as Fabric's do: modules, optimizers and anything else."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_fsdp_ext.engine.runtime.model import live_models
+
+from . import export, keys, pretrained
+from . import restore as restoring
+from .files import Location
+
+
+def owner(optimizer: Optimizer) -> nn.Module:
+    """The sharded module in which the optimizer's parameters have their names."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    roots = [root for model in live_models() if model.owns_any(params) and (root := model.root()) is not None]
+    return roots[0] if len(roots) == 1 else nn.ModuleList(roots)
+
+
+def raw(saved: dict[str, Any], source: str) -> dict[str, Any]:
+    """The one state dict in a file, or in a format that has to give it a name."""
+    is_named = pretrained.find(location := Location(source)) or location.fs.isdir(location.path)
+    return next(iter(saved.values())) if is_named and len(saved) == 1 else saved
+
+
+def restore(target: Any, saved: Any, strict: bool) -> None:
+    if isinstance(target, nn.Module):
+        restoring.weights(target, saved, strict, will_be_sharded=False)
+    elif isinstance(target, Optimizer):
+        target.load_state_dict(restoring.optimizer_state(saved, target, owner(target)))
+    else:
+        target.load_state_dict(export.ordinary({"": saved})[""])
+
+
+def restore_all(targets: dict[str, Any], saved: dict[str, Any], strict: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the values for the targets that have no state of their own, and the entries that nothing asked for."""
+    if strict and (missing := [key for key in targets if key not in saved]):
+        raise KeyError(
+            f"The requested state contains a key {missing[0]!r} that does not exist in the loaded checkpoint. To load "
+            "the others, set strict=False."
+        )
+    for key, target in targets.items():
+        if key in saved and hasattr(target, "state_dict") and hasattr(target, "load_state_dict"):
+            restore(target, saved.pop(key), strict)
+    left = export.ordinary({key: keys.by_number(value) for key, value in saved.items()})
+    return {key: left.pop(key) for key in targets if key in left}, left
