@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import checkpoints, plot, report, scale, traffic
+from benchmarks import checkpoints, plot, pretrained, report, scale, traffic
 from benchmarks.contenders import CONTENDERS
 from benchmarks.launch import Machine
 from benchmarks.losses import LossMismatch, check_losses
@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     cards = torch.cuda.device_count()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    workloads = [*WORKLOADS, scale.NAME, checkpoints.NAME]
+    workloads = [*WORKLOADS, scale.NAME, checkpoints.NAME, pretrained.NAME]
     add("--workloads", nargs="+", choices=workloads, default=workloads, help="default: all")
     add("--contenders", nargs="+", choices=CONTENDERS, help="default: each workload's own")
     add("--rounds", type=positive, help="turns for each timed contender (default: each workload's own)")
@@ -92,6 +92,8 @@ def main() -> None:
         try:
             if name == checkpoints.NAME:
                 section = checkpoints.section(machine, changes, args.rounds or checkpoints.ROUNDS)
+            elif name == pretrained.NAME:
+                section = pretrained.section(machine, changes)
             elif name == scale.NAME:
                 section = scale.section((args.layers,) if args.layers else scale.BLOCKS, args.steps or scale.STEPS)
                 section += f"\n\n{traffic.section()}"

@@ -98,7 +98,7 @@ def surroundings(code):
         if dist.get_rank() == 0:
             AutoModelForCausalLM.from_config(config).save_pretrained("pretrained")
         dist.barrier()
-        names |= {"AutoConfig": AutoConfig, "AutoModelForCausalLM": AutoModelForCausalLM, "folder": "pretrained"}
+        names |= {"AutoModelForCausalLM": AutoModelForCausalLM, "folder": "pretrained"}
     return names
 
 

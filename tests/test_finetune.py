@@ -112,7 +112,7 @@ def test_under_bf16_mixed_the_loss_follows_ddps(tiny, text, tmp_path):
 
 
 @MODES
-@pytest.mark.filterwarnings("ignore:The dirpath has changed")
+@pytest.mark.filterwarnings("ignore:The dirpath has changed", "ignore:The checkpoint was saved by 2 ranks")
 def test_a_sharded_checkpoint_resumes_on_another_number_of_ranks(mode, tiny, text, tmp_path):
     each_epoch = [f"dirpath={tmp_path}", "filename={epoch}", "save_top_k=-1", "save_on_train_epoch_end=true"]
     saving = ["--trainer.callbacks+=ModelCheckpoint", *(f"--trainer.callbacks.{option}" for option in each_epoch)]

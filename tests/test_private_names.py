@@ -111,7 +111,7 @@ LIGHTNING = {
     "_callback_metrics": lambda pl: trainer(pl)._logger_connector,
     "_link_checkpoint": lambda pl: pl.callbacks.ModelCheckpoint,
     "_iterator": lambda pl: pl.utilities.CombinedLoader([]),
-    "_sampler": lambda pl: pl.overrides.distributed.DistributedSamplerWrapper([0], num_replicas=1, rank=0).dataset,
+    "_sampler": lambda pl: pl.trainer.connectors.data_connector.DistributedSamplerWrapper([0], 1, 0).dataset,
     "_sampler_iter": lambda pl: iter(torch.utils.data.DataLoader([0])),
     "_set_sampler_epoch": lambda pl: pl.loops.fit_loop,
 }
@@ -134,7 +134,7 @@ ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TOR
 ]
 PINNED = set(PRIVATE.findall(" ".join(TORCH | HUGGING_FACE | LIGHTNING | FABRIC)))
 NO_PIN = {
-    *("_current_frames", "_exit", "_getframe", "_make"),  # Python's, and documented
+    *("_current_frames", "_exit", "_getframe", "_make", "_replace"),  # Python's, and documented
     *("_fsdp_ext_unit", "_memory", "_sharded"),  # our own marks on other people's objects
     "_foreach_",  # a prefix
     *("_checkpointed", "_fixed", "_ignored", "_sharding", "_units"),  # in strategies that earlier releases pickled
@@ -195,7 +195,7 @@ def borrowed(source):
             case ast.Attribute():
                 used.add(node.attr)
             case ast.ClassDef():
-                own |= members(node)
+                own |= members(node) | {node.name}
                 overridden |= members(node) & inherited().get(node.name, set())
             case ast.Import() | ast.ImportFrom(level=0) if "lightning_fsdp_ext" not in ast.unparse(node):
                 used.update([getattr(node, "module", ""), *(alias.name for alias in node.names)])
@@ -213,6 +213,7 @@ def members(kind):
     return {
         *(node.attr for node in stored if ast.unparse(node.value) == "self"),
         *(node.name for node in kind.body if isinstance(node, ast.FunctionDef)),
+        *(node.targets[0].id for node in kind.body if isinstance(node, ast.Assign)),
         *(node.target.id for node in kind.body if isinstance(node, ast.AnnAssign)),
     }
 

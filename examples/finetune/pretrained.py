@@ -3,12 +3,12 @@
 import functools
 import json
 import os
-from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from transformers import AutoTokenizer
 
 _INDEX = "model.safetensors.index.json"
@@ -36,13 +36,21 @@ def tokenizer_of(name: str) -> Any:
 def _download(name: str) -> Path:
     """File by file, as from_pretrained does. A snapshot needs a listing, which mirrors of the Hub may lack."""
     folder = Path(hf_hub_download(name, "config.json")).parent
-
-    def fetch(*files: str) -> None:
-        for file in files:
-            with suppress(RemoteEntryNotFoundError):  # the Hub has none, and whoever needs it says so
-                hf_hub_download(name, file)
-
-    fetch("generation_config.json", "model.safetensors", _INDEX)
-    if (folder / _INDEX).is_file():
-        fetch(*set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+    _fetch(name, "generation_config.json")
+    if not _fetch(name, "model.safetensors") and _fetch(name, _INDEX):
+        for file in set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()):
+            hf_hub_download(name, file)
     return folder
+
+
+def _fetch(name: str, file: str) -> bool:
+    """Whether the model has this file. Any other failure raises."""
+    try:
+        hf_hub_download(name, file)
+    except RemoteEntryNotFoundError:
+        return False
+    except LocalEntryNotFoundError as error:  # a mirror's plain 404 comes as this, as a lost connection does
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) != HTTPStatus.NOT_FOUND:
+            raise
+        return False
+    return True

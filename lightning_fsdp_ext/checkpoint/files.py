@@ -92,7 +92,7 @@ def write_failed(error: OSError, file: Location, key: str = "") -> OSError:
     if getattr(error, "is_named", False):
         return error
     text = f"{error.strerror or error}, while writing {key + ' to ' if key else ''}{file}"
-    named = OSError(error.errno, text) if error.errno else OSError(text)
+    named = OSError(error.errno, text) if error.errno else type(error)(text)
     named.is_named = True  # type: ignore[attr-defined]
     return named
 

@@ -49,7 +49,7 @@ class ShardedModule(nn.Module):
     def __init__(self, module: nn.Module, make_engine: Callable[[nn.Module], ShardedModel]) -> None:
         super().__init__()
         self.module = module
-        self._make_engine, self._adviser, self._buffers_due = make_engine, Adviser(), False
+        self._make_engine, self._adviser, self._buffers_due = make_engine, Adviser(), True
         self._shard()
 
     @torch.compiler.disable(recursive=False)
@@ -222,6 +222,8 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         self, path: str | Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
         source = self._checkpointer.locate(path)
+        if weights_only is None and isinstance(state, dict) and entries.asks_for_objects(state):
+            weights_only = False  # such a program runs only under the stock strategy, which restricts no full file
         plugin = (
             self.checkpoint_io if source.startswith(("http://", "https://")) else self._own_plugin("load_checkpoint")
         )

@@ -101,9 +101,10 @@ def test_between_nodes_of_several_ranks_gradients_are_summed_on_the_way():
 def test_traffic_of_the_other_sharding_strategies():
     def moved(**settings):
         training = warmed_up(**settings)
+        kept = sum(unit.present_bytes for unit in training[1].residency.valley.kept)
         with tracing() as trace:
             step(*training)
-        return [trace.nbytes(kind) / DEPTH for kind in ("gather", "reduce", "average")]
+        return [nbytes / DEPTH for nbytes in (kept + trace.nbytes("gather"), *map(trace.nbytes, ("reduce", "average")))]
 
     weights, gradients = sizes(4, 4)
     assert moved(reshard_after_forward=False) == [weights, gradients, 0]

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from torch.utils.data import DataLoader
 
 from lightning_fsdp_ext import load_checkpoint
 from tests.support.checkpoints import FORMATS, Rich, assert_same, on_first_rank
@@ -47,7 +48,9 @@ def test_a_resumed_run_equals_the_uninterrupted_one(kind, empty, tmp_path):
     assert_same(rest, {"extra": {"best": torch.ones(2), "weight": saved["stem.weight"]}})
     assert_same(go_on(fabric, state), expected)
     for whole in (fabric.load(tmp_path / "a"), load_checkpoint(tmp_path / "a")):
-        assert_same(dict(whole["net"]), saved)
+        assert whole["net"].keys() == saved.keys()
+        if fabric.is_global_zero:  # whose buffers are saved
+            assert_same(dict(whole["net"]), saved)
         assert whole["step"] == 2 and type(whole["adam"]["state"][0]["exp_avg"]) is torch.Tensor
 
 
@@ -138,3 +141,15 @@ def test_the_stock_strategys_layout(kind, tmp_path):
     fabric, state = start(ours(), Net)
     assert fabric.load(path, state) == {}
     assert_close(go_on(fabric, state), expected)
+
+
+@distributed(ranks=2, transports=["direct"])
+def test_a_load_is_restricted_unless_the_state_asks_for_an_object(tmp_path):
+    fabric, state = start(ours())
+    fabric.save(tmp_path / "a", {**state, "loader": DataLoader([1, 2])})
+    asking = {**state, "loader": DataLoader([])}
+    for targets, weights_only in ((state, None), (asking, True)):
+        with pytest.raises(Exception, match="Weights only load failed"):
+            fabric.load(tmp_path / "a", targets, weights_only=weights_only)
+    fabric.load(tmp_path / "a", asking)
+    assert asking["loader"].dataset == [1, 2]

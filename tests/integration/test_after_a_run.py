@@ -170,8 +170,9 @@ def test_deleting_the_model_on_all_ranks_frees_its_shards():
     gc.collect()
     dist.barrier()
     shards = [weakref.ref(own_piece(param).untyped_storage()) for param in module.parameters()]
-    del module
-    gc.collect()
+    with mock.patch("lightning_fsdp_ext.engine.comm.intercept._SKEW", 20):  # a busy machine sets ranks far apart
+        del module
+        gc.collect()
     assert [shard() for shard in shards] == [None] * len(shards)
 
 

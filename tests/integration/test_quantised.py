@@ -156,6 +156,7 @@ def test_a_trainable_one_is_refused(kind):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @distributed(2)
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_kwargs` is deprecated")
 def test_qlora_through_transformers_and_peft_saves_and_merges(bits, tmp_path):
     def qlora():
         config = hf.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_use_double_quant=True)
@@ -165,7 +166,7 @@ def test_qlora_through_transformers_and_peft_saves_and_merges(bits, tmp_path):
 
     shape = {"hidden_size": 64, "intermediate_size": 320, "num_hidden_layers": 2, "num_attention_heads": 2}
     on_first_rank(
-        lambda: hf.Qwen2ForCausalLM(hf.Qwen2Config(37, **shape, num_key_value_heads=2)).save_pretrained(
+        lambda: hf.Qwen2ForCausalLM(hf.Qwen2Config(vocab_size=37, **shape, num_key_value_heads=2)).save_pretrained(
             tmp_path / "base"
         )
     )

@@ -150,7 +150,9 @@ class Transport(Link):
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite the tensors with those of the group's first rank, now."""
         if tensors and self.size > 1:
-            torch_compat.broadcast_coalesced(self.group, [tensor.detach() for tensor in tensors], _BUCKET_BYTES, 0)
+            # The backends know few of the one-byte dtypes.
+            known = [each.detach().view(torch.uint8) if each.itemsize == 1 else each.detach() for each in tensors]
+            torch_compat.broadcast_coalesced(self.group, known, _BUCKET_BYTES, 0)
 
     def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Finisher]:
         return [self._waiter(torch_compat.all_gather(whole, shard, self.group, async_op=True))]

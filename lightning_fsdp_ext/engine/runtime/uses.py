@@ -236,14 +236,23 @@ def may_write_unseen(kind: type) -> bool:
     return "data" in names and not kind.__module__.startswith(("torch.", "peft.", "transformers."))
 
 
+def _may_recompute(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether it may run a module again, and ask autograd for the gradients of the very parameters that it got."""
+    code = getattr(inspect.unwrap(function.backward), "__code__", None)
+    differentiates = code is not None and {"autograd", "grad"} <= set(code.co_names)
+    return differentiates or any(callable(arg) and not isinstance(arg, type) for arg in args)
+
+
 @never_traced
 def apply_to_plain_weights(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Apply an autograd.Function. It may hand its arguments to a kernel, so weights among them get real memory."""
     if not any(isinstance(value, ShardedTensor) for value in args) or in_functorch_transform():
         return apply_function(function, *args, **kwargs)
     with without_torch_function():
-        plain, copies = list(args), []
+        plain, copies, recomputes = list(args), [], _may_recompute(function, args)
         for index, value in enumerate(args):
+            if recomputes and isinstance(value, ShardedTensor) and value.requires_grad and value.is_leaf:
+                continue
             if type(value) is InCall:
                 value._use.forward.writes_unseen |= may_write_unseen(function)
                 plain[index] = value._use.take(value, False)

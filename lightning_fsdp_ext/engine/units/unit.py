@@ -29,9 +29,7 @@ class Unit:
     def __init__(self, name: str, weights: list[Weights], mesh: Mesh, offloaded: bool) -> None:
         self.name = name
         self.weights = weights
-        self.prepared: dict[
-            object, Any
-        ] = {}  # what callers have made of the gathered weights, for as long as those last
+        self.prepared: dict[object, Any] = {}  # what callers have made of the gathered weights, while those last
         self.running = 0  # calls in progress that use it
         self.gathered_bytes = mesh.shards.size * sum(each.shard.numel() * each.dtype.itemsize for each in weights)
         self._copier = mesh.copier if offloaded else None

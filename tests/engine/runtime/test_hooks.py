@@ -117,7 +117,8 @@ def test_a_mistargeted_prefetch_is_dropped_and_never_served_stale():
         module.route = routes[index]
         run(module, index)
         if isinstance(module.head.weight, ShardedTensor):
-            assert gathered(engine_of(module)) == []
+            engine = engine_of(module)
+            assert set(gathered(engine)) == {unit.name for unit in engine.residency.valley.kept}
         # This leaves units gathered when the optimizer steps.
         with torch.no_grad():
             return module.blocks[0](module.stem(batch()))
