@@ -69,7 +69,7 @@ def section(machine: Machine, changes: dict[str, Any]) -> str:
             "fsdp_ext": peak(quantised=True, sharded=True),
         }
     tables = {"peak before the first step, in fp32": start, "peak in a QLoRA step, with its temporaries": step}
-    heading = f"## {NAME}\n\nLlama of width {workload.width} with {workload.layers} layers, from bf16 files."
+    heading = f"### {NAME}\n\nLlama of width {workload.width} with {workload.layers} layers, from bf16 files."
     return "\n\n".join([heading, *(_table(title, sizes) for title, sizes in tables.items())])
 
 

@@ -47,7 +47,7 @@ def heading(workload: Workload) -> str:
     if workload.precision != "32-true":
         facts.append(f"{workload.precision} (FSDP1 reduces in bf16, and the others in fp32 unless they say so)")
     decoding = f"{workload.new_tokens} tokens decoded greedily in a step, with no cache of keys and values"
-    facts.append(decoding if workload.new_tokens else f"{workload.adamw} AdamW")
+    facts.append(decoding if workload.new_tokens else "Muon" if workload.muon else f"{workload.adamw} AdamW")
     return f"### {workload.name}\n\n{', '.join(facts)}."
 
 
