@@ -99,7 +99,8 @@ class LazyTensor(Deferred):
         return self.clone()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return read(self).numpy(force=force)
+        _make_writable(self)
+        return _shown(self).numpy(force=force)
 
     def tolist(self) -> Any:
         return _shown(self).tolist()

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -14,10 +15,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fsdp_ext.checkpoint import hugging_face
 from lightning_fsdp_ext.checkpoint.lazy import make_blank
+from lightning_fsdp_ext.engine.torch_compat import INITIALISERS, tree_leaves
 
 from .._lightning import rank_zero_warn
 
-_WRITES = re.compile(r"__setitem__|(copy|fill|zero|normal|uniform|constant|bernoulli|random|kaiming_uniform)_")
+_MAY_WRITE = re.compile(r".*[^_]_|__setitem__|numpy|__array__|__dlpack__|data_ptr")
+_GIVES_NO_VALUES = re.compile(r"(_foreach_)?(mul|div|add|sub|clamp|requires_grad|detach|share_memory)_")
 
 
 @contextmanager
@@ -77,12 +80,21 @@ class _SkippingInitialisers(TorchFunctionMode):
         result = func(*args, **kwargs)
         if func in (torch.empty, torch.empty_like) and self.skips and _is_plain(result):
             self.unwritten[result.untyped_storage()] = "empty"
-        elif _WRITES.fullmatch(name) and _is_plain(target := [*args, kwargs.get("tensor")][0]):
-            # Writing a part, as an embedding does its padding row, does not make up for a skipped initialiser.
+        is_write = _MAY_WRITE.fullmatch(name) and not _GIVES_NO_VALUES.fullmatch(name)
+        for target in filter(
+            _is_plain, tree_leaves([kwargs.get("out"), (args[:1] or kwargs.get("tensor")) if is_write else None])
+        ):
             storage = target.untyped_storage()
-            if self.unwritten.get(storage) == "empty" or (name != "__setitem__" and target.nbytes == storage.nbytes()):
+            is_part = name == "__setitem__" or target.nbytes < storage.nbytes()
+            # An initialiser runs again, so the part that it writes, such as a padding row, is not lost.
+            if not (self.unwritten.get(storage) == "skipped" and is_part and _in_initialiser()):
                 self.unwritten.pop(storage, None)
         return result
+
+
+def _in_initialiser() -> bool:
+    """Nothing but the stack says so."""
+    return any(frame.f_code.co_name in (*INITIALISERS, "_init_weights") for frame, _ in traceback.walk_stack(None))
 
 
 def _is_plain(value: Any) -> bool:

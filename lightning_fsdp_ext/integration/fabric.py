@@ -160,7 +160,7 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         stock_arguments = accelerator, parallel_devices, cluster_environment, checkpoint_io, precision
         super().__init__(*stock_arguments, process_group_backend, timeout, arguments.start_method(start_method))
         self._backward_sync_control = _SyncControl()
-        self._checkpointer = Checkpointer()
+        self._checkpointer, self._setups = Checkpointer(), 0
 
     def _configure_launcher(self) -> None:
         """The connector's last call, when the devices and the plugin are known: so Fabric raises at once."""
@@ -244,7 +244,11 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         settings = self._config.settings(
             module, precisions.mode(self.precision, fabric_precision), self.num_processes, None
         )
-        return shard(module, World.get(self._timeout), self.root_device, settings)
+        # DDP's setup draws nothing, so the initialisers of an empty model get a stream of their own.
+        self._setups += 1
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(int(torch.randint(2**31, ())) + self._setups)
+            return shard(module, World.get(self._timeout), self.root_device, settings)
 
     def _own_plugin(self, method: str) -> CheckpointIO | None:
         """The user's plugin, if it has its own way to do this."""

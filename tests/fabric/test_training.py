@@ -171,9 +171,55 @@ def test_empty_init_alone_takes_no_memory_and_is_initialised_in_setup():
         module = Masked()
     blank = [name for name, param in module.named_parameters() if getattr(param, "blank", None) is not None]
     assert blank == [name for name, _ in module.named_parameters() if "norm" not in name and name != "gain"]
-    model = fabric.setup(module)
-    torch.manual_seed(0)
-    assert_close(weights(model), weights(Masked()), 0)
+    with fabric.init_module(empty_init=True):
+        twin = Masked()
+    state = torch.get_rng_state()
+    first, second = weights(fabric.setup(module)), weights(fabric.setup(twin))
+    assert torch.equal(state, torch.get_rng_state())
+    torch.manual_seed(int(torch.randint(2**31, ())) + 1)
+    assert_close(first, weights(Masked()), 0)
+    assert not torch.equal(first["stem.weight"], second["stem.weight"])
+
+
+WRITES = {
+    "setitem": lambda weight, values: weight.data.__setitem__(..., values),
+    "halves": lambda weight, values: (weight[:2].copy_(values[:2]), weight[2:].copy_(values[2:])),
+    "eye": lambda weight, values: nn.init.eye_(weight),
+    "out": lambda weight, values: torch.mul(values, 2, out=weight),
+    "lists": lambda weight, values: torch._foreach_copy_([weight], [values]),
+    "indexed": lambda weight, values: weight.index_copy_(0, torch.arange(4), values),
+    "numpy": lambda weight, values: weight.detach().numpy().__setitem__(..., values.numpy()),
+}
+
+
+@distributed(ranks=2, transports=["direct"])
+@pytest.mark.parametrize("inside", [True, False])
+def test_any_write_to_an_empty_weight_is_kept(inside):
+    def run(fabric):
+        def write():
+            with torch.no_grad():
+                for name, each in WRITES.items():
+                    each(layers[name].weight, torch.arange(20.0).view(4, 5))
+
+        with fabric.init_module(empty_init=True):
+            layers = nn.ModuleDict({name: nn.Linear(5, 4, bias=False) for name in WRITES})
+            if inside:
+                write()
+        if not inside:
+            write()
+        return weights(fabric.setup(layers))
+
+    assert_like_ddp(run, FSDPExtStrategy)
+
+
+@distributed(ranks=2, transports=["direct"])
+def test_a_padding_row_does_not_pass_for_an_empty_embeddings_values():
+    fabric = launched(FSDPExtStrategy())
+    with fabric.init_module(empty_init=True):
+        table = nn.Embedding(50, 8, padding_idx=0)
+    assert table.weight.blank is not None
+    values = weights(fabric.setup(table))["weight"]
+    assert not values[0].any() and 0.8 < values[1:].std() < 1.2
 
 
 @distributed(ranks=2)

@@ -92,6 +92,17 @@ def test_the_numbers_are_ddps(kind, options):
     assert all(map(has_piece, large)) and len(large) >= DEPTH
 
 
+@pytest.mark.parametrize("kind", LAYERS)
+@distributed(2, transports=["direct"])
+def test_autocast_reaches_into_the_kernels(kind):
+    def outputs(strategy):
+        module = task(kind)
+        module.predict_step = lambda batch: module.net(batch[0]).float()
+        return trainer(strategy, precision="bf16-mixed").predict(module, loader(1))
+
+    assert_same(outputs(ours()), outputs(ddp()))
+
+
 @KINDS
 @distributed(2, transports=["collective"])
 def test_a_rank_holds_its_share_and_two_units_and_gathers_the_bytes(kind):

@@ -42,6 +42,11 @@ def test_a_random_program_gives_the_numbers_of_ddp(seed):
 # Corners that few seeds reach.
 FOUND = [
     Program(nodes=(Node("mlp", checkpoint="plain"),), hooks=(Hook("swap_linear"),)),
+    Program(
+        nodes=(Node("gated", (Node("gated", (Node(), Node())),), checkpoint="plain"),),
+        hooks=(Hook("swap_linear"),),
+        wrap="blocks",
+    ),
     Program(nodes=(Node(), Node("scalar")), hooks=(Hook("swap_any"),)),
     Program(hooks=(Hook("moments", "before_step", alone="update"),), steps=3, optimizer="own"),
     Program(between="cast", between_alone=True, sharding_strategy="HYBRID_SHARD"),

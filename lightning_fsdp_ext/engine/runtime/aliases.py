@@ -130,7 +130,7 @@ def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[
     if not bindings or not torch.is_grad_enabled():
         return nullcontext()
     outer, phases = saved_tensors_hooks_in_force(), reducer.mesh.phases
-    recomputed = bool(outer) and is_checkpoint_hook(outer[0])
+    recomputed = bool(outer) and (is_checkpoint_hook(outer[0]) or getattr(outer[0], "recomputed", False))
     counted = reducer.activations() if not (outer or in_backward()) else None
     found = {binding.slot: binding for binding in bindings}
     spans = [
@@ -166,6 +166,7 @@ def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[
             raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(packed[0].shape)}.")
         return packed[0]
 
+    vars(pack).update(recomputed=recomputed)  # for the units inside this one
     return torch.autograd.graph.saved_tensors_hooks(never_traced(pack), never_traced(unpack))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp, Work
+from torch.overrides import enable_reentrant_dispatch
 
 from ..comm.schedule import Job
 from ..state import STEPPING
@@ -58,13 +59,21 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             storage.finish_reduce()
 
     def call(values: dict[str, Any]) -> Any:
-        return func(*[values[name] for name in op.arguments[: len(args)]], **{name: values[name] for name in kwargs})
+        return kernel(*[values[name] for name in op.arguments[: len(args)]], **{name: values[name] for name in kwargs})
 
+    # Another library's kernel may call torch's operators, and autocast is off inside `__torch_dispatch__`.
+    is_foreign = func.namespace not in ("aten", "c10d") and not op.written and op.kind is not Kind.ELEMENTWISE
+    kernel = partial(_from_the_top, func) if is_foreign else func
     computing = mesh.phases.computing
     if op.kind is Kind.ELEMENTWISE and (result := _deferred(func, call, op, named, operands, computing)) is not None:
         return result
     mesh.schedule.catch_up()
     return _run(func, call, op, named, operands, computing)
+
+
+def _from_the_top(func: Any, *args: Any, **kwargs: Any) -> Any:
+    with enable_reentrant_dispatch(), torch.no_grad():
+        return func(*args, **kwargs)
 
 
 def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[StorageView], computing: bool) -> Any:
