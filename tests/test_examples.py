@@ -22,7 +22,7 @@ from tests.support.commands import (
 )
 from tests.support.harness import distributed
 
-FINE_TUNING = ("finetune", "lora")  # tests/test_finetune.py runs these
+FINE_TUNING = ("finetune", "lora", "qlora")  # tests/test_finetune.py runs these
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml") if path.stem not in FINE_TUNING)
 SMALL = ["--model.width=32", "--model.layers=2", "--model.context=32", "--model.learning_rate=0.01"]
 SHORT = ["--data.batch_size=4", "--trainer.max_steps=12", "--trainer.val_check_interval=12"]

@@ -171,8 +171,8 @@ def test_a_fused_optimizer_updates_the_other_units_beside_the_last_reduce(fused)
 @distributed(ranks=2)
 def test_reduces_do_not_pile_up_where_no_gather_waits_for_them():
     module, engine, optimizer = warmed_up(reshard_after_forward=False)
-    in_flight = []
+    in_flight, shards = [], engine.mesh.shards  # a hook that held the engine would keep it alive
     for layer in module:
-        layer.trained.weight.register_hook(lambda _: in_flight.append(len(engine.mesh.shards._pending)))
+        layer.trained.weight.register_hook(lambda _: in_flight.append(len(shards._pending)))
     step(module, engine, optimizer)
     assert in_flight == [0] + [1] * (DEPTH - 1)

@@ -83,7 +83,7 @@ def test_the_states_of_gradients_in_an_accumulation_window(settings, in_window):
         assert engine.parts.buckets[0].sync.state.value == "complete"
         run(module, 1)
         note()
-    module.stem.weight.register_hook(note)
-    run(module, 2)
+    with module.stem.weight.register_hook(note):
+        run(module, 2)
     note()
     assert seen == [in_window, in_window, "collecting", "complete"]

@@ -44,7 +44,7 @@ def test_a_resumed_run_equals_the_uninterrupted_one(kind, empty, tmp_path):
     )
     saved, expected = weights(state["net"]), go_on(fabric, state)
     fabric, state = start(ours(), empty=empty)
-    rest = fabric.load(tmp_path / "a", state, weights_only=True)
+    rest = fabric.load(tmp_path / "a", state)
     assert_same(rest, {"extra": {"best": torch.ones(2), "weight": saved["stem.weight"]}})
     assert_same(go_on(fabric, state), expected)
     for whole in (fabric.load(tmp_path / "a"), load_checkpoint(tmp_path / "a")):
@@ -150,6 +150,6 @@ def test_a_load_is_restricted_unless_the_state_asks_for_an_object(tmp_path):
     asking = {**state, "loader": DataLoader([])}
     for targets, weights_only in ((state, None), (asking, True)):
         with pytest.raises(Exception, match="Weights only load failed"):
-            fabric.load(tmp_path / "a", targets, weights_only=weights_only)
+            fabric.strategy.load_checkpoint(tmp_path / "a", targets, weights_only=weights_only)
     fabric.load(tmp_path / "a", asking)
     assert asking["loader"].dataset == [1, 2]

@@ -18,6 +18,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from torch import nn
 
 from lightning_fsdp_ext import load_checkpoint, unshard
+from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.tensor.pieces import has_piece, own_piece
 from tests.support.harness import FORKS, TIMEOUT, distributed
 from tests.support.hostile import tracing
@@ -165,7 +166,10 @@ def test_a_model_that_cannot_fit_in_host_memory_is_refused_at_once():
 
 @distributed(ranks=2)
 def test_deleting_the_model_on_all_ranks_frees_its_shards():
+    gc.collect()
+    World.get().schedule.callers.runs.clear()  # of models that earlier tests sharded by hand, and never released
     module = build()
+    module.net.stem.weight.register_hook(lambda grad, module=module: grad)  # a cycle through a parameter
     trainer(ours()).fit(module, loader(1))
     gc.collect()
     dist.barrier()

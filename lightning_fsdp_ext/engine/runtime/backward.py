@@ -185,6 +185,12 @@ class Reducer:
                 "trainable, and freeze it in on_fit_start."
             )
 
+    def release(self) -> None:
+        self.released = True
+        # While a node holds its parameter, the collector cannot see a cycle through that parameter's hooks.
+        for slot in (slot for bucket in self.buckets for slot in bucket.slots):
+            slot.node = None
+
     def _listen(self, bucket: Bucket, slot: Slot, hook: Callable[..., Any]) -> None:
         param = slot.param
         if not (param.is_floating_point() or param.is_complex()):

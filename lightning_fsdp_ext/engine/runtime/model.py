@@ -132,7 +132,7 @@ class ShardedModel:
 
     def release(self) -> None:
         """The Trainer call is over. What sharding cannot do now makes weights whole on the rank that asks."""
-        self.reducer.released = True
+        self.reducer.release()
         self.mesh.schedule.callers.runs.discard(self._lease)
         for origin in self.parts.origins:
             origin.released = True
