@@ -47,7 +47,7 @@ TORCH = {
     "_are_functorch_transforms_active _autograd _current_graph_task_id _dispatch_keys": lambda: torch._C,
     "_disabled_torch_function_impl _is_alias_of _is_fwd_grad_enabled _storage_Use_Count": lambda: torch._C,
     "_set_throw_on_mutable_data_ptr _swap_tensor_impl _will_engine_execute_node": lambda: torch._C,
-    "_DisableAutocast _DisableFuncTorch _DisableTorchDispatch _FunctionBase": lambda: torch._C,
+    "_DisableFuncTorch _DisableTorchDispatch _FunctionBase": lambda: torch._C,
     "_FrameAction _FrameExecStrategy": lambda: torch._C._dynamo.eval_frame,
     "_type_dispatch": lambda: load("torch._dynamo.variables.builder").VariableBuilder,
     "_SingleLevelFunction": lambda: torch.autograd.function,

@@ -65,13 +65,6 @@ can_set_data = torch.ops.aten._has_compatible_shallow_copy_type.default  # asked
 torch_can_set_data = partial(can_set_data._op_dk, torch.DispatchKey.CompositeImplicitAutograd)  # its stock kernel
 
 
-@contextmanager
-def plain_context() -> Iterator[None]:
-    """As inside an operator's dispatch, whatever modes the caller has switched on."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), without_torch_function():
-        yield
-
-
 def break_graph() -> None:
     torch._dynamo.graph_break(msg="a sharded weight is used in a way that needs its master values")
 

@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from ..torch_compat import plain_context
 from .control import ControlGroup
 from .services import VARIANTS, Service, Services, number_of
 from .stalls import StallMonitor, some_ranks
@@ -21,7 +20,6 @@ from .stalls import StallMonitor, some_ranks
 FORECAST = 64  # requests that one round can settle ahead
 MOST_PATIENT = 4
 _CONTEXTS = 32  # in which a request is remembered
-_DEFERRED, _DEFERRED_BYTES = 256, 2**26  # the jobs that share a round, and the memory that they may take
 _SILENT = -(2**62)  # loses every maximum
 
 
@@ -43,13 +41,6 @@ class Pause(enum.IntEnum):
     IF_ASKED = 1
     BETWEEN_BATCHES = 2
     IN_EVALUATION = 3
-
-
-class Job(NamedTuple):
-    """Work on this rank's pieces that is right only if all ranks do it. `run` is told whether that is known."""
-
-    name: str
-    run: Callable[[bool], None]
 
 
 class _Message(NamedTuple):
@@ -82,8 +73,6 @@ class Schedule:
         self.on_alarms: Callable[[list[bool], Pause], None] = lambda alarms, pause: None  # runs on all ranks together
         self._plan: deque[tuple[int, Service]] = deque()
         self._history = _History()
-        self.deferred: list[Job] = []
-        self._deferred_bytes = 0
         self.services = Services(self._history.forget)
         self.register = self.services.register
         self.callers = monitor.callers
@@ -93,7 +82,6 @@ class Schedule:
 
         With a `context`, what followed the request the last two times in that context is planned along with it.
         """
-        self.catch_up()
         if self.control.size == 1:
             return self.services.find(request)[0](True, request % VARIANTS)
         with self._waiting(self.label(request)):
@@ -128,23 +116,6 @@ class Schedule:
         spread = self._rendezvous(name, value, "", MOST_PATIENT, Pause.NEVER)
         return spread.least if spread else None
 
-    def defer(self, job: Job, nbytes: int) -> None:
-        """Put a job off until this rank next turns to the others, so that many share one rendezvous."""
-        self.deferred.append(job)
-        self._deferred_bytes += nbytes
-        if len(self.deferred) >= _DEFERRED or self._deferred_bytes >= _DEFERRED_BYTES:
-            self.catch_up()
-
-    def catch_up(self) -> None:
-        if self.deferred:
-            self.callers.admit("a tensor made from sharded ones")
-            jobs, self.deferred, self._deferred_bytes = self.deferred, [], 0
-            code = zlib.crc32("".join(job.name for job in jobs).encode())
-            together = self.try_rendezvous(f"operations on sharded tensors #{code:x}", patience=0)
-            with plain_context():
-                for job in jobs:
-                    job.run(together)
-
     def number_newcomers(self) -> None:
         """If all ranks have just made the same sharded tensors, let any one of them read those from now on."""
         if self.services.news().newcomers:
@@ -161,7 +132,6 @@ class Schedule:
 
     def _meet(self, name: str, value: int, remedy: str, optional: int, pause: Pause) -> Spread | _Message | None:
         """It returns a round's answer if the ranks are to act on an alarm first."""
-        self.catch_up()
         first, second = self.alarms
         if self.control.size == 1:
             self.services.settle(self.services.news(), None)

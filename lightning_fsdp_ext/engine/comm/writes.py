@@ -38,5 +38,4 @@ class Writes:
         """Let ranks differ in the midst of `together`, as they do in an optimizer's closure."""
         with self._phases.pause_stepping():
             yield
-            self._schedule.catch_up()
         self.before_one(name)

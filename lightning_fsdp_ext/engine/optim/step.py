@@ -185,7 +185,6 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
 def _compare_inputs(optimizer: Optimizer, params: list[Tensor], world: World) -> None:
     """The rendezvous before an update. Ranks may differ in a learning rate, or in a gradient that they assigned."""
     options = [value for group in optimizer.param_groups for value in group.values() if type(value) is float]
-    world.schedule.catch_up()
     own = [p.grad for p in params if not is_shared(p.grad) and is_shared(p)]
     value = fingerprint(options, limit=None) + fingerprint(map(full_tensor, own), limit=None)  # type: ignore[arg-type]
     spread = world.writes.before_one(_STEP, rounded(value))

@@ -17,9 +17,9 @@ Inputs = Iterable[Tensor | float]  # what decides a result and may differ betwee
 _COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
 
 
-def described(action: object, storages: list[ShardedStorage], inputs: Inputs) -> str:
+def _described(action: object, storages: list[ShardedStorage], inputs: Inputs) -> str:
     """All that decides an operation's result."""
-    operands = [each.request or each.place or each.label for each in storages]
+    operands = [each.request or each.label for each in storages]
     return repr((action, operands, [_exactly(value) for value in inputs]))
 
 
@@ -30,7 +30,7 @@ def is_alike(action: object, storages: list[ShardedStorage], inputs: Inputs, wri
         return mesh.everyone.size == 1
     # A rank that also logs something must not shake the others off a running average that all of them keep.
     lasting = any(not each.origin and (each.request or 0) < mesh.writes.watermark for each in storages)
-    name = f"an operation on {storages[0].label} #{zlib.crc32(described(action, storages, inputs).encode()):x}"
+    name = f"an operation on {storages[0].label} #{zlib.crc32(_described(action, storages, inputs).encode()):x}"
     return mesh.schedule.try_rendezvous(name, patience=3 if writes else 1 + lasting)
 
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,24 +10,20 @@ from torch import Tensor
 from torch.distributed import ReduceOp, Work
 from torch.overrides import enable_reentrant_dispatch
 
-from ..comm.schedule import Job
 from ..state import STEPPING
 from ..torch_compat import FOREACH, TO_COPY, UNSCALE
 from . import ops
-from .agreement import before_writes, described, fingerprint, is_alike
+from .agreement import before_writes, fingerprint, is_alike
 from .ops import Kind, Op
 from .pieces import (
     StorageView,
     copy_of,
     from_piece,
     full_tensor,
-    in_memory_order,
     is_cut_like,
-    own_piece,
     piece_of,
     shaped,
     view_of,
-    wrap,
 )
 from .storage import ALONE, HOST, ShardedStorage
 
@@ -64,11 +60,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # Another library's kernel may call torch's operators, and autocast is off inside `__torch_dispatch__`.
     is_foreign = func.namespace not in ("aten", "c10d") and not op.written and op.kind is not Kind.ELEMENTWISE
     kernel = partial(_from_the_top, func) if is_foreign else func
-    computing = mesh.phases.computing
-    if op.kind is Kind.ELEMENTWISE and (result := _deferred(func, call, op, named, operands, computing)) is not None:
-        return result
-    mesh.schedule.catch_up()
-    return _run(func, call, op, named, operands, computing)
+    return _run(func, call, op, named, operands, mesh.phases.computing)
 
 
 def _from_the_top(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,55 +104,6 @@ def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[St
     for tensor in written:
         tensor._storage.after_write()
     return result
-
-
-def _deferred(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[Any], computing: bool) -> Any:
-    """Put off the commonest case, of tensors that are cut alike and of numbers, as in a running average.
-
-    A rendezvous takes longer than such an operation. Returns its result, which has no values yet, or else None.
-    """
-    lead, storages = operands[0], [operand._storage for operand in operands]
-    first, tensors = storages[0], {key: value for key, value in named.items() if isinstance(value, Tensor)}
-    if op.on_lists or "device" in named or len(tensors) != len(operands) or op.written not in ((), ("self",)):
-        return None
-    if first.mesh.shards.size == 1 or first.mesh.phases.current is STEPPING or not first.mesh.groups.are_open:
-        return None
-    if first.origin if op.written else computing and any(each.is_weight for each in storages):
-        return None
-    if first.is_local or not all(
-        _alike(each, lead) and each._storage.piece.device == first.device for each in operands
-    ):
-        return None
-    if named.get("memory_format") not in (None, torch.preserve_format):
-        return None
-    empty = call({**named, **{key: _nothing(value.dtype, first.device) for key, value in tensors.items()}})
-    if not isinstance(empty, Tensor):
-        return None
-    result = lead if op.written else wrap(lead._kind, first.beside(empty, propose=False), lead)
-    target, schedule = result._storage, first.mesh.schedule
-
-    def run(together: bool) -> None:
-        if together:
-            target.before_write()
-            piece = call({**named, **{key: own_piece(value) for key, value in tensors.items()}})
-            if not op.written:
-                target.piece = piece
-                target.register()
-        elif (made := _run(func, call, op, named, operands, computing=False)) is not result:
-            is_sharded = isinstance(made, StorageView)
-            target.become(made._storage) if is_sharded else target.hold(in_memory_order(made, lead).reshape(-1))
-
-    numbers = [(key, value) for key, value in named.items() if key not in tensors]
-    name = described((func.__name__, numbers), storages, ())
-    target.place = target.place if op.written else -1 - len(schedule.deferred)
-    schedule.defer(Job(name, run), lead.nbytes // first.mesh.shards.size)
-    return result
-
-
-@cache
-def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.empty(0, dtype=dtype, device=device)
 
 
 def warn_if_early(storage: ShardedStorage) -> None:

@@ -58,14 +58,11 @@ def counter_of(tensor: Tensor) -> Tensor:
 
 def has_piece(value: Any) -> bool:
     """Whether it is a sharded tensor whose values on this rank are its piece, which those of `p[0]` are not."""
-    if not isinstance(value, StorageView):
-        return False
-    value._storage.mesh.schedule.catch_up()
-    return bool(value._dense) and not value._storage.is_local
+    return isinstance(value, StorageView) and bool(value._dense) and not value._storage.is_local
 
 
 def is_shared(value: Any) -> bool:
-    """Whether its values lie on several ranks, as of the latest rendezvous."""
+    """Whether its values lie on several ranks."""
     return isinstance(value, StorageView) and not value._storage.is_local
 
 
@@ -84,9 +81,10 @@ def is_gradient(tensor: StorageView) -> bool:
 
 
 def is_cut_like(value: Any, other: StorageView) -> bool:
-    return (
-        isinstance(value, StorageView) and value._dense == other._dense and value._storage.is_cut_like(other._storage)
-    )
+    """Whether the two pieces hold the same elements. The piece of a view such as `p[5]` is that of all of `p`."""
+    if not isinstance(value, StorageView) or not value._dense:
+        return False
+    return value._dense == other._dense and value._storage.is_cut_like(other._storage)
 
 
 def identity(tensor: StorageView) -> Hashable:
@@ -98,14 +96,13 @@ def full_tensor(tensor: Tensor) -> Tensor:
     """The values of any tensor as a plain one, outside autograd. A plain tensor is not copied."""
     if not isinstance(tensor, StorageView):
         return tensor.detach()
-    tensor._storage.before_read()
+    tensor._storage.finish_reduce()
     values = shaped(tensor._storage.all_gather(), tensor).data
     return values if tensor._dense else values.clone()
 
 
 def piece_of(tensor: Any, like: Any) -> Tensor:
     """The part of `tensor` that matches the piece of `like`. It is free if the two are cut alike."""
-    like._storage.mesh.schedule.catch_up()
     if not is_cut_like(tensor, like):
         return in_memory_order(full_tensor(tensor), like).reshape(-1)[span_of(like)]
     tensor._storage.finish_reduce()

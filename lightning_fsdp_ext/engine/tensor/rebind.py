@@ -16,7 +16,6 @@ from .storage import ShardedStorage
 def rebind(tensor: StorageView, value: Tensor) -> None:
     """As in torch, earlier aliases keep the old values."""
     old, mesh = tensor._storage, tensor._storage.mesh
-    mesh.schedule.catch_up()
     source = value._storage if isinstance(value, StorageView) and has_piece(value) else None
     fits = value.shape == tensor.shape and tensor._dense
     if fits and source is old and value.stride() == tensor.stride():

@@ -125,7 +125,7 @@ class _Whole(torch.autograd.Function):
 def plain_weight(tensor: ShardedTensor) -> Tensor:
     """For a kernel: a plain tensor that descends from a weight or from a view of one. Any other stays as it is."""
     storage = tensor._storage
-    storage.before_read()
+    storage.finish_reduce()
     # bitsandbytes would hold on to the copy until backward, and its kernels are operators anyway.
     if not (storage.is_weight or storage.is_local) or (storage.origin and storage.origin.is_quantised):
         return tensor
@@ -142,7 +142,7 @@ def origin_of(tensor: Any) -> Origin | None:
 def _memory(tensor: ShardedTensor) -> Tensor:
     """All of its storage's values in real memory, which lasts for as long as a pointer into it is likely to."""
     storage, phases = tensor._storage, tensor._storage.mesh.phases
-    storage.before_read()
+    storage.finish_reduce()
     if storage.is_local and (storage.piece.device == storage.device or not phases.computing):
         return storage.piece
     storage.mesh.schedule.callers.admit(storage.label)

@@ -25,7 +25,6 @@ class ShardedStorage:
 
     def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, device: torch.device, name: str) -> None:
         self.request: int | None = None  # the same on all ranks, so that one can read it alone
-        self.place = 0  # among the deferred operations, if it is the result of one
         self.piece = piece
         self.device = device  # what its tensors show, also while the piece is offloaded to the host
         self.cut = cut
@@ -64,13 +63,12 @@ class ShardedStorage:
 
     # Birth and death.
 
-    def beside(self, piece: Tensor, propose: bool = True) -> "ShardedStorage":
+    def beside(self, piece: Tensor) -> "ShardedStorage":
         """A temporary that is cut like this storage, and is offloaded like it if its piece is on the same device."""
         device = self.device if piece.device == self.piece.device else piece.device
         storage = ShardedStorage(piece, self.cut, self.mesh, device, self.name)
         storage.is_local = self.is_local
-        if propose:
-            self.mesh.schedule.services.newcomers.append(weakref.ref(storage))
+        self.mesh.schedule.services.newcomers.append(weakref.ref(storage))
         return storage
 
     def register(self, number: int | None = None) -> None:
@@ -95,7 +93,7 @@ class ShardedStorage:
 
     def make_local(self, device: torch.device | None = None) -> None:
         """Stop being sharded on this rank, so as to hold values of its own. It goes on serving its old piece."""
-        self.before_read()
+        self.finish_reduce()
         if self.is_local:
             self.piece = self.piece.to(device or self.piece.device)
             return
@@ -122,10 +120,6 @@ class ShardedStorage:
 
     # Reads.
 
-    def before_read(self) -> None:
-        self.mesh.schedule.catch_up()
-        self.finish_reduce()
-
     def finish_reduce(self) -> None:
         if (origin := self.origin) and origin.sync and origin.residency():
             origin.sync.finish(wait=True)
@@ -142,7 +136,7 @@ class ShardedStorage:
 
     def for_compute(self, dtype: torch.dtype) -> Tensor:
         """All the values, flattened, in `dtype`. They must not be written."""
-        self.before_read()
+        self.finish_reduce()
         resident = self.in_unit(dtype) if self.mesh.phases.computing else None
         return (self.all_gather() if resident is None else resident).to(dtype)
 
@@ -175,7 +169,7 @@ class ShardedStorage:
     def lend(self) -> Tensor:
         """A whole copy for code that wants a pointer, such as safetensors. It lasts until a write, or the next step."""
         if self.lent is None:
-            self.before_read()
+            self.finish_reduce()
             self._reserve(HOST)
             self.lent = (whole := self.all_gather().cpu()), checksum(whole)
             self.mesh.writes.lent.append(weakref.ref(self))

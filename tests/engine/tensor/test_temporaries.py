@@ -229,11 +229,35 @@ def test_a_tensor_that_is_given_as_data_follows_the_weight():
         fit(Giving, ours(), callbacks=lambda: [LambdaCallback(on_train_batch_start=lambda _, m, *a: m.vector.add_(1))])
 
 
+def zeroed_row(tensor):
+    copy = tensor.clone()
+    copy[1].zero_()
+    return copy
+
+
+def shifted_rows(tensor):
+    copy = tensor.clone()
+    copy[2].add_(copy[7])
+    copy[:, 1].mul_(tensor[:, 3])
+    return copy
+
+
+ON_SLICES = [
+    lambda tensor: tensor[5].clone(),
+    lambda tensor: tensor[1] - tensor[2],
+    lambda tensor: tensor[:8].abs().mean(),
+    lambda tensor: tensor[:, 2] * 2,
+    lambda tensor: tensor[3:5] * tensor[7:9],
+    zeroed_row,
+    shifted_rows,
+]
+
+
 @distributed()
-def test_a_running_average_takes_one_round_for_many_operations():
-    module, engine, _ = twins()
-    params = [param.detach() for param in module.parameters()]
-    averages, rounds = [param.clone() for param in params], engine.world.schedule.rounds
-    averages = UPDATES["anew"](UPDATES["in place"](averages, params), params)
-    dist.barrier()
-    assert engine.world.schedule.rounds - rounds == 2 and all(map(has_piece, averages))
+def test_an_operation_on_a_slice_uses_that_slice():
+    class Slicing(Task):
+        def on_before_optimizer_step(self, optimizer):
+            weight = self.net.stem.weight
+            self.seen = [plain(form(tensor)) for form in ON_SLICES for tensor in (weight.detach(), weight.grad)]
+
+    assert_like_ddp(Slicing)
