@@ -3,6 +3,7 @@
 from lightning_fsdp_ext.checkpoint.export import load_checkpoint
 from lightning_fsdp_ext.checkpoint.hugging_face import from_pretrained
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
+from lightning_fsdp_ext.engine.alerts import Unsupported
 from lightning_fsdp_ext.engine.summon import summon_full_params, unshard
 
 from . import _moved, fabric
@@ -13,6 +14,7 @@ from .integration.strategy import FSDPExtStrategy
 __all__ = [
     "FSDPExtStrategy",
     "MixedPrecisionPolicy",
+    "Unsupported",
     "from_pretrained",
     "load_checkpoint",
     "summon_full_params",

@@ -1,4 +1,4 @@
-"""Warnings that point at the user's line, however deep in torch and the engine they arise."""
+"""The error for what sharding cannot do, and warnings that point at the user's line."""
 
 import contextlib
 import os
@@ -12,6 +12,12 @@ from types import FrameType
 import torch
 
 _OURS = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}", contextlib.__file__)
+
+
+class Unsupported(RuntimeError):
+    """Sharding cannot run this program to DDP's numbers. The message names the cause and the remedy."""
+
+    __module__ = "lightning_fsdp_ext"  # Tracebacks show the name that users import.
 
 
 def warning_from_here(message: str) -> Callable[[], None]:

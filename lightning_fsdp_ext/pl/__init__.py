@@ -12,6 +12,7 @@ __path__.append(os.path.dirname(__path__[0]))
 
 from lightning_fsdp_ext import (
     MixedPrecisionPolicy,
+    Unsupported,
     _moved,
     from_pretrained,
     load_checkpoint,
@@ -27,6 +28,7 @@ from .integration.strategy import FSDPExtStrategy  # type: ignore[import-not-fou
 __all__ = [
     "FSDPExtStrategy",
     "MixedPrecisionPolicy",
+    "Unsupported",
     "from_pretrained",
     "load_checkpoint",
     "summon_full_params",
