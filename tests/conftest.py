@@ -1,12 +1,40 @@
+import os
+import tempfile
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import harness  # noqa: E402
+from tests.support import gpu, harness  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only the first case of each test, on 2 ranks")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulated_only: needs the simulated GPU's counters, so a real GPU skips it")
+    descriptor, races = tempfile.mkstemp(prefix="races-")
+    os.close(descriptor)
+    os.environ[gpu.RACES] = races
+    config.add_cleanup(lambda: os.remove(races))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated_only") and gpu.is_real():
+        pytest.skip("It needs the simulated GPU, and this machine has real ones.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A race in any process fails the test. If the test has failed anyway, the race may say why."""
+    try:
+        result = yield
+    except BaseException:
+        item.add_report_section("call", "races", gpu.take_races(os.environ[gpu.RACES]))
+        raise
+    gpu.fail_on_races()
+    return result
 
 
 def pytest_collection_modifyitems(config, items):

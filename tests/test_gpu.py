@@ -18,7 +18,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_fsdp_ext.callbacks import GradientMonitor
-from tests.support.harness import TIMEOUT, card_environment, distributed
+from tests.support import gpu
+from tests.support.harness import TIMEOUT, on_gpus
 from tests.support.models import Normalized, Odd, Talking, Wandering
 from tests.support.parity import (
     ADAMW,
@@ -40,8 +41,6 @@ from tests.support.parity import (
     weights,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-on_cards = distributed(ranks=(1, 2), transports=["nccl"])
 CUDA = {"accelerator": "cuda"}
 HYBRID = {"sharding_strategy": "HYBRID_SHARD"}
 FUSED = partial(ADAMW, fused=True)
@@ -65,7 +64,7 @@ PRECISIONS = {
 }
 
 
-@on_cards
+@on_gpus()
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     "options",
@@ -87,7 +86,7 @@ def test_parity(precision, options):
         assert_like_ddp(partial(Task, Odd, optimizer), partial(strategy, **options), **arguments, **CUDA)
 
 
-@on_cards
+@on_gpus()
 @pytest.mark.parametrize("net", [Odd, Language])
 def test_a_tied_model_with_and_without_cast_all(net):
     options = {**PRECISIONS["bf16-mixed"], **CUDA}
@@ -98,13 +97,13 @@ def test_a_tied_model_with_and_without_cast_all(net):
     assert_close(actual, fit(partial(Rounded, net), ddp(), **options), tolerance)
 
 
-@on_cards
+@on_gpus()
 def test_low_gradients_are_summed_in_fp32():
     """One step, so that no rounding of a weight can magnify a last bit."""
     assert_like_ddp(data=partial(loader, 2), accumulate_grad_batches=2, precision="bf16-mixed", **CUDA)
 
 
-@on_cards
+@on_gpus()
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 def test_clipping_beside_a_fused_optimizer(precision):
     options = {"gradient_clip_val": 0.1, **PRECISIONS[precision], **CUDA}
@@ -126,12 +125,12 @@ class ByKeyword(Net):
         return self.head(self.blocks[2](x=self.blocks[1](x=self.blocks[0](x=self.stem(x)))))
 
 
-@on_cards
+@on_gpus()
 def test_a_checkpointed_block_without_positional_arguments_repeats_its_dropout():
     assert_like_ddp(partial(Task, ByKeyword), partial(ours, activation_checkpointing_policy=Block), **CUDA)
 
 
-@on_cards
+@on_gpus()
 def test_one_rank_copies_to_the_host():
     class Snapshot(Task):
         def on_train_batch_end(self, *args):
@@ -142,7 +141,7 @@ def test_one_rank_copies_to_the_host():
     assert_like_ddp(Snapshot, **CUDA)
 
 
-@on_cards
+@on_gpus()
 def test_an_average_on_the_host_stays_sharded():
     def seeded():
         torch.manual_seed(0)
@@ -163,13 +162,13 @@ class TalkingAside(Talking):
         return x
 
 
-@on_cards
+@on_gpus()
 @pytest.mark.parametrize("net", [Talking, TalkingAside])
 def test_own_collectives_beside_a_prefetch_while_ranks_differ(net):
     assert_like_ddp(partial(Task, net), unused=True, data=partial(loader, 8), **CUDA)
 
 
-@on_cards
+@on_gpus()
 @pytest.mark.parametrize("offload", [False, True])
 def test_a_fused_optimizer_takes_the_loss_scale(offload):
     class Unrecorded(Task):
@@ -180,7 +179,7 @@ def test_a_fused_optimizer_takes_the_loss_scale(offload):
     assert_like_ddp(make, partial(ours, cpu_offload=offload), **PRECISIONS["16-mixed"], **CUDA)
 
 
-@on_cards
+@on_gpus()
 @pytest.mark.parametrize("options", [{}, HYBRID], ids=str)
 def test_stepping_on_the_thread_of_backward(options):
     modules = [build(partial(Task, Odd)) for _ in range(2)]
@@ -189,7 +188,7 @@ def test_stepping_on_the_thread_of_backward(options):
     assert_close(*map(weights, modules))
 
 
-@on_cards
+@on_gpus()
 def test_the_host_updates_beside_backward():
     modules = [build(partial(Task, partial(Net, depth=8), FUSED)) for _ in range(2)]
     for module, chosen in zip(modules, (ddp(), ours(cpu_offload=True)), strict=True):
@@ -197,18 +196,18 @@ def test_the_host_updates_beside_backward():
     assert_close(*map(weights, modules), 1e-4)  # the host's kernel is not the card's
 
 
-@on_cards
+@on_gpus()
 def test_muon():
     make = partial(Task, Net, lambda params: torch.optim.Muon([p for p in params if p.ndim == 2], lr=0.02))
     assert_like_ddp(make, precision="64-true", tolerance=1e-10, **CUDA)
 
 
-@on_cards
+@on_gpus()
 def test_gradient_monitor():
     assert assert_like_ddp(callbacks=lambda: [GradientMonitor(1)], **CUDA)["metrics"]["grad_norm/total"] > 0
 
 
-@on_cards
+@on_gpus()
 @pytest.mark.parametrize("kind", ["full", "sharded"])
 @pytest.mark.parametrize("offload", [False, True])
 def test_resume(kind, offload):
@@ -220,18 +219,18 @@ def test_resume(kind, offload):
     assert_close(resumed["weights"], fit(make, saving(), max_epochs=2, **CUDA)["weights"])
 
 
-@on_cards
+@on_gpus()
 def test_ranks_that_differ_and_fused_optimizers():
     make = partial(Task, Wandering, FUSED)
     assert_like_ddp(make, unused=True, data=partial(loader, 8), **CUDA)
 
 
-@on_cards
+@on_gpus()
 def test_sync_batchnorm():
     assert_like_ddp(Normalized, val=loader, sync_batchnorm=True, **CUDA)
 
 
-@on_cards
+@on_gpus()
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_a_steady_step_never_waits_for_the_device(precision):
     def watch(trainer, module, batch, index):
@@ -250,7 +249,7 @@ def test_a_steady_step_never_waits_for_the_device(precision):
     assert fitter.global_step == 9
 
 
-@on_cards
+@on_gpus()
 def test_peak_memory_is_the_share_and_a_few_units():
     def net():
         return nn.Sequential(nn.Linear(5, 1024), *(Block(1024) for _ in range(24)), nn.Linear(1024, 3))
@@ -269,9 +268,9 @@ def test_peak_memory_is_the_share_and_a_few_units():
 
 def test_under_lightnings_own_process_group():
     """Unlike the workers, Lightning binds the default group to a card, so the engine's groups are split from it."""
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "MASTER_PORT": str(find_free_network_port())}
+    env = {**gpu.environment(), "MASTER_PORT": str(find_free_network_port())}
     command, root = [sys.executable, "-m", __name__], Path(__file__).parents[1]
-    ranks = [subprocess.Popen(command, cwd=root, env=env | card_environment(rank, 2)) for rank in range(2)]
+    ranks = [subprocess.Popen(command, cwd=root, env=env | gpu.rank_environment(rank, 2)) for rank in range(2)]
     try:
         assert [rank.wait(TIMEOUT) for rank in ranks] == [0, 0]
     finally:

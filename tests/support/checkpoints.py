@@ -1,10 +1,7 @@
 """A run that has every kind of state, and ways to look at what it saved."""
 
-import multiprocessing
 import os
-import sys
 import time
-from datetime import timedelta
 
 import lightning as L
 import pytest
@@ -13,6 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import Checkpoint
 from torch import nn
 
+from tests.support.harness import join_group, processes_for
 from tests.support.parity import ADAMW, Block, Net, Task, build, loader, ours, plain, trainer, weights
 
 FORMATS = pytest.mark.parametrize("kind", ["full", "sharded"])
@@ -101,12 +99,11 @@ def on_first_rank(action):
     dist.barrier()
 
 
-def run_ranks(body, size, folder, *args, timeout=60):
+def run_ranks(body, size, folder, *args, timeout=60, backend="gloo"):
     """Run `body` in new processes, which may die. Once one has failed, so do the others. Returns the exit codes."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lightning_fsdp_ext", "torch._dynamo", "pytest"])
+    context = processes_for(backend)
     store = os.path.join(folder, f"store-{time.monotonic_ns()}")
-    processes = [context.Process(target=_rank, args=(body, rank, size, store, args)) for rank in range(size)]
+    processes = [context.Process(target=_rank, args=(body, rank, size, store, backend, args)) for rank in range(size)]
     for process in processes:
         process.start()
     deadline = time.monotonic() + timeout
@@ -121,9 +118,6 @@ def run_ranks(body, size, folder, *args, timeout=60):
             process.join()
 
 
-def _rank(body, rank, size, store, args):
-    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", None, timedelta(seconds=50), size, rank, dist.FileStore(store, size))
+def _rank(body, rank, size, store, backend, args):
+    join_group(rank, size, backend, store, seconds=50)
     body(*args)

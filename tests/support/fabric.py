@@ -2,12 +2,11 @@
 
 import lightning as L
 import torch
-import torch.distributed as dist
 from lightning.fabric.strategies import DDPStrategy
 from torch.nn import functional as F
 
 from lightning_fsdp_ext.fabric import FSDPExtStrategy
-from tests.support.parity import SGD, Block, Net, assert_close, batch, build, gradients, weights
+from tests.support.parity import SGD, Block, Net, assert_close, batch, build, gradients, placement, weights
 
 
 def ours(**options):
@@ -15,7 +14,7 @@ def ours(**options):
 
 
 def launched(strategy, kind=L.Fabric, **options):
-    fabric = kind(strategy=strategy, accelerator="cpu", devices=dist.get_world_size(), **options)
+    fabric = kind(strategy=strategy, **{**placement(), **options})
     fabric.launch()
     return fabric
 

@@ -20,13 +20,17 @@ from multiprocessing.connection import wait
 
 import pytest
 
+from tests.support import gpu
+from tests.support.gpu import forks
+
 # NCCL runs the collective transport, and gloo the direct one.
 HOSTILE = ("hostile_collective", "hostile_direct")
 TRANSPORTS = (*HOSTILE, "collective", "direct")
 TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 90))
 # Processes are forked from a server that has done the imports, which take longer than most tests.
+PRELOADED = ["lightning_fsdp_ext", "torch._dynamo", "pytest"]
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["lightning_fsdp_ext", "torch._dynamo", "pytest"])
+FORKS.set_forkserver_preload(PRELOADED)
 _groups = {}
 warning_filters = []  # those of the running test, as pytest spells them
 
@@ -56,19 +60,41 @@ def distributed(ranks=(2, 3), transports=None):
     return decorate
 
 
-def card_environment(rank, size):
-    """NCCL refuses two ranks of one host on a card, so where cards are too few, each rank poses as a node."""
-    import torch
+def on_gpus(ranks=2):
+    """`distributed` over NCCL: on real GPUs if there are any, and otherwise on simulated ones."""
+    return distributed(ranks, transports=["nccl"])
 
-    if size <= torch.cuda.device_count():
-        return {"NCCL_SOCKET_IFNAME": "lo", "LOCAL_RANK": str(rank)}
-    node = {"NCCL_HOSTID": f"node{rank}", "NODE_RANK": str(rank), "TEST_NODES": str(size)}
-    return {"NCCL_SOCKET_IFNAME": "lo", "LOCAL_RANK": "0", **node}
+
+def processes_for(backend):
+    """The multiprocessing context for ranks. For NCCL, it skips the running test where there is no GPU."""
+    if backend == "gloo":
+        return FORKS
+    gpu.require()
+    return forks.processes(PRELOADED)
+
+
+def join_group(rank, size, backend, store_path, seconds):
+    """Make this process a rank of the default group."""
+    import torch
+    import torch.distributed as dist
+
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    device = None
+    if backend == "nccl":
+        os.environ.update(gpu.rank_environment(rank, size))
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    store = dist.FileStore(store_path, size)
+    timeout = timedelta(seconds=seconds)
+    # Lightning binds the default group to the rank's GPU too. Without that, each of its bare barriers warns.
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device)
 
 
 class _Group:
     def __init__(self, size, backend):
-        context = multiprocessing.get_context("spawn") if backend == "nccl" else FORKS
+        context = processes_for(backend)
         self.key = size, backend
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
@@ -98,6 +124,7 @@ class _Group:
         if pending or errors:
             self.stop()
             pytest.fail(errors[0] if errors else f"Timed out after {TIMEOUT} s.", pytrace=False)
+        gpu.fail_on_races()
 
     def stop(self):
         atexit.unregister(self.stop)
@@ -110,23 +137,15 @@ class _Group:
 
 
 def _serve(rank, size, backend, folder, pipe):
-    import torch
     import torch.distributed as dist
 
-    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.chdir(folder)
-    torch.set_num_threads(1)
     if sys.platform == "linux":  # with more threads than cores, gloo's otherwise spin on locks that the sleeping hold
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()  # or each collection walks through all that was imported
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
-    store = dist.FileStore(os.path.join(folder, "store"), size)
-    if backend == "nccl":
-        os.environ.update(card_environment(rank, size))
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
+    join_group(rank, size, backend, os.path.join(folder, "store"), TIMEOUT)
     meshes = {name: {} for name in (*TRANSPORTS, "nccl")}
     while True:
         module, name, transport, filters, kwargs = pipe.recv()
@@ -135,6 +154,8 @@ def _serve(rank, size, backend, folder, pipe):
             with no_unexpected_warnings(filters), pytest.MonkeyPatch.context() as patch:
                 _use(transport, meshes[transport], patch)
                 getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
+            if backend == "nccl":
+                gpu.reset()
             dist.barrier()
             pipe.send(None)
         except BaseException:

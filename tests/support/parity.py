@@ -109,6 +109,13 @@ class Language(nn.Module):
         return self.head(x).view(len(x), 3, -1).mean(-1) * 8
 
 
+def device():
+    """Where this rank computes: on its GPU in a test over NCCL, and otherwise on the CPU."""
+    if dist.is_initialized() and dist.get_backend() == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
 def loader(batches=4, samples=None, batch_size=4):
     """The Trainer's sampler gives each rank different samples."""
     generator = torch.Generator().manual_seed(7)
@@ -129,12 +136,16 @@ def ddp(unused=False):
     return DDPStrategy(find_unused_parameters=unused)
 
 
+def placement():
+    """The arguments that put a Trainer or a Fabric on the ranks of the running test."""
+    nodes = int(os.environ.get("TEST_NODES", 1))
+    return {"accelerator": device().type, "devices": dist.get_world_size() // nodes, "num_nodes": nodes}
+
+
 def trainer(strategy, **options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     defaults = {**quiet, "enable_model_summary": False, "max_epochs": 1, "num_sanity_val_steps": 0}
-    nodes = int(os.environ.get("TEST_NODES", 1))
-    ranks = {"accelerator": "cpu", "devices": dist.get_world_size() // nodes, "num_nodes": nodes}
-    return L.Trainer(strategy=strategy, **{**ranks, **defaults, **options})
+    return L.Trainer(strategy=strategy, **{**placement(), **defaults, **options})
 
 
 def build(make=Task):
@@ -188,14 +199,14 @@ def assert_like_ddp(make=Task, strategy=ours, unused=False, tolerance=1e-5, **op
 def shard(module, units=(Block,), **settings):
     """The engine without a Trainer."""
     names = tuple(name for name, part in module.named_modules() if isinstance(part, units))
-    return model.shard(module, World.get(), torch.device("cpu"), Settings(units=names, **settings))
+    return model.shard(module, World.get(), device(), Settings(units=names, **settings))
 
 
 def twins(make=Net, **settings):
     """A sharded module, its engine, and an unsharded copy."""
     torch.manual_seed(0)
     module = make()
-    twin = copy.deepcopy(module)
+    twin = copy.deepcopy(module).to(device())
     return module, shard(module, **settings), twin
 
 
@@ -209,13 +220,15 @@ def gradient_shards(engine):
 
 
 def batch(step=0, size=4):
-    return torch.randn(size, 5, generator=torch.Generator().manual_seed(1000 * step + dist.get_rank()))
+    generator = torch.Generator().manual_seed(1000 * step + dist.get_rank())
+    return torch.randn(size, 5, generator=generator).to(device())
 
 
 def average_by_hand(module):
     params = list(module.parameters())
     grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
-    flat = torch.cat([torch.tensor([param.grad is not None for param in params]), *(g.flatten() for g in grads)])
+    has_gradient = torch.tensor([param.grad is not None for param in params], device=device())
+    flat = torch.cat([has_gradient, *(grad.flatten() for grad in grads)])
     dist.all_reduce(flat)
     present, *means = (flat / dist.get_world_size()).split([len(params), *(grad.numel() for grad in grads)])
     for param, anywhere, mean in zip(params, present, means, strict=True):
