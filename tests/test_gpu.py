@@ -18,7 +18,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_fsdp_ext.callbacks import GradientMonitor
-from tests.support import gpu
+from tests.support import fabric, gpu
 from tests.support.harness import TIMEOUT, on_gpus
 from tests.support.models import Normalized, Odd, Talking, Wandering
 from tests.support.parity import (
@@ -95,6 +95,11 @@ def test_a_tied_model_with_and_without_cast_all(net):
     tolerance = options.pop("tolerance")
     actual = fit(partial(Task, net), casting_all(auto_wrap_policy=units), **options)
     assert_close(actual, fit(partial(Rounded, net), ddp(), **options), tolerance)
+
+
+@on_gpus()
+def test_fabric():
+    fabric.assert_like_ddp(partial(fabric.program, window=2, max_norm=1.0))
 
 
 @on_gpus()

@@ -249,6 +249,7 @@ def empty_the_cache_beside_a_stuck_collective():
     dist.distributed_c10d._abort_process_group()
     emptying.join(TIMEOUT / 3)
     assert not emptying.is_alive()
+    work.wait()  # it returns too
 
 
 def test_empty_cache_waits_for_a_stuck_collective_until_the_abort(tmp_path):
