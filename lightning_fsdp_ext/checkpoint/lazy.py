@@ -1,6 +1,6 @@
 """A tensor whose values are read on demand, so that each rank fetches only its piece of a saved weight.
 
-It behaves as an ordinary CPU tensor. Views stay lazy, a read fetches the range that it shows, and the first write
+It behaves as an ordinary tensor. Views stay lazy, a read fetches the range that it shows, and the first write
 brings the whole into memory.
 """
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_fsdp_ext.engine.device import HOST
 from lightning_fsdp_ext.engine.layout import extent
 from lightning_fsdp_ext.engine.tensor import ops
 from lightning_fsdp_ext.engine.tensor.contents import Deferred, as_plain, become
@@ -39,11 +40,14 @@ class Source:
     dtype: torch.dtype
     values: Tensor | None = None  # all of them, once something was written
     blank: Tensor | None = None  # the meta tensor that it stands for, if it has no values to read
+    device: torch.device = HOST
 
     def fetch(self, span: slice) -> Tensor:
         if self.values is not None:
             return self.values[span]
-        return self.read(span).to(self.dtype) if span.start < span.stop else torch.empty(0, dtype=self.dtype)
+        if span.start >= span.stop:
+            return torch.empty(0, dtype=self.dtype, device=self.device)
+        return self.read(span).to(self.device, self.dtype)
 
 
 class LazyTensor(Deferred):
@@ -83,6 +87,7 @@ class LazyTensor(Deferred):
             return put_off
         named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
         tree_map_only(LazyTensor, _make_writable, [named.get(name) for name in op.written])
+        tree_map_only(LazyTensor, _keep_if_computing, (args, kwargs))
         args, kwargs = tree_map_only(LazyTensor, _shown, (args, kwargs))
         result = func(*args, **kwargs)
         return named[op.returned[0]] if len(op.returned) == 1 else result
@@ -96,7 +101,7 @@ class LazyTensor(Deferred):
         become(self, value.detach())
 
     def cpu(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        return self.clone()
+        return self.clone().cpu()
 
     def numpy(self, *, force: bool = False) -> Any:
         _make_writable(self)
@@ -143,15 +148,24 @@ class DeferredCopies(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def lazy(reader: Reader, shape: Sequence[int], dtype: torch.dtype, kind: type[LazyTensor] = LazyTensor) -> LazyTensor:
+def lazy(
+    reader: Reader,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    kind: type[LazyTensor] = LazyTensor,
+    device: torch.device = HOST,
+) -> LazyTensor:
     like = torch.empty(shape, dtype=dtype, device="meta")
-    return _view(Source(reader, like.numel(), dtype), like, kind)
+    return _view(Source(reader, like.numel(), dtype, device=device), like, kind)
 
 
 def make_blank(tensor: Tensor) -> None:
-    """It looks like a CPU tensor and takes no memory. Unless it is written, sharding takes it for a meta one."""
+    """It looks like an ordinary tensor and takes no memory. Unless it is written, sharding takes it for a meta one."""
     like = tensor.detach() if tensor.device.type == "meta" else torch.empty_like(tensor, device="meta")
-    become(tensor, _view(Source(_zeros, like.numel(), like.dtype, blank=like), like, LazyTensor))
+    become(
+        tensor,
+        _view(Source(_zeros, like.numel(), like.dtype, blank=like, device=_real_device(tensor)), like, LazyTensor),
+    )
 
 
 @contextmanager
@@ -195,8 +209,9 @@ def _is_unread(tensor: Any) -> bool:
 
 def _unread_copy(tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
     if (blank := tensor.blank) is None:
-        return lazy(_reader(tensor), tensor.shape, dtype)
-    return _view(Source(_zeros, blank.numel(), dtype, blank=blank.to(dtype)), blank.to(dtype), LazyTensor)
+        return lazy(_reader(tensor), tensor.shape, dtype, device=tensor.device)
+    blank = blank.to(dtype)
+    return _view(Source(_zeros, blank.numel(), dtype, blank=blank, device=tensor.device), blank, LazyTensor)
 
 
 def _put_off(func: Any, op: ops.Op, args: Any, kwargs: dict[str, Any]) -> LazyTensor | None:
@@ -244,10 +259,11 @@ def _can_defer(target: Tensor, values: Any, of_ordinary: bool) -> bool:
 
 @torch.inference_mode(False)
 def _defer_copy(target: Tensor, values: Tensor) -> Tensor:
+    device = _real_device(target)
     if is_common(values):
-        become(target, lazy(_reader(values.detach().expand(target.shape)), target.shape, target.dtype))
+        become(target, lazy(_reader(values.detach().expand(target.shape)), target.shape, target.dtype, device=device))
     elif values.device.type != "meta":
-        become(target, torch.empty(target.shape, dtype=target.dtype, device="cpu").copy_(values.detach()))
+        become(target, torch.empty(target.shape, dtype=target.dtype, device=device).copy_(values.detach()))
     return target
 
 
@@ -263,7 +279,7 @@ def _reader(tensor: Tensor) -> Reader:
 
 def _view(source: Source, like: Tensor, kind: type[LazyTensor]) -> LazyTensor:
     geometry: dict[str, Any] = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
-    tensor = wrapper_tensor(kind, like.shape, device=torch.device("cpu"), **geometry)
+    tensor = wrapper_tensor(kind, like.shape, device=source.device, **geometry)
     tensor._source = source
     return tensor
 
@@ -279,3 +295,13 @@ def _make_writable(tensor: LazyTensor) -> None:
     source = tensor._source
     if source.values is None:
         source.values = source.fetch(slice(0, source.numel)).clone()
+
+
+def _keep_if_computing(tensor: LazyTensor) -> None:
+    """A module that runs unsharded, as a teacher does, must not upload its weights to the GPU in each call."""
+    if tensor.device != HOST and isinstance(tensor, nn.Parameter) and tensor.blank is None:
+        _make_writable(tensor)
+
+
+def _real_device(tensor: Tensor) -> torch.device:
+    return HOST if tensor.device.type == "meta" else tensor.device

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffload
 
+from lightning_fsdp_ext.engine.device import check_supported
 from lightning_fsdp_ext.engine.settings import Settings
 
 from . import options, stock
@@ -78,8 +79,7 @@ class Config:
                 )
 
     def check_machine(self, device: torch.device, ranks: int) -> None:
-        if device.type not in ("cpu", "cuda"):
-            raise ValueError(f"fsdp_ext does not support the device {device.type!r}. Use accelerator='cuda' or 'cpu'.")
+        check_supported(device)
         if (mesh := self.device_mesh) and mesh[0] * mesh[1] != ranks:
             raise ValueError(f"device_mesh={mesh} does not fit: replicas x shards must be all {ranks} ranks.")
 

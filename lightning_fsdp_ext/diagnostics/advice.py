@@ -1,29 +1,18 @@
 """What the strategy says once steps have run: the budget that it chose, and whether the ranks wait for the wire."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from lightning_fsdp_ext.engine.device import backend_of
 from lightning_fsdp_ext.engine.runtime.model import ShardedModel
 
 from .report import size
 
 _FIRST, _MEASURED, _PERIOD = 3, 3, 200  # steps. The first ones learn the order, and choose the budget
 _SHARE = 1 / 3
-
-
-class _HostEvent:
-    def __init__(self) -> None:
-        self.time = time.perf_counter()
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end: "_HostEvent") -> float:
-        return end.time - self.time
 
 
 class Stopwatch:
@@ -51,11 +40,7 @@ class Stopwatch:
         return sum(waits) / total if total else 0
 
     def _now(self) -> Any:
-        if self._device.type != "cuda":
-            return _HostEvent()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+        return backend_of(self._device).mark(timing=True)
 
 
 class Adviser:

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from . import patches
-from .build import materialize, policy, quantised
+from .build import materialize, policy, quantised, spill
 from .build.assemble import Assembly
 from .build.attach import attach
 from .build.survey import survey
 from .comm.world import World
+from .device import HOST
 from .runtime.model import ShardedModel, models_of
 from .runtime.uses import InCall, apply_to_plain_weights, shown_to_compiler
 from .settings import Settings
@@ -23,12 +24,12 @@ from .summon import unshard
 from .tensor.contents import unshard_parameter
 from .tensor.pieces import number_of
 from .tensor.sharded import ShardedTensor, give_memory
-from .tensor.storage import HOST
 from .torch_compat import ignored_by_ddp
 
 
 def shard(root: nn.Module, world: World, device: torch.device, settings: Settings) -> ShardedModel:
     """Shard `root` in place, on all ranks together. A module that is sharded already is cut anew."""
+    spill.make_room(root, device)
     mesh = world.mesh(device, settings.shards or world.size)
     materialize.unblank(root)
     quantised.prepare(root, device)

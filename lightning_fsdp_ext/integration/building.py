@@ -15,24 +15,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fsdp_ext.checkpoint import hugging_face
 from lightning_fsdp_ext.checkpoint.lazy import make_blank
-from lightning_fsdp_ext.engine.torch_compat import INITIALISERS, tree_leaves
-
-from .._lightning import rank_zero_warn
+from lightning_fsdp_ext.engine.device import HOST
+from lightning_fsdp_ext.engine.torch_compat import INITIALISERS, has_python_dispatch, tree_leaves
 
 _MAY_WRITE = re.compile(r".*[^_]_|__setitem__|numpy|__array__|__dlpack__|data_ptr")
 _GIVES_NO_VALUES = re.compile(r"(_foreach_)?(mul|div|add|sub|clamp|requires_grad|detach|share_memory)_")
-
-
-@contextmanager
-def on_host(device: torch.device) -> Iterator[None]:
-    """Not on `device`, where the whole model may not fit."""
-    before = torch.get_rng_state()
-    yield
-    if device.type != "cpu" and not torch.equal(before, torch.get_rng_state()):
-        rank_zero_warn(
-            "fsdp_ext builds modules on the CPU, where DDP builds them on the GPU, so a seed gives other initial "
-            "weights. If they are not loaded later and must be DDP's, build them under `with torch.device('cuda')`."
-        )
 
 
 @contextmanager
@@ -51,13 +38,15 @@ def uninitialised() -> Iterator[None]:
 
     A parameter that is left without values becomes blank. It takes no memory, and is initialised when it is sharded.
     """
-    mode, params = _SkippingInitialisers(), WeakIdKeyDictionary()
-    noting = register_module_parameter_registration_hook(lambda module, name, param: params.update({param: None}))
-    with noting, mode, _until_pretrained(lambda: setattr(mode, "skips", False)):
-        yield
-    for param in list(params):
-        if type(param) is nn.Parameter and param.is_cpu and param.numel() and param.untyped_storage() in mode.unwritten:
-            make_blank(param)
+    mode = _SkippingInitialisers()
+    noting = register_module_parameter_registration_hook(mode.note)
+    try:
+        with noting, mode, _until_pretrained(lambda: setattr(mode, "skips", False)):
+            yield
+        mode.blank_unwritten()
+    finally:
+        for storage in list(mode.released):
+            mode.restore(storage)
 
 
 def _until_pretrained(build_for_real: Callable[[], object]) -> AbstractContextManager[None]:
@@ -70,9 +59,49 @@ class _SkippingInitialisers(TorchFunctionMode):
         super().__init__()
         self.skips = True
         self.unwritten = WeakIdKeyDictionary()  # storages, whose pages nothing has touched
+        # A GPU has no untouched pages. There an unwritten parameter has memory only while a function is using it.
+        self.released = WeakIdKeyDictionary()  # their storages, with the sizes that they should have
+        self._params = WeakIdKeyDictionary()
+
+    def note(self, module: nn.Module, name: str, param: Tensor) -> None:
+        self._params[param] = None
+        if not _has_storage(param) or param.device == HOST:
+            return
+        storage = param.untyped_storage()
+        if not _is_plain(param):  # a subclass does not become blank, so it needs its memory
+            self.unwritten.pop(storage, None)
+            self.restore(storage)
+        elif self.unwritten.get(storage) == "empty":
+            self._release(storage)
+
+    def restore(self, storage: torch.UntypedStorage) -> None:
+        if (nbytes := self.released.pop(storage, None)) is not None:
+            torch.empty(nbytes, dtype=torch.uint8, device=storage.device)  # if the GPU is full, this makes room
+            storage.resize_(nbytes)
+
+    def blank_unwritten(self) -> None:
+        for param in list(self._params):
+            if type(param) is nn.Parameter and not param.is_meta and param.numel():
+                if param.untyped_storage() in self.unwritten:
+                    make_blank(param)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        tensors = filter(_has_storage, tree_leaves((args, kwargs))) if self.released else ()
+        needed = {storage for tensor in tensors if (storage := tensor.untyped_storage()) in self.released}
+        for storage in needed:
+            self.restore(storage)
+        result = self._call(func, args, kwargs or {})
+        for storage in needed:
+            if storage in self.unwritten:
+                self._release(storage)
+        return result
+
+    def _release(self, storage: torch.UntypedStorage) -> None:
+        self.released.setdefault(storage, storage.nbytes())
+        storage.resize_(0)
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
         if self.skips and getattr(func, "__module__", None) == "torch.nn.init":
             if _is_plain(tensor := kwargs["tensor"] if "tensor" in kwargs else args[0]):
                 self.unwritten[tensor.untyped_storage()] = "skipped"
@@ -99,3 +128,9 @@ def _in_initialiser() -> bool:
 
 def _is_plain(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
+
+
+def _has_storage(value: Any) -> bool:
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+        return False
+    return value.layout is torch.strided and not has_python_dispatch(value)

@@ -39,7 +39,7 @@ from .._lightning import (
     fabric_precision,
     rank_zero_info,
 )
-from . import arguments, building, launch
+from . import arguments, building, launch, placing
 from . import precision as precisions
 
 
@@ -181,8 +181,9 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
     @contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:  # type: ignore[override]
         empty = building.uninitialised() if empty_init else nullcontext()
-        with building.on_host(self.root_device), empty, self.precision.module_init_context(), stock.manual_wrapping():
-            yield
+        with placing.on_device(self.root_device), empty:
+            with self.precision.module_init_context(), stock.manual_wrapping():
+                yield
 
     def module_to_device(self, module: nn.Module) -> None:
         """Sharding places a model one parameter at a time. Only the caller tells that from `fabric.to_device`."""

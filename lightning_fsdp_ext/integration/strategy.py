@@ -33,7 +33,7 @@ from .._lightning import (
     default_pg_timeout,
     rank_zero_info,
 )
-from . import arguments, building, clipping, companions, launch, precision, unpickling
+from . import arguments, building, clipping, companions, launch, placing, precision, unpickling
 from .checkpointing import CheckpointingStrategy
 
 
@@ -150,7 +150,7 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         empty = building.on_meta_device() if empty_init else nullcontext()
-        with building.on_host(self.root_device), empty, self.precision_plugin.tensor_init_context():
+        with placing.on_device(self.root_device), empty, self.precision_plugin.tensor_init_context():
             yield
 
     def setup_distributed(self) -> None:

@@ -8,7 +8,7 @@ import inspect
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..comm.world import World
+from ..device import HOST, backend_of
 from ..tensor.contents import Deferred, become
 from ..tensor.pieces import own_piece
 from ..tensor.sharded import ShardedTensor
@@ -63,10 +64,7 @@ def initialise(root: nn.Module, names: dict[str, int], world: World, device: tor
     expected = {name: _writes(tensors[name]) + count for name, count in names.items()}
     world.schedule.rendezvous("the initialisers")
     state = world.control.broadcast(torch.get_rng_state())
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), world.writes.together("the initialisers"):
-        torch.set_rng_state(state)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(int(torch.randint(2**62, ())))
+    with _drawing_from(state, device), world.writes.together("the initialisers"):
         for module, initialiser in _initialisers(root, None, set()):
             inside = set(module.modules())
             own = {tensor for tensor in _tensors(module).values() if tensor in blank and owners[tensor] in inside}
@@ -90,6 +88,17 @@ def initialise(root: nn.Module, names: dict[str, int], world: World, device: tor
             f"{', '.join(lost)}. Move that code from __init__ to reset_parameters().",
             stacklevel=2,
         )
+
+
+@contextmanager
+def _drawing_from(state: Tensor, device: torch.device) -> Iterator[None]:
+    """The host's generator starts from `state`, and seeds the GPU's. Both are put back afterwards."""
+    backend = backend_of(device)
+    with torch.random.fork_rng([]), ExitStack() as stack:
+        torch.set_rng_state(state)
+        if backend.is_gpu:
+            stack.enter_context(backend.forked_random_state(seed=int(torch.randint(2**62, (), device=HOST))))
+        yield
 
 
 def _writes(tensor: Tensor) -> int:

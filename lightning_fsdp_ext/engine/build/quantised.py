@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..device import HOST
 from ..tensor.contents import unshard_parameter
 from ..tensor.sharded import ShardedTensor
 
@@ -77,7 +78,24 @@ def prepare(root: nn.Module, device: torch.device) -> None:
             if _bits(param) and not parts(layer, param):
                 if param.device.type == "meta":
                     raise ValueError(f"{name} is on the meta device, so it cannot be quantised. Build it on the CPU.")
-                layer.to(device).to("cpu")
+                _quantise(layer, param, device)
+
+
+def _quantise(layer: nn.Module, param: Any, device: torch.device) -> None:
+    if param.device != HOST:  # bitsandbytes quantises an 8-bit weight only on its way from the host
+        param.data = param.data.to(HOST)
+    layer.to(device).to(HOST)
+    follow_bytes(layer)
+
+
+def follow_bytes(layer: Any) -> None:
+    """An 8-bit layer also refers to its weight's bytes as `CB`, which a move would leave behind on the GPU."""
+    for param in layer.parameters(recurse=False):
+        for owner in (param, layer.state) if _bits(param) == 8 else ():
+            if owner.CB is not None:
+                owner.CB = param.data
+            if owner.SCB is not None:
+                owner.SCB = owner.SCB.to(param.device)
 
 
 def adopt(layer: Any, param: Any, kind: type) -> None:

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from ..device import backend_of
 from ..state import Phases
 from ..torch_compat import default_store
 from . import copier, transport
@@ -63,8 +64,8 @@ class World:
             if shards < self.size:
                 row, column = self.groups.grid(device, shards)
                 rows, columns = along(row), along(column) if column else everyone
-            if device.type == "cuda":
-                self.monitor.is_device_busy = lambda: not torch.cuda.default_stream(device).query()
+            if (backend := backend_of(device)).is_gpu:
+                self.monitor.is_device_busy = backend.is_busy
             shared = self.groups, self.schedule, self.phases, self.writes
             self.meshes[device, shards] = Mesh(device, rows, columns, everyone, copier.Copier(device), *shared)
         return self.meshes[device, shards]

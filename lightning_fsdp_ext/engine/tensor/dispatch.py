@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp, Work
 from torch.overrides import enable_reentrant_dispatch
 
+from ..device import HOST, backend_of
 from ..state import STEPPING
 from ..torch_compat import FOREACH, TO_COPY, UNSCALE
 from . import ops
@@ -25,7 +26,7 @@ from .pieces import (
     shaped,
     view_of,
 )
-from .storage import ALONE, HOST, ShardedStorage
+from .storage import ALONE, ShardedStorage
 
 Call = Callable[[dict[str, Any]], Any]  # runs the operator with these arguments, by name
 _BLIND = {"zero_", "fill_", f"{FOREACH}zero_", "empty_like", "zeros_like", "ones_like", "full_like"}  # to the values
@@ -131,7 +132,7 @@ def _inputs(func: Any, op: Op, named: dict[str, Any], first: StorageView, plain:
     yield from (full_tensor(source) for _, source in _plain_sources(op, named) if plain or not source.ndim)
     yield int(first.storage_offset())
     if torch.Tag.nondeterministic_seeded in func.tags and op.written:
-        default = torch.cuda.default_generators[first.device.index] if first.is_cuda else torch.default_generator
+        default = backend_of(first.device).generator
         yield zlib.crc32(bytes((named.get("generator") or default).get_state().tolist()))
     if op.name.startswith("c10d::") and op.name not in _UNIFORM:
         yield first._storage.mesh.everyone.rank

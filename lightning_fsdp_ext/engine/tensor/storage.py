@@ -4,19 +4,18 @@ import ctypes
 import weakref
 import zlib
 
-import psutil
 import torch
 from torch import Tensor
 
 from ..alerts import warn
 from ..comm.mesh import Mesh
 from ..comm.writes import Writes
+from ..device import HOST, backend_of
 from ..layout import Cut
 from ..state import STEPPING
 from ..units.unit import Weights, write_refused
 from .origin import Origin
 
-HOST = torch.device("cpu")
 ALONE = "Not all ranks made it, or kept it. To work on some ranks only, start from a whole copy, as .cpu() gives."
 
 
@@ -191,7 +190,7 @@ class ShardedStorage:
         """Who wants one weight whole usually wants all of its kind, so fail before the first if those do not fit."""
         own, bulk = self.cut.numel * self.piece.itemsize, self.origin and self.origin.bulk
         needed = max(own, bulk.nbytes if bulk else 0)
-        if device == HOST and needed > (free := psutil.virtual_memory().available):
+        if device == HOST and needed > (free := backend_of(HOST).free_bytes()):
             raise RuntimeError(
                 f"This needs {self.label} whole, and so the model, which would take {needed / 2**30:.1f} GiB of host "
                 f"memory where {free / 2**30:.1f} GiB are free. Save a checkpoint with state_dict_type='sharded', and "

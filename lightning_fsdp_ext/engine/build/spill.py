@@ -1,0 +1,43 @@
+"""Moves the parameters of a model that is not sharded yet to the host, when the GPU has no memory to spare."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from ..device import HOST, backend_of
+from ..torch_compat import has_python_dispatch, storage_users
+
+_HEADROOM = 0.1  # of the GPU, for NCCL and for the first shards
+
+
+def spill(params: Iterable[Tensor], device: torch.device) -> list[Tensor]:
+    """Move those on `device`, and return them. Parameters that share a storage go on sharing one."""
+    by_storage: dict[torch.UntypedStorage, list[Tensor]] = defaultdict(list)
+    for param in params:
+        if param.device == device and param.layout is torch.strided and not has_python_dispatch(param):
+            by_storage[param.untyped_storage()].append(param)
+    moved: list[Tensor] = []
+    while by_storage:
+        storage, sharers = by_storage.popitem()
+        # Any other tensor in the storage would keep its memory, and would no longer follow the parameter.
+        if storage.nbytes() and storage_users(storage) == len(sharers):
+            on_host = storage.cpu()
+            for param in sharers:
+                values = torch.empty(0, dtype=param.dtype, device=HOST)
+                param.data = values.set_(on_host, param.storage_offset(), param.shape, param.stride())  # type: ignore[call-overload]
+            moved += sharers
+    return moved
+
+
+def make_room(root: nn.Module, device: torch.device) -> None:
+    """Sharding frees each whole parameter only after it has allocated that parameter's shard."""
+    backend = backend_of(device)
+    if not backend.is_gpu:
+        return
+    params = [param for param in root.parameters() if not nn.parameter.is_lazy(param)]
+    largest = max((param.nbytes for param in params if param.layout is torch.strided), default=0)
+    if backend.free_bytes() < 2 * largest + _HEADROOM * backend.capacity():
+        spill(params, device)
+        backend.empty_cache()
