@@ -25,7 +25,7 @@ def owner(optimizer: Optimizer) -> nn.Module:
 
 def raw(saved: dict[str, Any], source: str) -> dict[str, Any]:
     """The one state dict in a file, or in a format that has to give it a name."""
-    is_named = pretrained.find(location := Location(source)) or location.fs.isdir(location.path)
+    is_named = pretrained.find(location := Location(source)) or location.is_folder()
     return next(iter(saved.values())) if is_named and len(saved) == 1 else saved
 
 

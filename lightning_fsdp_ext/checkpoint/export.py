@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from . import files, full, keys, pretrained, reader
+from . import full, keys, pretrained, reader
 from .files import Location
 from .lazy import LazyTensor, read
 
@@ -35,7 +35,7 @@ def open_checkpoint(
     load = load or reader.Load()
     if paths := pretrained.find(source):
         return {"state_dict": pretrained.read(paths)}
-    if files.is_sharded(source) or source.fs.isdir(source.path):
+    if source.is_folder():
         return reader.read(source, weights_only, load)
     checkpoint = full.read(source, weights_only, mapped, load.share)
     if not isinstance(checkpoint, dict):

@@ -1,6 +1,7 @@
 """Paths and URLs, and how a finished checkpoint takes the place of the one before."""
 
 import errno
+import io
 import os
 import re
 import shutil
@@ -43,7 +44,18 @@ class Location:
         """The entries of a directory. Anything else has none."""
         self.fs.invalidate_cache()  # other processes write here too
         entries = self.fs.ls(self.path, detail=True) if self.fs.isdir(self.path + "/") else []
-        return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
+        sizes = {entry["name"].rstrip("/"): entry["size"] for entry in entries}
+        # Consoles and mounts mark a folder in an object store by an empty object, which its listing then includes.
+        sizes.pop(self.path.rstrip("/"), None)
+        return {path.rpartition("/")[2]: size for path, size in sizes.items()}
+
+    def is_file(self) -> bool:
+        self.fs.invalidate_cache()  # In an object store, the listing of a folder would hide a file of the same name.
+        return self.fs.isfile(self.path)
+
+    def is_folder(self) -> bool:
+        """Where an object store has both under this name, a sharded checkpoint comes before the file."""
+        return is_sharded(self) or (self.fs.isdir(self.path) and not self.is_file())
 
     def staging(self) -> "Location":
         """A hidden sibling."""
@@ -101,8 +113,11 @@ def write_failed(error: OSError, file: Location, key: str = "") -> OSError:
 def create(file: Location) -> Iterator[IO[bytes]]:
     """A new file, which has reached the disk on exit."""
     failures: list[OSError] = []
+    fs = file.fs
+    if hasattr(fs, "fixed_upload_size"):  # s3fs would otherwise stream unequal parts, which Cloudflare's R2 refuses.
+        fs, _ = url_to_fs(file.url, fixed_upload_size=True)
     try:
-        with file.fs.open(file.path, "wb") as stream:
+        with fs.open(file.path, "wb") as stream:
             try:
                 yield stream
             except OSError as error:
@@ -129,10 +144,16 @@ def replacing(target: Location) -> Iterator[IO[bytes]]:
             _delete(Path(target.path))
             raise
     else:
+        # Given all the bytes, fsspec uploads several parts at once. A stream would send one after the other.
+        buffer = io.BytesIO()
+        yield buffer
         # A transaction belongs to the instance, which other threads must therefore not share.
         fs, path = url_to_fs(target.url, skip_instance_cache=True)
-        with fs.transaction, fs.open(path, "wb") as stream:
-            yield stream
+        try:
+            with fs.transaction:
+                fs.pipe_file(path, buffer.getvalue())
+        except OSError as error:
+            raise write_failed(error, target) from None
         target.fs.invalidate_cache()
 
 
@@ -200,7 +221,7 @@ def remove(target: Location) -> None:
             remove_parts(target)  # the user's own files stay
     elif not target.is_local:
         remove_parts(target)
-        if target.fs.isfile(target.path):
+        if target.is_file():
             target.fs.rm_file(target.path)
     elif os.path.lexists(target.path):
         staging = Path(target.staging().path)

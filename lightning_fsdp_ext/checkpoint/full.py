@@ -93,7 +93,7 @@ def dump(value: Any, stream: IO[bytes], file: Location, key: str = "") -> None:
 
 def read(source: Location, weights_only: bool | None, mapped: bool = False, share: tuple[int, int] = (0, 1)) -> Any:
     """The tensors of a `mapped` file take memory only where they are used. `share` is (rank, ranks) in the checking."""
-    if not source.fs.isfile(source.path):
+    if not source.is_file():
         raise FileNotFoundError(f"Checkpoint file not found: {source}")
     try:
         with source.fs.open(source.path, "rb") as stream:

@@ -139,7 +139,7 @@ class Save:
         files.remove_parts(folder, frozenset({METADATA, REST, rest, *(file.name for file in written)}))
         if folder.path != target.path:
             files.publish(folder, target)
-        elif not target.is_local and target.fs.isfile(target.path):  # an object store can hold both formats
+        elif not target.is_local and target.is_file():  # an object store can hold both formats
             target.fs.rm_file(target.path)
 
     def _metadata(self, written: list[_Written]) -> dcp.Metadata:

@@ -27,6 +27,13 @@ def set_random_state(state: list[Any], device: torch.device, loaders: list[Any])
         generator.set_state(saved)
 
 
+def comparable(state: list[Any]) -> object:
+    """Equal for equal random states, which as arrays and tensors do not compare with `==`."""
+    python, (_, keys, *position), host, device, own = state
+    generators = [each.numpy().tobytes() for each in (host, device, *own) if each is not None]
+    return python, keys.tobytes(), position, generators
+
+
 def packed(states: dict[str, list[Any]]) -> bytes:
     """One value that `weights_only` allows, which only its own rank needs to take apart."""
     plain = {

@@ -73,7 +73,7 @@ class ExactResume(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         """ModelCheckpoint saves after this hook and before the module's, which a resumed run cannot repeat."""
         if type(pl_module).on_train_batch_end is not LightningModule.on_train_batch_end:
-            self._before_hook = _traces(pl_module)
+            self._before_hook = _traces(pl_module, self._random_state())
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._is_validated = True
@@ -278,7 +278,8 @@ class ExactResume(Callback):
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
         loop, point = self._batch_loop, self._point
         before, self._before_hook = self._before_hook, None
-        self._hook_matters |= before is not None and before != _traces(self._trainer.lightning_module)
+        if before is not None and before != _traces(self._trainer.lightning_module, self._random_state()):
+            self._hook_matters = True
         is_clean = point is None or point.step != self._trainer.global_step or point.next != FETCH
         self._is_validated = loop._skip_next_val
         if is_clean and loop._should_check_val_fx(fetcher):
@@ -308,8 +309,11 @@ class ExactResume(Callback):
             places.set_random_state(point.random[when], self._trainer.strategy.root_device, self._loaders)
 
 
-def _traces(module: LightningModule) -> object:
-    return sum(map(version, module.parameters())), torch.get_rng_state().numpy().tobytes()
+def _traces(module: LightningModule, random_state: list[Any]) -> object:
+    """Differs after a write to the module's tensors, or a draw from any generator that a checkpoint restores."""
+    tensors = [*module.parameters(), *module.buffers()]
+    writes = sum(version(tensor) for tensor in tensors if not tensor.is_inference())
+    return writes, places.comparable(random_state)
 
 
 def _saved(point: Point) -> dict[str, Any]:

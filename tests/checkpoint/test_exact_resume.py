@@ -223,6 +223,18 @@ def test_skipped_samples_are_not_loaded_and_the_callback_may_be_left_out(tmp_pat
         assert run(strategy("full"), path=path, max_epochs=1)["step"] == BATCHES
 
 
+@pytest.mark.parametrize("source", ["numpy", "python", "buffer"])
+@distributed(2)
+def test_any_trace_of_the_hook_that_a_resume_misses_is_noted(source, tmp_path):
+    class Editing(Random):
+        def on_train_batch_end(self, *args):
+            {"numpy": np.random.rand, "python": random.random, "buffer": self.net[0].running_mean.zero_}[source]()
+
+    saver = ModelCheckpoint(tmp_path, "a", every_n_train_steps=3)
+    run(strategy("full"), callbacks=[ExactResume(), saver], make=Editing, max_epochs=1)
+    assert load_checkpoint(tmp_path / "a.ckpt")["rank_states"][0][0]["misses_hook"]
+
+
 @distributed(2)
 def test_what_is_not_exact_is_said(tmp_path):
     class Editing(Random):

@@ -3,8 +3,10 @@
 import os
 import threading
 import urllib.request
+from contextlib import contextmanager
 from unittest import mock
 
+import fsspec
 import lightning as L
 import pytest
 import torch
@@ -13,6 +15,8 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_fsdp_ext import load_checkpoint
+from lightning_fsdp_ext.checkpoint import files
+from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer
 from lightning_fsdp_ext.checkpoint.files import Location
 from tests.support.checkpoints import FORMATS, Small, assert_same, saved_state, state, strategy, train
 from tests.support.harness import distributed
@@ -124,15 +128,56 @@ def endpoint():
     server.stop()
 
 
-@FORMATS
-@distributed(2)
-def test_s3(kind, endpoint, tmp_path):
-    import fsspec
-
+@contextmanager
+def s3_at(endpoint):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("no_proxy", "127.0.0.1")
         patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"})
+        yield patch
+
+
+@FORMATS
+def test_s3_takes_equal_parts_beside_a_folder_marker(kind, endpoint, tmp_path):
+    from aiobotocore.client import AioBaseClient
+    from s3fs import S3FileSystem
+
+    sizes, in_flight, overlaps, call = {}, set(), [], AioBaseClient._make_api_call
+
+    async def watched(self, method, kwargs):
+        if method != "UploadPart":
+            return await call(self, method, kwargs)
+        sizes[kwargs["PartNumber"]] = len(kwargs["Body"])
+        overlaps.append(bool(in_flight))
+        in_flight.add(kwargs["PartNumber"])
+        try:
+            return await call(self, method, kwargs)
+        finally:
+            in_flight.remove(kwargs["PartNumber"])
+
+    part = 5 * 2**20  # S3's least. s3fs's default of ten times that would make the test slow.
+    weights = {f"w{index}": torch.full([mib * 2**18], float(index)) for index, mib in enumerate((6, 7))}
+    with s3_at(endpoint) as patch:
+        patch.setattr(AioBaseClient, "_make_api_call", watched)
+        patch.setattr(S3FileSystem._pipe_file, "__defaults__", (part, *S3FileSystem._pipe_file.__defaults__[1:]))
+        patch.setitem(fsspec.config.conf["s3"], "default_block_size", part)
+        patch.setattr(files, "STREAMS", 1)
+        target = Location(f"s3://bucket/{tmp_path.name}/x.ckpt")
+        target.fs.call_s3("put_object", Bucket="bucket", Key=f"{tmp_path.name}/x.ckpt/")
+        checkpointer = Checkpointer()
+        checkpointer.save({"state_dict": weights}, target.url, torch.nn.Module(), [], state_dict_type=kind)
+        assert list(sizes.values())[:-1] == [part, part]
+        assert any(overlaps) or kind == "sharded"
+        loaded = load_checkpoint(target.url)["state_dict"]
+        assert all(torch.equal(loaded[key], weights[key]) for key in weights)
+        checkpointer.remove(target.url)
+        assert not target.is_file() and not target.sizes()
+
+
+@FORMATS
+@distributed(2)
+def test_s3(kind, endpoint, tmp_path):
+    with s3_at(endpoint):
         folder = f"s3://bucket/{tmp_path.name}"
         first = train(strategy(kind), Small, epochs=2, callbacks=[ModelCheckpoint(folder, save_last=True)])
         dist.barrier()

@@ -1,6 +1,8 @@
 """The engine's process groups, and the ranks arranged as replicas x shards."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -9,7 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from ..state import Phases
-from ..torch_compat import set_timeout
+from ..torch_compat import default_store, set_timeout
+from . import network
 from .copier import Copier
 from .schedule import Schedule
 from .transport import Transport, patient_threads
@@ -18,13 +21,29 @@ from .writes import Writes
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
+@contextmanager
+def _environment_default(name: str, value: str | None) -> Iterator[None]:
+    """gloo takes its options from the environment when a group is made. The user's own groups must not see ours."""
+    if value is None or name in os.environ:
+        yield
+        return
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+
+
 class Groups:
     """Makes process groups beside the default one, which it leaves to the user."""
 
     def __init__(self, timeout: timedelta | None) -> None:
         self.default = dist.group.WORLD
         self.own: set[dist.ProcessGroup] = set()
+        self.interface: str | None = None  # of the control groups
         self._timeout = timeout
+        if dist.get_backend() != "fake":
+            self.interface = network.choose_interface(default_store(), dist.get_rank(), dist.get_world_size())
 
     @property
     def are_open(self) -> bool:
@@ -39,13 +58,10 @@ class Groups:
 
     def control(self) -> dist.ProcessGroup:
         """One on the CPU, which opens a socket only to the ranks that this one talks to."""
-        was_given = _LAZY in os.environ
-        os.environ.setdefault(_LAZY, "1")
-        try:
-            return self.new("fake" if dist.get_backend() == "fake" else "gloo")
-        finally:
-            if not was_given:
-                del os.environ[_LAZY]
+        if dist.get_backend() == "fake":
+            return self.new("fake")
+        with _environment_default(_LAZY, "1"), _environment_default(network.INTERFACE, self.interface):
+            return self.new("gloo")
 
     def abort(self) -> None:
         """Make NCCL's kernels return, with whatever is in their buffers."""

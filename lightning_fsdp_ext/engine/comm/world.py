@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ..device import backend_of
 from ..state import Phases
 from ..torch_compat import default_store
-from . import copier, transport
+from . import copier, network, transport
 from .control import ControlGroup
 from .intercept import Interceptor
 from .mesh import Groups, Mesh
@@ -29,9 +29,15 @@ class World:
         self.size = dist.get_world_size()
         self.groups = Groups(timeout)
         self.phases = Phases()
-        group = self.groups.control()
-        # The store may outlive a job, as under torchrun's restarts. This first round also opens the sockets.
-        (job,) = ControlGroup(group, StallMonitor(self.phases, dist.HashStore())).all_reduce_max([secrets.randbits(62)])
+        try:
+            group = self.groups.control()
+            # The store may outlive a job, as under torchrun's restarts. This first round also opens the sockets.
+            first_round = ControlGroup(group, StallMonitor(self.phases, dist.HashStore()))
+            (job,) = first_round.all_reduce_max([secrets.randbits(62)])
+        except RuntimeError as error:
+            # A round blames its failure on a lost rank, but these ranks have never been connected.
+            from_gloo = error.__cause__ or error
+            raise network.cannot_connect(self.groups.interface, from_gloo) from from_gloo
         self.monitor = StallMonitor(self.phases, dist.PrefixStore(f"fsdp_ext/{job}", default_store()))
         self.control = ControlGroup(group, self.monitor)
         self.schedule = Schedule(self.control, self.monitor)
