@@ -85,6 +85,8 @@ TORCH = {
     "_step_supports_amp_scaling": lambda: torch.optim.SGD([torch.zeros(1)], fused=True),
     "_per_optimizer_states": lambda: torch.amp.GradScaler("cpu"),
     "_broadcast_coalesced": lambda: dist,
+    "_world": lambda: dist.distributed_c10d,
+    "_get_backend": lambda: dist.ProcessGroup,
     "_get_default_store _get_process_group_store _set_pg_timeout|set_timeout": lambda: dist.distributed_c10d,
     "_allgather_base|all_gather_single _reduce_scatter_base|reduce_scatter_single": lambda: dist.ProcessGroup,
     "_HYBRID_SHARD_ZERO2": lambda: load("torch.distributed.fsdp").ShardingStrategy,

@@ -15,7 +15,7 @@ from lightning_fsdp_ext.engine.runtime.model import live_models
 from . import entries, export, files, full, keys, reader, restore, sharded
 from .files import Location
 from .lazy import note_common
-from .team import Backlog, Team
+from .team import Backlog, Team, open_world
 
 log = logging.getLogger("lightning_fsdp_ext")
 
@@ -156,7 +156,8 @@ class Checkpointer:
         as_entries: bool = False,
     ) -> dict[str, Any]:
         """Its tensors are read on demand, so that the two `restore` methods read only this rank's pieces."""
-        torch.cuda.empty_cache()
+        if world := open_world():
+            world.schedule.backend.empty_cache()
         team = Team()
         self._load = reader.Load((team.rank, team.size), errors=[], as_entries=as_entries)
 

@@ -52,7 +52,8 @@ class Team:
 
         try:
             if self._world:
-                self._world.schedule.rendezvous(what, remedy="Save and load checkpoints on all ranks together.")
+                with self._world.schedule.committed:  # the other ranks may be inside a gather that this one owes them
+                    self._world.schedule.rendezvous(what, remedy="Save and load checkpoints on all ranks together.")
             if self._control:
                 failure, result = self._control.reduce((failure, result), merged)
                 failure, shared = self._control.broadcast((failure, result if share else None))

@@ -22,12 +22,23 @@ class Unsupported(RuntimeError):
 
 def warning_from_here(message: str) -> Callable[[], None]:
     """Call the result to give the warning, now or once it turns out to be due."""
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
-        frame = frame.f_back
+    frame = _users_frame()
     module, seen = frame.f_globals.get("__name__", ""), frame.f_globals.setdefault("__warningregistry__", {})
     return partial(warnings.warn_explicit, message, UserWarning, frame.f_code.co_filename, frame.f_lineno, module, seen)
 
 
 def warn(message: str) -> None:
     warning_from_here(message)()
+
+
+def users_line() -> str:
+    """For an error that is raised later than the line that causes it."""
+    frame = _users_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _users_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return frame

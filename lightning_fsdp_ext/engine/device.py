@@ -124,6 +124,7 @@ class Cuda(Backend):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        torch.cuda.init()  # or there would be no generators yet
         self._engine_stream = torch.cuda.default_stream(device)
 
     @property
@@ -161,7 +162,7 @@ class Cuda(Backend):
 
     def adopt(self, tensor: Tensor) -> None:
         side_stream = self._side_stream()
-        if side_stream is not None and tensor.device == self.device:
+        if side_stream is not None and tensor.device == self.device and tensor.layout is torch.strided:
             self._engine_stream.wait_stream(side_stream)
             tensor.record_stream(self._engine_stream)
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import cache
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from . import patches
 from .build import materialize, policy, quantised, spill
@@ -23,6 +23,7 @@ from .settings import Settings
 from .summon import unshard
 from .tensor.contents import unshard_parameter
 from .tensor.pieces import number_of
+from .tensor.rebind import move_to_host
 from .tensor.sharded import ShardedTensor, give_memory
 from .torch_compat import ignored_by_ddp
 
@@ -46,10 +47,9 @@ def shard(root: nn.Module, world: World, device: torch.device, settings: Setting
         root, found.sharded, chosen, {param: parts for param, (_, parts) in found.quantised.items()}
     )
     assembly = Assembly(found, common, mesh, settings)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), mesh.backend.on_engine_stream(), world.schedule.committed:
         with torch.no_grad():
-            for unit in units:
-                assembly.add_unit(unit)
+            assembly.add_units(root, units)
             materialize.read_unsharded(root)
             assembly.add_replicated(root)
         if settings.compute_dtype:
@@ -59,6 +59,20 @@ def shard(root: nn.Module, world: World, device: torch.device, settings: Setting
     attach(root, model, assembly, hooked)
     materialize.initialise(root, blank, world, device)
     return model
+
+
+@torch.inference_mode(False)
+def move_model_to_host(root: nn.Module, model: ShardedModel) -> None:
+    """What `root.cpu()` does after a run under DDP. Each rank moves its own pieces, and nothing is gathered."""
+    for tensor in (*quantised.weights_of(root), *root.buffers()):
+        if isinstance(tensor, ShardedTensor):
+            move_to_host(tensor)
+            move_to_host(tensor.grad if tensor.is_leaf else None)
+            if tensor.is_leaf and type(tensor.grad) is Tensor:
+                tensor.grad.data = tensor.grad.to(HOST)
+    quantised.move_whole_parts(root, HOST)
+    model.leave_device()
+    root.to(HOST)
 
 
 @cache

@@ -192,3 +192,17 @@ GROUP_METHODS = vars(dist.ProcessGroup).keys() & {
     *("allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced"),
     *("alltoall", "alltoall_base", "all_to_all_single", "shutdown"),
 }
+
+
+def abort_nccl_groups(device: torch.device) -> None:
+    """In the order that torch uses on every rank, and as one NCCL group call. Otherwise the aborts can deadlock."""
+    names = dist.distributed_c10d._world.pg_names
+    groups = [group for group in names if "nccl" in dist.get_backend(group)]
+    if not groups:
+        return
+    groups.sort(key=names.__getitem__, reverse=True)
+    backend: Any = groups[0]._get_backend(device)
+    backend._group_start()
+    for group in groups:
+        group.abort()
+    backend._group_end()

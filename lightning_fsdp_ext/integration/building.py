@@ -81,9 +81,9 @@ class _SkippingInitialisers(TorchFunctionMode):
 
     def blank_unwritten(self) -> None:
         for param in list(self._params):
-            if type(param) is nn.Parameter and not param.is_meta and param.numel():
-                if param.untyped_storage() in self.unwritten:
-                    make_blank(param)
+            has_memory = type(param) is nn.Parameter and not param.is_meta and param.numel()
+            if has_memory and param.untyped_storage() in self.unwritten:
+                make_blank(param)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = filter(_has_storage, tree_leaves((args, kwargs))) if self.released else ()

@@ -5,16 +5,32 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_fsdp_ext.checkpoint.lazy import make_blank
+from lightning_fsdp_ext.engine.build.spill import make_room
+from lightning_fsdp_ext.engine.device import HOST
+from lightning_fsdp_ext.engine.optim import placement
 from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.runtime.model import live_models
 from lightning_fsdp_ext.engine.tensor.contents import Deferred, become, swap_contents
 from lightning_fsdp_ext.engine.tensor.pieces import cut_like
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 
-from .._lightning import Callback, LightningModule, Trainer, callbacks
+from .._lightning import Callback, LightningModule, Trainer, callbacks, optimizer_to_device
+
+
+def place_optimizer(optimizer: Optimizer, device: torch.device) -> None:
+    """As DDP does at the start of a run and after a resume."""
+    placement.follow_parameters(optimizer)
+    optimizer_to_device(optimizer, device)
+
+
+def move_optimizer_to_host(optimizer: Optimizer) -> None:
+    """As DDP does at the end of a run."""
+    placement.move_pieces_to_host(optimizer)
+    optimizer_to_device(optimizer, HOST)
 
 
 def refuse_with_step_in_backward(trainer: Trainer) -> None:
@@ -54,14 +70,17 @@ def _needing_all_gradients(trainer: Trainer) -> list[str]:
     return causes
 
 
-def let_averages_start_blank(trainer: Trainer) -> None:
-    """WeightAveraging copies the module and moves that copy to a device, which a meta tensor refuses."""
+def let_averages_start_on_host(trainer: Trainer) -> None:
+    """Both averaging callbacks copy the whole module. WeightAveraging also moves that copy to the GPU."""
     for callback in trainer.callbacks if trainer.state.fn == "fit" else ():  # type: ignore[attr-defined]
+        if isinstance(callback, (callbacks.WeightAveraging, callbacks.StochasticWeightAveraging)):
+            make_room(trainer.lightning_module, trainer.strategy.root_device, for_a_copy=True)
         if isinstance(callback, callbacks.WeightAveraging):
             vars(callback).setdefault("setup", partial(_set_up_average, callback))
 
 
-def _set_up_average(callback: Callback, trainer: Trainer, module: LightningModule, stage: str) -> None:
+def _set_up_average(callback: Any, trainer: Trainer, module: LightningModule, stage: str) -> None:
+    """A meta tensor would refuse to move, so it becomes blank. `shard_averages` later places the copy."""
     del vars(callback)["setup"]
     configure, own = module.configure_model, vars(module).get("configure_model")
 
@@ -78,34 +97,53 @@ def _set_up_average(callback: Callback, trainer: Trainer, module: LightningModul
     make_all_blank()
     if type(module).configure_model is not LightningModule.configure_model:  # the callback then calls it first
         vars(module)["configure_model"] = configure_then_blank
-    callback.setup(trainer, module, stage)
+    device, callback._device = callback._device, HOST
+    try:
+        callback.setup(trainer, module, stage)
+    finally:
+        callback._device = device
 
 
 def shard_averages(trainer: Trainer, module: LightningModule) -> None:
     """Cut each averaged copy like the model, so that averaging is local and takes 1/N of the memory."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, (callbacks.WeightAveraging, callbacks.StochasticWeightAveraging)):
-            average = callback._average_model
-            for kind in ("parameters", "buffers") if average else ():
-                own = getattr(average, "module", None) if isinstance(callback, callbacks.WeightAveraging) else average
-                for copy, tensor in zip(getattr(own, kind)(), getattr(module, kind)(), strict=False):
-                    if copy.shape == tensor.shape:
-                        _follow(copy, tensor)
-            if average and next(average.parameters(), module).device != module.device:
-                # Both copy each weight to the average's device. Done by all ranks as one write, that copy is a piece.
-                owner: Any = average if isinstance(callback, callbacks.WeightAveraging) else callback
-                owner.update_parameters = _Together(owner.update_parameters)
+        if isinstance(callback, callbacks.WeightAveraging) and (average := callback._average_model):
+            device = torch.device(callback._device or module.device)
+            device = torch.empty(0, device=device).device  # with its index
+            _follow_all(average.module, module, device)
+            average.to(device)
+            if device != module.device:
+                _update_together(average)
+        elif isinstance(callback, callbacks.StochasticWeightAveraging) and (copy := callback._average_model):
+            _follow_all(copy, module, None)  # the callback moves it when the averaging starts
+            if next(copy.parameters(), module).device != module.device:
+                _update_together(callback)
+
+
+def _follow_all(copy: nn.Module, module: nn.Module, device: torch.device | None) -> None:
+    pairs = (
+        *zip(copy.parameters(), module.parameters(), strict=False),
+        *zip(copy.buffers(), module.buffers(), strict=False),
+    )
+    for own, tensor in pairs:
+        if own.shape == tensor.shape:
+            _follow(own, tensor, device)
 
 
 @torch.inference_mode(False)
-def _follow(copy: Tensor, tensor: Tensor) -> None:
-    """A copy that has no values takes the model's."""
+def _follow(copy: Tensor, tensor: Tensor, device: torch.device | None) -> None:
+    """A copy that has no values takes the model's. Without a `device`, it stays where its values are."""
     is_empty = copy.device.type == "meta" or (isinstance(copy, Deferred) and copy.blank is not None)
-    source, device = (tensor, tensor.device) if is_empty else (copy, copy.device)
+    source = tensor if is_empty else copy
     if isinstance(tensor, ShardedTensor):
-        swap_contents(copy, cut_like(source, tensor, device))
+        swap_contents(copy, cut_like(source, tensor, device or source.device))
     elif is_empty or isinstance(copy, Deferred):
         become(copy, source.detach().clone())
+
+
+def _update_together(owner: Any) -> None:
+    """An update copies each weight to the average's device. Done by all ranks as one write, that copy is a piece."""
+    owner.update_parameters = _Together(owner.update_parameters)
 
 
 class _Together(partial[None]):

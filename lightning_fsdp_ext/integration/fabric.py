@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 from torch.optim import Optimizer
@@ -39,7 +39,7 @@ from .._lightning import (
     fabric_precision,
     rank_zero_info,
 )
-from . import arguments, building, launch, placing
+from . import arguments, building, companions, launch, placing
 from . import precision as precisions
 
 
@@ -181,9 +181,8 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
     @contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:  # type: ignore[override]
         empty = building.uninitialised() if empty_init else nullcontext()
-        with placing.on_device(self.root_device), empty:
-            with self.precision.module_init_context(), stock.manual_wrapping():
-                yield
+        with placing.on_device(self.root_device), empty, self.precision.module_init_context(), stock.manual_wrapping():
+            yield
 
     def module_to_device(self, module: nn.Module) -> None:
         """Sharding places a model one parameter at a time. Only the caller tells that from `fabric.to_device`."""
@@ -197,6 +196,8 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         optim.adapt(optimizer, World.get())
+        if all(param.device == self.root_device for param in optimizer.state if isinstance(param, Tensor)):
+            companions.place_optimizer(optimizer, self.root_device)
         return optimizer
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
@@ -248,7 +249,7 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         # DDP's setup draws nothing, so the initialisers of an empty model get a stream of their own.
         self._setups += 1
         with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(int(torch.randint(2**31, ())) + self._setups)
+            torch.default_generator.manual_seed(int(torch.randint(2**31, (), device="cpu")) + self._setups)
             return shard(module, World.get(self._timeout), self.root_device, settings)
 
     def _own_plugin(self, method: str) -> CheckpointIO | None:

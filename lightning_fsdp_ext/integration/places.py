@@ -9,9 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_fsdp_ext.engine.device import backend_of
+
 
 def random_state(device: torch.device, loaders: list[Any]) -> list[Any]:
-    card = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    backend = backend_of(device)
+    card = backend.generator.get_state() if backend.is_gpu else None
     own = [generator.get_state() for generator in _generators(loaders)]
     return [random.getstate(), np.random.get_state(), torch.get_rng_state(), card, own]
 
@@ -21,8 +24,8 @@ def set_random_state(state: list[Any], device: torch.device, loaders: list[Any])
     random.setstate(python)
     np.random.set_state(numpy)
     torch.set_rng_state(host)
-    if card is not None and device.type == "cuda":
-        torch.cuda.set_rng_state(card, device)
+    if card is not None and (backend := backend_of(device)).is_gpu:
+        backend.generator.set_state(card)
     for generator, saved in zip(_generators(loaders), own, strict=False):
         generator.set_state(saved)
 

@@ -1,6 +1,6 @@
 """The Lightning strategy, which calls the engine from Lightning's hooks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -18,7 +18,7 @@ from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics.advice import Adviser
 from lightning_fsdp_ext.engine.comm.schedule import Pause
 from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.model import shard
+from lightning_fsdp_ext.engine.model import move_model_to_host, shard
 from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.runtime.model import ShardedModel
 
@@ -26,6 +26,7 @@ from .._lightning import (
     Accelerator,
     CheckpointIO,
     ClusterEnvironment,
+    LightningModule,
     Precision,
     SIGTERMException,
     Trainer,
@@ -157,7 +158,7 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         trainer = self.lightning_module._trainer if self.lightning_module is not None else None
         launch.start_world(self, super().setup_distributed, lambda: trainer is not None and trainer.interrupted)
         if trainer:
-            companions.let_averages_start_blank(trainer)
+            companions.let_averages_start_on_host(trainer)
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
@@ -183,8 +184,14 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             optim.adapt(optimizer, World.get())
+            companions.place_optimizer(optimizer, self.root_device)
         if self._config.step_in_backward:
             companions.refuse_with_step_in_backward(trainer)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        for optimizer in self.optimizers:
+            companions.place_optimizer(optimizer, self.root_device)
 
     def model_to_device(self) -> None:
         """Sharding places the model, one parameter at a time."""
@@ -247,7 +254,6 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         return self._engine.reducer.no_sync() if self._engine else nullcontext()
 
     def teardown(self) -> None:
-        """Unlike DDP's, this leaves the model on its device, where its collectives run."""
         engine, module = self._engine, self.lightning_module
         trainer = module._trainer if module is not None else None
         is_stopped = False
@@ -256,9 +262,13 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
             engine.world.schedule.rendezvous("the end of a run", pause=Pause.BETWEEN_BATCHES)
             is_stopped = trainer.received_sigterm and not received and trainer.state.fn != TrainerFn.PREDICTING
             engine.reshard()
+            if engine.mesh.backend.is_gpu:  # its gradients are about to leave the GPU
+                engine.finish_reduce()
         if self._signals:
             self._signals.close()
+        is_device_free = True
         if world := open_world():
+            is_device_free = not world.schedule.failed or world.unblock_device()
             world.monitor.failures.stop()
         self._engine = self._signals = None
         self._take_over_links(trainer, undo=True)
@@ -271,12 +281,21 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
             stock.take_back_methods(module)
         if self._layer_sync and module is not None and trainer and trainer.state.fn == TrainerFn.FITTING:
             self.model = self._layer_sync.revert(module)
-        for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+        if engine and module is not None and is_device_free:
+            self._leave_gpu(engine, module)
+        accelerator = self.accelerator if is_device_free else None  # its teardown waits for the GPU
+        for part in (self.cluster_environment, self.precision_plugin, accelerator, self.checkpoint_io):
             if part is not None:
                 part.teardown()
         self._checkpointer.finish()
         if is_stopped:  # the signal came in the last batch
             raise SIGTERMException
+
+    def _leave_gpu(self, engine: ShardedModel, module: LightningModule) -> None:
+        if engine.mesh.backend.is_gpu:
+            for optimizer in self.optimizers:
+                companions.move_optimizer_to_host(optimizer)
+            move_model_to_host(module, engine)
 
     def _shard(self) -> ShardedModel:
         module = self.lightning_module

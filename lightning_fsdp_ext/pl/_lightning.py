@@ -11,6 +11,7 @@ from lightning_fabric.strategies import DDPStrategy as FabricDDPStrategy
 from lightning_fabric.strategies.strategy import _BackwardSyncControl as BackwardSyncControl
 from lightning_fabric.utilities.cloud_io import get_filesystem
 from lightning_fabric.utilities.data import _set_sampler_epoch as set_sampler_epoch
+from lightning_fabric.utilities.optimizer import _optimizer_to_device as optimizer_to_device
 from pytorch_lightning import Callback, LightningModule, Trainer, callbacks
 from pytorch_lightning.accelerators import Accelerator
 from pytorch_lightning.loggers import TensorBoardLogger

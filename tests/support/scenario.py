@@ -67,7 +67,7 @@ def fault(folder, detail):
 def blocked_as_on_nccl(folder, detail):
     """No closed socket wakes a rank that waits for a kernel, and the one that fails may well linger."""
     failures.POLL, failures.GRACE, failures.LAST_CHANCE = 0.2, 0.5, 0.5
-    module, failing, gather = seeded(), int(detail), Transport._finish_on
+    module, failing, gather = seeded(), int(detail), Transport._finish
 
     def finish(*args):
         if module.global_step == 2 and module.global_rank != failing:
@@ -78,7 +78,7 @@ def blocked_as_on_nccl(folder, detail):
         if module.global_step == 2 and module.global_rank == failing:
             raise ZeroDivisionError("the first cause")
 
-    Transport._finish_on = finish
+    Transport._finish = finish
     module.net.stem.register_forward_hook(strike)
     fit(folder, module, ours())
 

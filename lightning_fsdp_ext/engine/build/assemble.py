@@ -45,26 +45,50 @@ class Assembly:
         own = ((name, p) for name, p in own_parameters(module).items() if p in self._bindings and p not in self._packed)
         return {name: self._heads.get((module, name), self._bindings[param]) for name, param in own}
 
-    def add_unit(self, plan: policy.UnitPlan) -> None:
-        mesh, memory = self._mesh, ShardMemory(self._mesh, self._settings.offload)
+    def add_units(self, root: nn.Module, plans: list[policy.UnitPlan]) -> None:
+        settings, last = self._settings, _never_first(root)
+        flats = [self._flats(sorted(plan.params, key=last.__contains__)) for plan in plans]
+        every = list(itertools.chain(*flats))
+        narrows = any(flat.dtypes.compute != flat.dtypes.reduce for flat in every if flat.is_trainable)
+        mixes = any(len({flat.dtypes.reduce for flat in unit if flat.is_trainable}) > 1 for unit in flats)
+        if self._all_to_all and (narrows or mixes):  # only such gradients travel by all-to-all
+            self._mesh.shards.connect(all_to_all=True)
+        memory = ShardMemory(self._mesh, settings.offload)
+        of_weights = memory.with_slabs({flat: flat.dtypes.master for flat in every})
+        # Under step_in_backward only a few gradient shards exist at a time.
+        lasting = [] if settings.step_in_backward else [flat for flat in every if flat.is_trainable]
+        of_gradients = memory.with_slabs({flat: flat.dtypes.gradient for flat in lasting})
+        for plan, own in zip(plans, flats, strict=True):
+            self._add_unit(plan, own, of_weights, of_gradients)
+
+    @property
+    def _all_to_all(self) -> bool:
+        """Between nodes of several ranks, an all-to-all would send a node's gradients once for each of its ranks."""
+        shards = self._mesh.shards.size
+        node_size = self._settings.node_size or shards
+        return (node_size == 1 and shards <= _PEERS) or node_size % shards == 0
+
+    def _flats(self, params: list[Tensor]) -> list[FlatBuffer]:
         groups: dict[tuple[Dtypes, bool], dict[str, Tensor]] = defaultdict(dict)
-        for param in plan.params:
+        for param in params:
             groups[self._dtypes(param, param in self._cast), param.requires_grad][self.parts.names[param]] = param
+        return [FlatBuffer(group, dtypes, self._mesh.shards.size) for (dtypes, _), group in groups.items()]
+
+    def _add_unit(
+        self, plan: policy.UnitPlan, buffers: list[FlatBuffer], of_weights: ShardMemory, of_gradients: ShardMemory
+    ) -> None:
+        mesh = self._mesh
         flats: dict[FlatBuffer, Weights] = {}
-        for (dtypes, _), group in groups.items():
-            flat = FlatBuffer(group, dtypes, mesh.shards.size)
-            flats[flat] = Weights(memory.new_shard(flat.layout.shard_size, dtypes.master).zero_(), dtypes.compute)
+        for flat in buffers:
+            flats[flat] = Weights(of_weights.new_shard(flat, flat.dtypes.master).zero_(), flat.dtypes.compute)
             for slot in flat.slots:
                 param, kind = slot.param, type(slot.param)
                 self._origins[param] = take_over(slot, flats[flat].shard, mesh, param in self._common)
                 self._origins[param].is_quantised = param in self._packed
                 if param in self._layers:
                     quantised.adopt(self._layers[param], param, kind)
-        unit = Unit(plan.name, list(flats.values()), mesh, memory.offloaded)
-        # Between nodes of several ranks, an all-to-all would send a node's gradients once for each of its ranks.
-        node_size = self._settings.node_size or mesh.shards.size
-        all_to_all = (node_size == 1 and mesh.shards.size <= _PEERS) or node_size % mesh.shards.size == 0
-        bucket = ShardedBucket(unit, list(flats), memory, all_to_all)
+        unit = Unit(plan.name, list(flats.values()), mesh, self._settings.offload)
+        bucket = ShardedBucket(unit, buffers, of_gradients, self._all_to_all)
         for flat, weights in flats.items():
             for slot in flat.slots:
                 origin, is_low = self._origins[slot.param], weights.dtype != weights.shard.dtype
@@ -124,3 +148,13 @@ class Assembly:
         gradient = settings.gradient_dtype if master == torch.float32 else None
         compute = settings.compute_dtype if cast else None
         return Dtypes(master, compute or master, settings.reduce_dtype or master, gradient or master)
+
+
+def _never_first(root: nn.Module) -> set[Tensor]:
+    """The first weights of RNNs that have no biases.
+
+    If one starts its storage, cuDNN takes that storage for its own packed buffer, and what follows the weights in it
+    for biases (`try_get_weight_buf` in torch's RNN.cpp).
+    """
+    layers = (module for module in root.modules() if isinstance(module, nn.RNNBase) and not module.bias)
+    return {param for layer in layers for name, param in own_parameters(layer).items() if name == "weight_ih_l0"}

@@ -85,10 +85,21 @@ def _quantise(layer: nn.Module, param: Any, device: torch.device) -> None:
     if param.device != HOST:  # bitsandbytes quantises an 8-bit weight only on its way from the host
         param.data = param.data.to(HOST)
     layer.to(device).to(HOST)
-    follow_bytes(layer)
+    _follow_bytes(layer)
 
 
-def follow_bytes(layer: Any) -> None:
+def move_whole_parts(root: nn.Module, device: torch.device) -> None:
+    """The small tensors of quantised weights whose large ones have moved already, and so will not move them."""
+    for layer in root.modules():
+        for param in layer.parameters(recurse=False):
+            if isinstance(param, ShardedTensor):
+                for part in parts(layer, param).values():
+                    if not isinstance(part, ShardedTensor):
+                        part.data = part.to(device)
+                _follow_bytes(layer)
+
+
+def _follow_bytes(layer: Any) -> None:
     """An 8-bit layer also refers to its weight's bytes as `CB`, which a move would leave behind on the GPU."""
     for param in layer.parameters(recurse=False):
         for owner in (param, layer.state) if _bits(param) == 8 else ():

@@ -31,13 +31,14 @@ def spill(params: Iterable[Tensor], device: torch.device) -> list[Tensor]:
     return moved
 
 
-def make_room(root: nn.Module, device: torch.device) -> None:
+def make_room(root: nn.Module, device: torch.device, for_a_copy: bool = False) -> None:
     """Sharding frees each whole parameter only after it has allocated that parameter's shard."""
     backend = backend_of(device)
     if not backend.is_gpu:
         return
     params = [param for param in root.parameters() if not nn.parameter.is_lazy(param)]
-    largest = max((param.nbytes for param in params if param.layout is torch.strided), default=0)
-    if backend.free_bytes() < 2 * largest + _HEADROOM * backend.capacity():
+    sizes = [param.nbytes for param in params if param.layout is torch.strided and param.device == device]
+    needed = sum(sizes) if for_a_copy else 2 * max(sizes, default=0)
+    if sizes and backend.free_bytes() < needed + _HEADROOM * backend.capacity():
         spill(params, device)
         backend.empty_cache()

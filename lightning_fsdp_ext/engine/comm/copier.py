@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..device import backend_of
 from .transport import Finisher, Handle
 
 _AHEAD = 64  # copies by which the host may lead the device
@@ -25,7 +26,7 @@ class Copier:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._streams = torch.get_device_module(device)
+        self._streams = backend_of(device).streams
         self._pending: deque[Handle] = deque()
         self._reading: tuple[Any, object] | None = None  # the end of the latest download, and its sources
 
@@ -52,6 +53,10 @@ class Copier:
                 target.copy_(source.to(target.dtype), non_blocking=True)
             self._reading = (end := self._end()), transfers
             return self._track(end.synchronize)
+
+    def hold_back_stream(self) -> None:
+        """Make the current stream wait for the copies so far. The host goes on."""
+        self._streams.current_stream().wait_stream(self.stream)
 
     def wait(self) -> None:
         if self._pending:

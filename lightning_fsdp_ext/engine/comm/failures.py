@@ -14,15 +14,36 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
+from ..device import is_out_of_memory
+
 log = logging.getLogger(__name__)
 
 # Seconds between looks; for a rank to come to the same error by itself; and then for it to raise ours.
 POLL, GRACE, LAST_CHANCE = 1.0, 4.0, 8.0
 
 
+class _Committed:
+    """A context for work that the other ranks count on, such as a collective that all have agreed to launch.
+
+    A rank that runs out of memory there cannot go on, even if the program catches the error: its next collective
+    would pair with the one that it left out. So the run ends on all ranks.
+    """
+
+    def __init__(self, end_run: Callable[[BaseException], None]) -> None:
+        self._end_run = end_run
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and is_out_of_memory(error):
+            self._end_run(error)
+
+
 class Failures:
     def __init__(self, store: dist.Store) -> None:
         self.verdict: str | None = None  # what this rank is to raise when it next turns to the others
+        self.committed = _Committed(self._end_run)
         self._store = store
         self._run = 0
         self._first: str | None = None
@@ -46,7 +67,7 @@ class Failures:
 
     def announce(self, error: BaseException) -> None:
         """This rank may serve the store, so it waits a little for the others to read that."""
-        text = f"fsdp_ext stops, as rank {dist.get_rank()} failed with {type(error).__name__}: {error}"
+        text = _described(error)
         with suppress(RuntimeError):
             self._store.compare_set(f"failure/{self._run}", "", text[:4000].encode(errors="replace").decode())
             self.first()
@@ -62,6 +83,11 @@ class Failures:
                 self._store.add(f"told/{self._run}", 1)
         return self._first
 
+    def _end_run(self, error: BaseException) -> None:
+        if self.verdict is None and dist.get_world_size() > 1:
+            self.verdict = _described(error)
+            self.announce(error)
+
     def _guard(self, stop: threading.Event, abort: Callable[[], None], is_ending: Callable[[], bool]) -> None:
         while not (failure := self._first):
             if stop.wait(POLL):
@@ -75,3 +101,7 @@ class Failures:
         if not (stop.wait(LAST_CHANCE) or is_ending()):
             print(f"{failure}\nThis rank is blocked, and ends without unwinding.", file=sys.stderr, flush=True)
             os._exit(1)
+
+
+def _described(error: BaseException) -> str:
+    return f"fsdp_ext stops, as rank {dist.get_rank()} failed with {type(error).__name__}: {error}"

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from ..device import Backend
 from ..state import Phases
-from ..torch_compat import default_store, set_timeout
+from ..torch_compat import abort_nccl_groups, default_store, set_timeout
 from . import network
 from .copier import Copier
+from .late_checks import LateChecks
 from .schedule import Schedule
 from .transport import Transport, patient_threads
 from .writes import Writes
@@ -40,6 +42,7 @@ class Groups:
     def __init__(self, timeout: timedelta | None) -> None:
         self.default = dist.group.WORLD
         self.own: set[dist.ProcessGroup] = set()
+        self.gpu: torch.device | None = None  # on which NCCL's kernels run, from the first mesh on
         self.interface: str | None = None  # of the control groups
         self._timeout = timeout
         if dist.get_backend() != "fake":
@@ -65,9 +68,8 @@ class Groups:
 
     def abort(self) -> None:
         """Make NCCL's kernels return, with whatever is in their buffers."""
-        for group in (*self.own, self.default) if self.are_open else ():
-            if group is not None and "nccl" in dist.get_backend(group):
-                group.abort()
+        if self.are_open and self.gpu is not None:
+            abort_nccl_groups(self.gpu)
 
     def grid(self, device: torch.device, shards: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup | None]:
         """This rank's group of shards, and its group of replicas unless that is the whole world."""
@@ -95,6 +97,8 @@ class Mesh:
     replicas: Transport | None
     everyone: Transport
     copier: Copier
+    backend: Backend
+    checks: LateChecks
     groups: Groups
     schedule: Schedule
     phases: Phases

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from ..device import HOST, backend_of, is_out_of_memory
 from .control import ControlGroup
 from .services import VARIANTS, Service, Services, number_of
 from .stalls import StallMonitor, some_ranks
@@ -72,10 +73,13 @@ class Schedule:
         self.is_alarmed = False  # as of the last rendezvous, and so the same on all ranks
         self.on_alarms: Callable[[list[bool], Pause], None] = lambda alarms, pause: None  # runs on all ranks together
         self._plan: deque[tuple[int, Service]] = deque()
+        self._owes_launch = False  # it ran out of memory before it could launch the plan's first request
         self._history = _History()
         self.services = Services(self._history.forget)
         self.register = self.services.register
         self.callers = monitor.callers
+        self.committed = monitor.failures.committed
+        self.backend = backend_of(HOST)  # of the device on which requests run
 
     def launch(self, request: int, *, backward: bool = False, context: Hashable = None) -> Any:
         """Launch a request once all ranks are ready to, and return its result.
@@ -83,7 +87,8 @@ class Schedule:
         With a `context`, what followed the request the last two times in that context is planned along with it.
         """
         if self.control.size == 1:
-            return self.services.find(request)[0](True, request % VARIANTS)
+            with self.backend.on_engine_stream():
+                return self.services.find(request)[0](True, request % VARIANTS)
         with self._waiting(self.label(request)):
             forecast = self._history.record(request, context)
             while True:
@@ -183,8 +188,21 @@ class Schedule:
 
     def _launch_next(self, wanted: bool) -> Any:
         request, service = self._plan.popleft()
+        issued = self._monitor.issued
+        try:
+            with self.backend.on_engine_stream():
+                result = service(wanted, request % VARIANTS)
+        except Exception as error:
+            # The other ranks have launched this collective. If the program catches the error and goes on, this rank
+            # must still launch it before any other. A service that cannot start again runs as `committed`.
+            if is_out_of_memory(error) and self._monitor.issued == issued:
+                self._plan.appendleft((request, service))
+                self._owes_launch = True
+            raise
         self._monitor.launched += 1
-        return service(wanted, request % VARIANTS)
+        if self._owes_launch:
+            self._owes_launch = self.is_broken = False
+        return result
 
     def _waiting(self, label: str) -> "Schedule":
         """A context in which this rank takes part in rounds. A generator would slow each collective."""

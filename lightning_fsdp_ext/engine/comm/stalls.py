@@ -40,6 +40,7 @@ class StallMonitor:
         self.timeout: timedelta | None = None
         # The schedule counts its work, its finished rounds and its collectives, and says what it waits for.
         self.activity = self.rounds = self.launched = 0
+        self.issued = 0  # collectives that this rank has handed to a backend
         self.waiting_for = ""
         self.is_device_busy: Callable[[], bool] = lambda: False
         self._phases, self._store = phases, store

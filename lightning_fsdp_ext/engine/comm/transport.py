@@ -1,6 +1,5 @@
 """Launches the collectives. No other module but `control` moves bytes between ranks."""
 
-import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +14,11 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from .. import torch_compat
+from ..device import backend_of
 from ..layout import Cut
 from .stalls import StallMonitor
 
 _BUCKET_BYTES = 250 * 2**20
-_FEW_HOLDERS = 4
 
 Finisher = Callable[[], object]
 
@@ -79,7 +78,8 @@ class Transport(Link):
     def __init__(self, group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor) -> None:
         super().__init__(group, monitor)
         self.device = device
-        self._streams = torch.get_device_module(device)
+        self._backend = backend_of(device)
+        self._connects_all = False
         self._pending: deque[Handle] = deque()
         self.timer: Callable[[], AbstractContextManager[Any]] | None = (
             None  # around each wait, while those are measured
@@ -129,30 +129,38 @@ class Transport(Link):
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
         """Replace a small tensor by its sum or maximum over the ranks, now."""
+        self._monitor.issued += 1
         dist.all_reduce(tensor, op, self.group)
 
     def all_gather_pieces(self, piece: Tensor, cut: Cut) -> Tensor:
         """One tensor, flattened, from its pieces, now."""
-        holders, chunk = cut.holders(), -(-cut.numel // self.size)
-        whole = self.empty(chunk * self.size, piece.dtype)
-        rows, own = (t.view(torch.uint8).view(-1, piece.itemsize) for t in (whole, piece.contiguous()))  # any dtype
-        if len(holders) <= _FEW_HOLDERS:
-            rows[cut.span(self.rank)] = own
-            self._track([*itertools.chain(*(self._broadcast(rows[cut.span(h)], h) for h in holders))]).wait()
-        else:  # an all-gather needs equal parts, so an all-to-all evens them out first
-            even, ranks = Cut(0, cut.numel, chunk), range(self.size)
-            wanted, held = even.span(self.rank), cut.span(self.rank)
-            sizes = [_overlap(wanted, cut.span(r)) for r in ranks], [_overlap(held, even.span(r)) for r in ranks]
-            self.exchange(rows[wanted], own, sizes).wait()
-            self._track(self._all_gather(rows.view(-1), self.part(rows.view(-1), self.rank))).wait()
-        return whole.resize_(cut.numel)
+        whole = self.empty(cut.numel, piece.dtype)
+        rows = whole.view(torch.uint8).view(-1, piece.itemsize)  # the backends do not know every dtype
+        rows[cut.span(self.rank)] = piece.contiguous().view(torch.uint8).view(-1, piece.itemsize)
+        # The pieces differ in size. Broadcasts use the connections that exist, where an all-to-all would make more.
+        finishers: list[Finisher] = []
+        for holder in cut.holders():
+            finishers += self._broadcast(rows[cut.span(holder)], holder)
+        self._track(finishers).wait()
+        return whole
+
+    def connect(self, all_to_all: bool = False) -> None:
+        """NCCL allocates for a pattern at its first use, so use it now, before torch's cache fills the GPU."""
+        if not self._backend.is_gpu or self.size == 1:
+            return
+        sent = self.empty(self.size, torch.float32).zero_()
+        self.all_reduce(sent, dist.ReduceOp.SUM)
+        if all_to_all and not self._connects_all:
+            self._connects_all = True
+            self.all_to_all(torch.empty_like(sent), sent).wait()
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite the tensors with those of the group's first rank, now."""
         if tensors and self.size > 1:
             # The backends know few of the one-byte dtypes.
             known = [each.detach().view(torch.uint8) if each.itemsize == 1 else each.detach() for each in tensors]
-            torch_compat.broadcast_coalesced(self.group, known, _BUCKET_BYTES, 0)
+            with self._monitor.failures.committed:  # it allocates between its collectives
+                torch_compat.broadcast_coalesced(self.group, known, _BUCKET_BYTES, 0)
 
     def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Finisher]:
         return [self._waiter(torch_compat.all_gather(whole, shard, self.group, async_op=True))]
@@ -171,7 +179,7 @@ class Transport(Link):
         return [self._waiter(dist.broadcast(tensor, group=self.group, async_op=True, group_src=source))]
 
     def _on(self, stream: Any) -> AbstractContextManager[Any]:
-        return nullcontext() if stream is None else self._streams.stream(stream)
+        return nullcontext() if stream is None else self._backend.streams.stream(stream)
 
     def _waiter(self, work: Any, *timeout: timedelta) -> Finisher:
         return partial(self._timed, super()._waiter(work, *timeout))
@@ -181,17 +189,15 @@ class Transport(Link):
             wait()
 
     def _track(self, finishers: list[Finisher]) -> Handle:
-        self._pending.append(Handle(self._pending, partial(self._finish_on, self._streams.current_stream(), finishers)))
+        self._monitor.issued += 1
+        self._pending.append(Handle(self._pending, partial(self._finish, finishers)))
         return self._pending[-1]
 
-    def _finish_on(self, stream: Any, finishers: list[Finisher]) -> None:
-        """The stream that launched needs the result, even if one of the user's is the first to wait."""
-        waiting = self._streams.current_stream()
-        with self._on(None if waiting == stream else stream):
+    def _finish(self, finishers: list[Finisher]) -> None:
+        """The engine's stream needs the result, even if one of the user's is the first to wait."""
+        with self._backend.on_engine_stream(), self._monitor.failures.committed:
             for finish in finishers:
                 finish()
-        if waiting != stream:
-            waiting.wait_stream(stream)
 
 
 class DirectTransport(Transport):
@@ -242,10 +248,6 @@ class DirectTransport(Transport):
         shard.mul_(1 / self.size)  # before the sum, which could overflow in half precision
         for part in (own, *spares):
             shard.add_(part, alpha=1 / self.size)
-
-
-def _overlap(first: slice, second: slice) -> int:
-    return max(0, min(first.stop, second.stop) - max(first.start, second.start))
 
 
 def choose(group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor) -> Transport:

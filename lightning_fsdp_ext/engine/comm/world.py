@@ -4,6 +4,9 @@ There is one schedule, because a rank that waits on behalf of one model must sti
 """
 
 import secrets
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
@@ -15,7 +18,9 @@ from ..state import Phases
 from ..torch_compat import default_store
 from . import copier, network, transport
 from .control import ControlGroup
+from .failures import GRACE, LAST_CHANCE
 from .intercept import Interceptor
+from .late_checks import LateChecks
 from .mesh import Groups, Mesh
 from .schedule import Schedule
 from .stalls import StallMonitor
@@ -70,8 +75,46 @@ class World:
             if shards < self.size:
                 row, column = self.groups.grid(device, shards)
                 rows, columns = along(row), along(column) if column else everyone
-            if (backend := backend_of(device)).is_gpu:
+            backend = backend_of(device)
+            if backend.is_gpu:
                 self.monitor.is_device_busy = backend.is_busy
-            shared = self.groups, self.schedule, self.phases, self.writes
-            self.meshes[device, shards] = Mesh(device, rows, columns, everyone, copier.Copier(device), *shared)
+                self.schedule.backend = backend
+                self.groups.gpu = device
+            for each in dict.fromkeys([everyone, rows, columns or everyone]):
+                each.connect()
+            self.meshes[device, shards] = Mesh(
+                device=device,
+                shards=rows,
+                replicas=columns,
+                everyone=everyone,
+                copier=copier.Copier(device),
+                backend=backend,
+                checks=LateChecks(backend),
+                groups=self.groups,
+                schedule=self.schedule,
+                phases=self.phases,
+                writes=self.writes,
+            )
         return self.meshes[device, shards]
+
+    def unblock_device(self) -> bool:
+        """After a failure, end the collectives that no other rank will join. False if the GPU is still blocked.
+
+        Until then, anything that waits for the GPU would hang, such as a copy to the host or `empty_cache()`.
+        """
+        backend = self.schedule.backend
+        if not backend.is_gpu or _returns_within(GRACE, backend.synchronize):
+            return True
+        self.schedule.is_broken = True  # an aborted collective leaves any values in its buffers
+        return _returns_within(LAST_CHANCE, self.groups.abort) and _returns_within(GRACE, backend.synchronize)
+
+
+def _returns_within(seconds: float, call: Callable[[], None]) -> bool:
+    def run() -> None:
+        with suppress(RuntimeError):  # the failure that ends the run is the one to report
+            call()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return not thread.is_alive()

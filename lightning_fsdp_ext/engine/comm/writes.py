@@ -20,6 +20,7 @@ class Writes:
         self.lent: list[Any] = []  # storages that have a whole copy for somebody to point to
         self.shared: weakref.WeakSet[Any] = weakref.WeakSet()  # those that a plain tensor of the user's follows
         self.updated: dict[Any, None] = {}  # those of them that were written while stepping
+        self.agreements: dict[str, float] = {}  # how often ranks have scaled a gradient alike, by the operation
         self._schedule, self._phases = schedule, phases
 
     def before_one(self, name: str, value: int = 0) -> Spread:
@@ -30,7 +31,7 @@ class Writes:
         """One rendezvous for a run of writes that all ranks make alike. Nobody is served from a shard meanwhile."""
         if self._phases.current is not STEPPING:
             self.before_one(name)
-        with self._phases.begin(STEPPING):
+        with self._phases.begin(STEPPING), self._schedule.committed:
             yield
 
     @contextmanager

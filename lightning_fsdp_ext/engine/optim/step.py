@@ -25,7 +25,7 @@ from ..comm.mesh import Mesh
 from ..comm.world import World
 from ..runtime.model import live_models
 from ..state import STEPPING
-from ..tensor.agreement import fingerprint, rounded, warn_of_mixing
+from ..tensor.agreement import fingerprint, warn_if_ranks_differ
 from ..tensor.contents import Deferred
 from ..tensor.pieces import (
     cut_like,
@@ -52,7 +52,6 @@ _ELEMENTWISE = {
     "apex": {"FusedAdam"},
 }
 _STEP = "an optimizer step"
-_HALF = 2**30  # two numbers share one message
 _UPCAST_BYTES = 2**24  # low-precision gradients are upcast about this much at a time
 _LOADED = WeakIdKeyDictionary()  # whole tensors that torch would have taken as an optimizer's state, uncopied
 
@@ -75,6 +74,9 @@ def adapt(optimizer: Optimizer, world: World) -> None:
     del step.__wrapped__
     step._sharded = True  # type: ignore[attr-defined]
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
+    if _author(optimizer) == ("torch", "Muon"):
+        for mesh in dict.fromkeys(mesh_of(param) for param in _params(optimizer) if has_piece(param)):
+            mesh.shards.connect(all_to_all=True)
     # A wrapper that never called Optimizer.__init__ has no hooks, and leaves its state to the one inside.
     for each in (optimizer, *vars(optimizer).values()):
         if isinstance(each, Optimizer) and is_initialised(each):
@@ -142,7 +144,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         late = {param for model in models for param in model.reducer.still_reducing()}
         _compare_inputs(optimizer, params, world)
         world.writes.is_torn = True
-        with world.phases.begin(STEPPING):
+        with world.phases.begin(STEPPING), world.schedule.committed:
             update([param for param in params if param not in late] if late else params)
             if late:
                 update([param for param in params if param in late])
@@ -170,26 +172,31 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
             else:
                 paused()
                 loss = inner(**kwargs)
-        # Such an optimizer is bound by Python, so the device has caught up and reading this costs little.
-        inputs = rounded(sum(writes.inputs))
+        inputs = sum(writes.inputs)
     finally:
         writes.inputs = outer
-    spread = world.schedule.rendezvous(f"the end of {_STEP}", writes.checksum % _HALF * _HALF + inputs % _HALF)
-    if spread.least // _HALF != spread.greatest // _HALF:
+    spread = world.schedule.rendezvous(f"the end of {_STEP}", writes.checksum)
+    if spread.least != spread.greatest:
         raise RuntimeError(_divides_work(optimizer))
-    if spread.greatest - spread.least > 1:
-        warn_of_mixing(f"in {type(optimizer).__name__}.step()")
+    if writes.checksum:  # it has written to shards
+        where = f"in {type(optimizer).__name__}.step()"
+        warn_if_ranks_differ(_mesh(world), f"the inputs of {_STEP}", inputs, where)
     return loss
+
+
+def _mesh(world: World) -> Mesh:
+    """For a collective over all ranks, which each of the world's meshes can run."""
+    return next(mesh for mesh in world.meshes.values() if mesh.backend is world.schedule.backend)
 
 
 def _compare_inputs(optimizer: Optimizer, params: list[Tensor], world: World) -> None:
     """The rendezvous before an update. Ranks may differ in a learning rate, or in a gradient that they assigned."""
     options = [value for group in optimizer.param_groups for value in group.values() if type(value) is float]
     own = [p.grad for p in params if not is_shared(p.grad) and is_shared(p)]
-    value = fingerprint(options, limit=None) + fingerprint(map(full_tensor, own), limit=None)  # type: ignore[arg-type]
-    spread = world.writes.before_one(_STEP, rounded(value))
-    if spread.greatest - spread.least > 1:
-        warn_of_mixing(f"in {type(optimizer).__name__}.step(), from learning rates or assigned gradients that differ")
+    total = fingerprint(options, limit=None) + fingerprint(map(full_tensor, own), limit=None)  # type: ignore[arg-type]
+    if world.meshes:
+        where = f"in {type(optimizer).__name__}.step(), from learning rates or assigned gradients that differ"
+        warn_if_ranks_differ(_mesh(world), _STEP, total, where)
 
 
 def _muon_on_pieces(optimizer: Optimizer, params: list[Tensor], mesh: Mesh) -> list[Tensor]:
@@ -214,11 +221,16 @@ def _scalars_on_host(optimizer: Optimizer, mesh: Mesh) -> Iterator[None]:
     for table, key, value in found:
         table[key] = torch.empty_like(value, device="cpu")
         mesh.copier.download([Transfer(table[key], value)]).wait()
+    capturable = [group for group in optimizer.param_groups if group.get("capturable")]
+    for group in capturable:  # torch refuses that on the host, and it changes only where step counts are kept
+        group["capturable"] = False
     try:
         yield
     finally:
         for table, key, value in found:
             table[key] = value
+        for group in capturable:
+            group["capturable"] = True
 
 
 def _divides_work(optimizer: Optimizer) -> str:

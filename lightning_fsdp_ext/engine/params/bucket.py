@@ -21,7 +21,7 @@ class Bucket(ABC):
         self.slots = [slot for flat in flats for slot in flat.slots]
         self.mesh = mesh
         register = mesh.schedule.register
-        self.number = register(self._reduce, f"the reduce of {name}")  # the same on every rank
+        self.number = register(self._launch_reduce, f"the reduce of {name}")  # the same on every rank
         self.sync = GradientSync(mesh, register(self._finish, f"the reduce of {name}'s accumulated gradients"))
 
     def open(self) -> None:
@@ -54,18 +54,27 @@ class Bucket(ABC):
         """Give a `.grad` to the parameters that have a gradient on any rank. Takes one flag for each."""
 
     @abstractmethod
+    def drop_gradients(self) -> None:
+        """Free all that it holds on the device. Each `.grad` keeps its values."""
+
+    @abstractmethod
     def _reduce(self, wanted: bool, variant: int) -> None:
         """Variant 0 takes whatever any rank may hold."""
 
+    def _launch_reduce(self, wanted: bool, variant: int) -> None:
+        with self.mesh.schedule.committed:  # a reduce lets go of gradients before its last allocation
+            self._reduce(wanted, variant)
+
     def _finish(self, wanted: bool, variant: int) -> None:
         """Some rank reads the gradients in the middle of an accumulation window."""
-        if self.sync.state in (COLLECTING, HELD):
-            self._reduce(wanted, 0)
+        with self.mesh.schedule.committed:
+            if self.sync.state in (COLLECTING, HELD):
+                self._reduce(wanted, 0)
+                self.mesh.wait()
+                self.publish(iter([False] * len(self.slots)))
+                self.sync.move_to(UNAVERAGED)
+            self.average()
             self.mesh.wait()
-            self.publish(iter([False] * len(self.slots)))
-            self.sync.move_to(UNAVERAGED)
-        self.average()
-        self.mesh.wait()
 
 
 class ReplicatedBucket(Bucket):
@@ -93,6 +102,9 @@ class ReplicatedBucket(Bucket):
                 slot.param.grad = torch.zeros_like(slot.param)
             if self._mean is not None and slot.param.grad is not None:
                 slot.param.grad.detach().copy_(self._mean.as_strided(*slot.geometry))
+        self._mean = None
+
+    def drop_gradients(self) -> None:
         self._mean = None
 
     def _reduce(self, wanted: bool, variant: int) -> None:

@@ -87,7 +87,7 @@ class Gradients:
         """The shard for a reduce to store in, and whether it is new, so that there is nothing to add to."""
         if self.shard is not None:
             return self.shard, False
-        self.shard = shard = self._memory.new_shard(self._layout.shard_size, self._dtypes.gradient)
+        self.shard = shard = self._memory.new_shard(self.flat, self._dtypes.gradient)
         for shown, geometry in zip(self._shown, self._pieces, strict=True):
             shown.show(alias(shard, *geometry))
         return shard, True
@@ -138,6 +138,15 @@ class Gradients:
             slot.param.grad = None
         self._touched.clear()
         self._free()
+
+    def drop_shard(self) -> None:
+        """Each `.grad` has moved to other memory, and no backward will come here again."""
+        self._forget()
+        self.shard = self._padding = None
+        for slot, shown in zip(self._slots, self._shown, strict=True):
+            if slot.param.grad is not shown.tensor:
+                shown.disown_if_kept()
+                shown.show(self._nothing)
 
     def _forget(self) -> None:
         self.unreduced = {}

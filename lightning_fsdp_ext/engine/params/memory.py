@@ -1,5 +1,6 @@
 """Where shards are stored: on the device that computes, or offloaded to the host."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -8,17 +9,28 @@ from torch import Tensor
 from ..comm.copier import Transfer
 from ..comm.mesh import Mesh
 from ..units.gradient_sync import GradientSync
+from .flat import FlatBuffer
+from .slabs import Slabs
 
 
 class ShardMemory(NamedTuple):
     mesh: Mesh
     offloaded: bool
+    slabs: Slabs | None = None  # for the offloaded shards that last
 
-    def new_shard(self, numel: int, dtype: torch.dtype) -> Tensor:
+    def new_shard(self, flat: FlatBuffer, dtype: torch.dtype) -> Tensor:
         if not self.offloaded:
-            return self.mesh.shards.empty(numel, dtype)
-        with torch.inference_mode(False):
-            return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=self.mesh.device.type != "cpu")
+            return self.mesh.shards.empty(flat.layout.shard_size, dtype)
+        if self.slabs is not None and flat in self.slabs:
+            return self.slabs.shard(flat, dtype)
+        return self.mesh.backend.empty_on_host(flat.layout.shard_size, dtype)
+
+    def with_slabs(self, dtypes: dict[FlatBuffer, torch.dtype]) -> "ShardMemory":
+        """The shards of these flat buffers, in these dtypes, get lasting places if they are pinned."""
+        if not (self.offloaded and self.mesh.backend.is_gpu):
+            return self
+        sizes: dict[Hashable, int] = {flat: flat.layout.shard_size * dtype.itemsize for flat, dtype in dtypes.items()}
+        return self._replace(slabs=Slabs(self.mesh.backend, sizes))
 
     def serves_as(self, shard: Tensor, dtype: torch.dtype) -> bool:
         """Whether a collective in `dtype` can use the shard itself, with no copy."""

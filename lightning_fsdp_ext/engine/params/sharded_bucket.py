@@ -95,6 +95,10 @@ class ShardedBucket(Bucket):
         self._average()
         super().average()
 
+    def drop_gradients(self) -> None:
+        for each in self.gradients:
+            each.drop_shard()
+
     def wait_for_reduce(self) -> None:
         with named("wait for reduce", self.name):
             self.sync.handle.wait()
@@ -107,7 +111,7 @@ class ShardedBucket(Bucket):
             self.sync.wait()
             if not all(self._memory.serves_as(*each) for each in held):  # staged copies must not pile up
                 replicas.wait()
-            with named("average", self.name):
+            with named("average", self.name), self.mesh.schedule.committed:
                 for shard, dtype in held:
                     self._memory.average_over_replicas(shard, dtype, self.sync)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..comm.mesh import Mesh
 from ..tensor.contents import swap_contents
 from ..tensor.origin import Origin
-from ..tensor.pieces import own_piece, piece_of
+from ..tensor.pieces import moved_like, own_piece, piece_of
 from ..tensor.sharded import ShardedTensor, keep_aliases, new_sharded
 from .flat import Slot
 
@@ -23,9 +23,11 @@ def take_over(slot: Slot, shard: Tensor, mesh: Mesh, is_common: bool) -> Origin:
         mesh.everyone.broadcast([values])
     own_piece(sharded).copy_(piece_of(values, sharded))
     grad = param.grad
-    keep_aliases(param, sharded)
+    if param.device == mesh.device:  # a move to another device ends an alias under DDP too
+        keep_aliases(param, sharded)
     swap_contents(param, sharded)
     param.grad_dtype = None  # type: ignore[attr-defined]  # whole gradients and stored ones may differ in dtype
     # A parameter that was resized through `.data` still has the gradient of its old shape.
-    param.grad = grad.to(mesh.device) if grad is not None and grad.shape == param.shape else None
+    if grad is not None and grad.shape == param.shape:
+        param.grad = moved_like(grad, param)
     return origin

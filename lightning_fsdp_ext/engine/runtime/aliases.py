@@ -14,7 +14,7 @@ from ..params.flat import FlatBuffer, Slot
 from ..params.sharded_bucket import ShardedBucket
 from ..tensor.contents import INTERNAL, user_attributes
 from ..tensor.origin import Origin
-from ..tensor.pieces import Copy
+from ..tensor.pieces import Copy, piece_differs
 from ..tensor.sharded import ShardedTensor
 from ..torch_compat import (
     alias,
@@ -61,12 +61,10 @@ class Binding(NamedTuple):
         residency.need(self.unit)
         return alias(self.weights.buffer, (1,), (1,), self.slot.cut.offset)
 
-    def differs_from_shard(self) -> bool:
-        """Whether this rank's piece of the gathered weight was overwritten. It waits for the device."""
+    def differs_from_shard(self) -> Tensor:
+        """Whether this rank's piece of the gathered weight was overwritten. The answer stays on the device."""
         cut, rank = self.slot.cut, self.bucket.mesh.shards.rank
-        gathered = self.weights.buffer[cut.offset :][cut.span(rank)]
-        master = self.weights.shard[cut.in_shard(rank)].to(gathered)
-        return not torch.equal(gathered.view(torch.uint8), master.view(torch.uint8))
+        return piece_differs(self.slot.param, self.weights.buffer[cut.offset :][cut.span(rank)])
 
 
 class _Gathered(torch.autograd.Function):

@@ -73,8 +73,9 @@ class Reducer:
         self.mesh.phases.after_backward(self.residency.reshard_all)
         self.mesh.phases.after_backward(self._close)
         self._awaited, self._last, self._reducing, self._done = {}, None, None, []
-        for bucket in self.buckets:
-            bucket.open()
+        with self.mesh.backend.on_engine_stream(), self.mesh.schedule.committed:
+            for bucket in self.buckets:
+                bucket.open()
         self.residency.valley.close()
         self.residency.before_backward()
         self._open_valley()
@@ -131,7 +132,7 @@ class Reducer:
         self._turn_to(bucket)
         for_long = not self._reduces(bucket)
         for slot, grad in grads:
-            self._gradients[slot].add(slot, grad, for_long)
+            self._take(slot, grad, for_long)
         bucket.promised -= len(grads)
         if bucket.is_halfway:
             self._ask_for_reduce(bucket)
@@ -144,17 +145,25 @@ class Reducer:
             self._warn_of_thawing(slot)
         if isinstance(bucket, ReplicatedBucket):
             bucket.has_unreduced = True
+            if slot.param.grad is not None:
+                self.mesh.backend.adopt(slot.param.grad)
         elif post_accumulate_hooks(slot.param):
             raise RuntimeError(
                 f"{slot.name} has a post-accumulate-grad hook, but a sharded parameter never accumulates this rank's "
                 "own gradient. Use register_hook for that gradient, or on_after_backward for the averaged one."
             )
         elif grad is not None and slot.param.requires_grad:
-            self._gradients[slot].add(slot, grad, not self._reduces(bucket))
+            self._take(slot, grad, for_long=not self._reduces(bucket))
         awaited = self._awaited[bucket]
         awaited.discard(slot)
         if not awaited:
             self._all_arrived(bucket)
+
+    def _take(self, slot: Slot, grad: Tensor, for_long: bool) -> None:
+        """Autograd makes a gradient on the stream on which its forward ran."""
+        self.mesh.backend.adopt(grad)
+        with self.mesh.backend.on_engine_stream():
+            self._gradients[slot].add(slot, grad, for_long)
 
     def _open_valley(self) -> None:
         self._since_update += self.ends_window
@@ -257,6 +266,10 @@ class Reducer:
         self.mesh.schedule.launch(request, backward=True, context=(self.ends_window, len(self.residency.in_budget)))
 
     def _close(self) -> None:
+        with self.mesh.backend.on_engine_stream(), self.mesh.schedule.committed:
+            self._finish_backward()
+
+    def _finish_backward(self) -> None:
         """Reduce what is left, and learn which parameters got a gradient on any rank, and which units all have kept."""
         mesh = self.mesh
         for bucket in reversed(self.buckets):

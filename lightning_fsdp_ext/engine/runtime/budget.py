@@ -5,15 +5,15 @@ It goes to weights that stay gathered. Where all do, the rest goes to whole grad
 
 import time
 
-import psutil
 import torch
 
+from ..device import backend_of
 from ..params.sharded_bucket import ShardedBucket
 from ..state import HELD
 from .backward import Reducer
 
 _MARGIN = 0.1  # of the memory, for fragmentation and for what comes between two looks
-_INTERVALS = {"cuda": 0.002, "cpu": 0.1}  # seconds between looks, in which a few layers can fill the memory
+_GPU_INTERVAL, _CPU_INTERVAL = 0.002, 0.1  # seconds between looks, in which a few layers can fill the memory
 
 
 class Room:
@@ -21,28 +21,24 @@ class Room:
 
     def __init__(self, device: torch.device, node_size: int) -> None:
         self.spare = 2**60
-        self._device, self._node_size = device, node_size
+        self._backend = backend_of(device)
+        self._node_size = node_size
         self._peak = self._kept = self._capacity = 0
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)  # an earlier run may have filled the card
+        self._backend.reset_peak()  # an earlier run may have filled the GPU
 
     def measure_card(self) -> None:
         """Other processes and NCCL take their share of it at any time."""
-        if self._device.type == "cuda":
-            free, total = torch.cuda.mem_get_info(self._device)
-            allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
-            self._capacity = int((1 - _MARGIN) * min(allowed, free + torch.cuda.memory_reserved(self._device)))
+        self._capacity = int((1 - _MARGIN) * self._backend.capacity())
 
     def look(self, kept: int) -> None:
-        if self._device.type == "cuda":
-            used = torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
-            spare = self._capacity - used["current"] + kept
-            if used["peak"] != self._peak:  # it came between the last look and this one
-                spare = min(spare, self._capacity - used["peak"] + max(kept, self._kept))
-            self._peak, self._kept = used["peak"], kept
+        if self._backend.is_gpu:
+            used = self._backend.usage()
+            spare = self._capacity - used.current + kept
+            if used.peak != self._peak:  # it came between the last look and this one
+                spare = min(spare, self._capacity - used.peak + max(kept, self._kept))
+            self._peak, self._kept = used.peak, kept
         else:
-            memory = psutil.virtual_memory()
-            spare = int(memory.available - _MARGIN * memory.total) // self._node_size + kept
+            spare = int(self._backend.free_bytes() - _MARGIN * self._backend.capacity()) // self._node_size + kept
         self.spare = max(0, min(self.spare, spare))
 
 
@@ -54,7 +50,7 @@ class AutoBudget:
         self._always_local = reducer.accumulates_locally
         self._buckets = {b: _whole_gradient_bytes(b) for b in reducer.buckets if isinstance(b, ShardedBucket)}
         self._weights = sum(unit.gathered_bytes for unit in self._residency.units)
-        self._interval = _INTERVALS[reducer.mesh.device.type]
+        self._interval = _GPU_INTERVAL if reducer.mesh.backend.is_gpu else _CPU_INTERVAL
         self._budget, self._looked = 0, 0.0
 
     def before_batch(self, is_measured: bool) -> None:

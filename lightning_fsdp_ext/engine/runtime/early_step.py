@@ -32,14 +32,15 @@ class EarlyStep:
         """Only if every rank is done with it. Where ranks differ, it waits for the ordinary step."""
         mesh, present = bucket.mesh, bucket.present()
         if mesh.schedule.try_rendezvous(f"the update of {bucket.name} #{bucket.number}:{zlib.crc32(bytes(present)):x}"):
-            bucket.wait_for_reduce()  # it may have served another since
-            bucket.publish(iter(present))
-            bucket.average()
-            bucket.sync.wait()
-            mesh.writes.is_torn = True
-            with torch.no_grad():
-                self._update([slot.param for slot in bucket.slots if slot.param.grad is not None])
-            self._after_update(bucket)
+            with mesh.backend.on_engine_stream(), mesh.schedule.committed:
+                bucket.wait_for_reduce()  # it may have served another since
+                bucket.publish(iter(present))
+                bucket.average()
+                bucket.sync.wait()
+                mesh.writes.is_torn = True
+                with torch.no_grad():
+                    self._update([slot.param for slot in bucket.slots if slot.param.grad is not None])
+                self._after_update(bucket)
 
     def refuse_updated(self, buckets: Iterable[Bucket]) -> None:
         if bucket := next(filter(self._updated.__contains__, buckets), None):

@@ -28,7 +28,7 @@ from ..torch_compat import (
 )
 from ..units.unit import Unit, write_refused
 from .aliases import Binding, aliases_of, saving
-from .uses import Forward, InCall, Use, may_write_unseen
+from .uses import Forward, InCall, Use, refuse_write_later
 
 # torch's fused inference kernels are chosen only for weights that override no function.
 _FUSED = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward}
@@ -100,7 +100,6 @@ class HookedModule:
             if not type(module).forward.__module__.startswith("torch.")
             and binding.weights.dtype == binding.weights.shard.dtype
         }
-        self._writes_unseen = any(may_write_unseen(kind) for kind in set(map(type, modules)))
         self._compared: set[tuple[bool, bool]] = set()
         self._earlier: list[tuple[weakref.ref[torch.UntypedStorage], Binding, int]] = []
 
@@ -163,19 +162,31 @@ class HookedModule:
 
     def _refuse_writes(self, bindings: list[Binding], aliases: dict[Slot, Tensor], again: list[Any]) -> None:
         """Writes to the parameter reach its shard. One to an alias, as through a view, would be lost."""
-        # A write through `.data` bumps no version. Comparing waits for the device, so after a mode's first call it is
-        # done only for code that names `.data`.
+        # A write through `.data` or a pointer bumps no version, so the values are compared with the shard. That is done
+        # at once for all weights in a mode's first call, and later for those whose memory the user's code has seen.
         module = self._first()
         mode = module is not None and module.training, torch.is_grad_enabled()
-        compare = mode not in self._compared or self._writes_unseen or self.forward.writes_unseen
-        self.forward.writes_unseen = False
+        is_first, exposed = mode not in self._compared, self.forward.exposed
         for binding, alias in [(binding, aliases[binding.slot]) for binding in bindings] + again:
-            unseen = compare and (binding.differs_from_shard() or not share_memory(alias, binding.weights.buffer))
-            if unseen or version(alias):
+            is_written = bool(version(alias))
+            if is_first or binding.slot in exposed:
+                exposed.discard(binding.slot)
+                is_written |= self._is_overwritten(binding, alias, wait=is_first)
+            if is_written:
                 binding.unit.reshard(binding.weights)
                 raise write_refused(binding.slot.name)
         if bindings:
             self._compared.add(mode)
+
+    def _is_overwritten(self, binding: Binding, alias: Tensor, wait: bool) -> bool:
+        """Without `wait`, a write on a GPU is refused when the news of it has reached the host."""
+        if not share_memory(alias, binding.weights.buffer):  # it was given other `.data`
+            return True
+        differs = binding.differs_from_shard()
+        if wait or differs.is_cpu:
+            return bool(differs)
+        refuse_write_later(self.forward.reducer.mesh, differs, binding.slot.name)
+        return False
 
     def _look_for_kept_views(self, bindings: list[Binding]) -> None:
         """A view that outlasts an update and the next call would have followed its weight under DDP."""

@@ -41,6 +41,9 @@ class Parts:
 class ShardedModel:
     """The module's hooks keep this object alive, and nothing here refers back to a module strongly."""
 
+    parts: Parts
+    residency: Residency
+
     def __init__(self, root: nn.Module, world: World, mesh: Mesh, settings: Settings, parts: Parts) -> None:
         self.root = weakref.ref(root)
         self.world, self.mesh, self.settings = world, mesh, settings
@@ -138,7 +141,22 @@ class ShardedModel:
             origin.released = True
         for unit in self.parts.units:
             unit.released = True
-        check_copies(self.mesh)
+        if not self.mesh.schedule.failed:
+            check_copies(self.mesh, wait=True)
+
+    def leave_device(self) -> None:
+        """After `release`, once the weights and gradients have moved to the host: free their flat buffers.
+
+        From now on each operator gathers the weights that it uses, and runs where they are.
+        """
+        self.residency.stale = True
+        for origin in self.parts.origins:
+            origin.detach()
+        for unit in self.parts.units:
+            unit.drop_shards()
+        for bucket in self.parts.buckets:
+            bucket.drop_gradients()
+        self.parts = Parts(self.parts.names)
 
     def reshard(self) -> None:
         """Free every gathered weight."""

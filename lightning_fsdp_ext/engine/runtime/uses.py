@@ -15,8 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..comm.late_checks import refusal
+from ..comm.mesh import Mesh
+from ..params.flat import Slot
 from ..tensor.contents import user_attributes
-from ..tensor.pieces import copy_of, has_piece, mesh_of, own_piece, piece_of
+from ..tensor.pieces import copy_of, has_piece, mesh_of, piece_differs, piece_of
 from ..tensor.sharded import ShardedTensor, origin_of, plain_weight
 from ..torch_compat import (
     apply_function,
@@ -27,6 +30,7 @@ from ..torch_compat import (
     never_traced,
     saved_by,
     saved_tensors_hooks_in_force,
+    share_memory,
     tree_leaves,
     version,
     without_torch_function,
@@ -48,7 +52,8 @@ class Forward:
         self.device_type = reducer.mesh.device.type
         self.calls: list[tuple[object, Any]] = []  # each hooked module that is running, with its context
         self.again: list[tuple[Binding, Tensor]] = []  # the further aliases that were made in the innermost call
-        self.writes_unseen = False  # an autograd.Function in that call may have written to an alias
+        self.exposed: set[Slot] = set()  # weights whose gathered memory the user's code could write to
+        self.backend = reducer.mesh.backend
         self.may_free_gradients = False  # no unit was needed since the step began
 
     def usable(self, bindings: list[Binding]) -> list[Binding]:
@@ -100,7 +105,14 @@ class Use:
             if self.is_taken and alias.requires_grad and torch.is_grad_enabled() and not in_functorch_transform():
                 alias = self._another()
             self.is_taken = True
+        if forward.backend.is_gpu:  # the module may have switched to another stream since its unit was gathered
+            forward.backend.share(alias)
         return alias.as_subclass(Promoting) if self.is_low and not casts else alias
+
+    def note_result(self, result: Any) -> None:
+        """An operator has had the alias. If it returned a view or a pointer, a write may follow."""
+        if self.alias is not None and _may_point_into(result, self.alias):
+            self.forward.exposed.add(self.binding.slot)
 
     def follow(self, param: Tensor) -> None:
         """The parameter may have been frozen or thawed."""
@@ -160,14 +172,21 @@ class InCall(ShardedTensor):
                     args[0]._use.follow(args[0])
                 return result
             casts, kept = takes is _Takes.CAST, takes is _Takes.TARGET
-            args = (*args[:kept], *[_stand_in(value, casts) for value in args[kept:]])
+            uses: list[Use] = []
+            args = (*args[:kept], *[_stand_in(value, casts, uses) for value in args[kept:]])
             if kwargs and not kept:
-                kwargs = {key: value if key == "out" else _stand_in(value, casts) for key, value in kwargs.items()}
+                kwargs = {key: v if key == "out" else _stand_in(v, casts, uses) for key, v in kwargs.items()}
             others = len(types) > 1 and [kind for kind in types if kind not in (cls, Tensor)]
-            if not others and Promoting not in map(type, (*args, *kwargs.values())):
-                return func(*args, **kwargs)
-        others = others or [Promoting]
-        return others[0].__torch_function__(func, tuple(others), args, kwargs)
+            is_plain = not others and Promoting not in map(type, (*args, *kwargs.values()))
+            if is_plain:
+                result = func(*args, **kwargs)
+        if not is_plain:
+            others = others or [Promoting]
+            result = others[0].__torch_function__(func, tuple(others), args, kwargs)
+        if not casts:
+            for use in uses:
+                use.note_result(result)
+        return result
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -217,23 +236,25 @@ def _in_graph(func: Any, args: Any, kwargs: dict[str, Any], is_cast_op: bool) ->
     return func(*map(traced, args), **{key: traced(value) for key, value in kwargs.items()})
 
 
-def _stand_in(value: Any, casts: bool) -> Any:
+def _stand_in(value: Any, casts: bool, uses: list[Use]) -> Any:
+    """The uses of the weights in `value` are added to `uses`."""
     kind = type(value)
     if kind is InCall:
+        uses.append(value._use)
         return value._use.take(value, casts)
-    return kind(_stand_in(item, casts) for item in value) if kind is list or kind is tuple else value
+    return kind(_stand_in(item, casts, uses) for item in value) if kind is list or kind is tuple else value
 
 
-@lru_cache(1024)
-def may_write_unseen(kind: type) -> bool:
-    """Whether the forward of a module or an autograd.Function, or a method that it names, names `.data`."""
-    methods, names = ["forward"], set[str]()
-    for name in methods:
-        if code := getattr(inspect.unwrap(getattr(kind, name, len)), "__code__", None):
-            methods += set(code.co_names) - names
-            names.update(code.co_names)
-    # These libraries name it only to merge adapters or to initialise, which goes through the parameter.
-    return "data" in names and not kind.__module__.startswith(("torch.", "peft.", "transformers."))
+def _may_point_into(result: Any, alias: Tensor) -> bool:
+    if isinstance(result, Tensor):
+        return share_memory(result, alias)
+    if isinstance(result, (list, tuple)):
+        return any(_may_point_into(item, alias) for item in result)
+    return not (result is None or isinstance(result, bool))
+
+
+def refuse_write_later(mesh: Mesh, is_written: Tensor, name: str) -> None:
+    mesh.checks.add(is_written, refusal(str(write_refused(name))))
 
 
 def _may_recompute(function: Any, args: tuple[Any, ...]) -> bool:
@@ -254,8 +275,8 @@ def apply_to_plain_weights(function: Any, *args: Any, **kwargs: Any) -> Any:
             if recomputes and isinstance(value, ShardedTensor) and value.requires_grad and value.is_leaf:
                 continue
             if type(value) is InCall:
-                value._use.forward.writes_unseen |= may_write_unseen(function)
                 plain[index] = value._use.take(value, False)
+                value._use.note_result(plain[index])
             if isinstance(plain[index], ShardedTensor):
                 plain[index] = plain_weight(value)
                 copies += [(plain[index], value)] if plain[index] is not value and origin_of(value) else []
@@ -268,13 +289,11 @@ def apply_to_plain_weights(function: Any, *args: Any, **kwargs: Any) -> Any:
     with mesh_of(copies[0][1]).phases.keeping(*dense):
         result = apply_function(function, *plain, **kwargs)
     for values, weight in copies:
-        unseen = (
-            may_write_unseen(function)
-            and has_piece(weight)
-            and not torch.equal(piece_of(values, weight), own_piece(weight).to(values))
-        )
-        if unseen or (not values.is_inference() and version(values)):
-            raise write_refused(origin_of(weight).label)  # type: ignore[union-attr]
+        name = origin_of(weight).label  # type: ignore[union-attr]
+        if not values.is_inference() and version(values):
+            raise write_refused(name)
+        if has_piece(weight):  # a write through `.data` or a pointer bumps no version
+            refuse_write_later(mesh_of(weight), piece_differs(weight, piece_of(values, weight)), name)
     # Hooks around the call would keep torch.func out of it.
     nodes = {output.grad_fn for output in tree_leaves(result) if isinstance(output, Tensor) and not hooked}
     for saved in (

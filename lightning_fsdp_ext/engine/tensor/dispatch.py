@@ -39,6 +39,9 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return func.decompose(*args, **kwargs)
     if op.kind is Kind.VIEW:
         return _on_view(func, args[0], args[1:], kwargs)
+    if op.name == "record_stream":  # its schema calls it a write
+        piece = args[0]._storage.piece
+        return func(piece, *args[1:], **kwargs) if piece.device == args[0].device else None
     if op.kind is Kind.FACTORY:
         return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
 
@@ -93,7 +96,7 @@ def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[St
     if op.kind is Kind.ELEMENTWISE and (written or not own) and (rows := _rows(op, named, computing)):
         if written or stepping:
             result = _on_pieces(call, op, named, *rows)
-        elif is_alike(_action(func, named, operands), sources, inputs(), writes=False):
+        elif is_alike(_action(func, named, operands), sources, inputs(), writes=False, scales=_scales(op, sources)):
             result = _on_pieces(call, op, named, *rows)
             for made in _sharded([result]):
                 if made._storage.is_unnumbered:
@@ -105,6 +108,11 @@ def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[St
     for tensor in written:
         tensor._storage.after_write()
     return result
+
+
+def _scales(op: Op, sources: list[ShardedStorage]) -> bool:
+    """Whether it multiplies or divides gradients."""
+    return op.name.removeprefix(FOREACH) in ("mul", "div") and all(each.origin and each.origin.sync for each in sources)
 
 
 def warn_if_early(storage: ShardedStorage) -> None:
@@ -180,10 +188,12 @@ def _on_pieces(call: Call, op: Op, named: dict[str, Any], columns: dict[str, Any
     for key, column in zip(columns, zip(*local, strict=True), strict=True):
         rest[key] = list(column) if op.on_lists else column[0]
     storage = _sharded(leads)[0]._storage
-    if rest.get("device") == storage.device:
-        rest["device"] = storage.piece.device
+    # A result that shows the lead's device is offloaded like the lead. One that is asked for elsewhere is really there.
+    device = rest.get("device")
+    if device is not None and torch.empty(0, device=device).device == storage.device:
+        rest["device"], device = storage.piece.device, None
     if storage.piece.device != storage.device and op.on_lists:
-        result = _row_by_row(call, op, rest, list(columns))
+        result = _by_device(call, op, rest, list(columns))
     else:
         result = call({"memory_format": None, **rest})
     if op.name == UNSCALE and not storage.is_local:  # all ranks must skip the same steps
@@ -192,23 +202,25 @@ def _on_pieces(call: Call, op: Op, named: dict[str, Any], columns: dict[str, Any
         return _returned(op, named) if op.returned else None
 
     def wrapped(piece: Tensor, lead: StorageView | None) -> Tensor:
-        return piece if lead is None else from_piece(piece, lead)
+        return piece if lead is None else from_piece(piece, lead, None if device is None else piece.device)
 
     if op.on_lists:
         return [wrapped(piece, lead) for piece, lead in zip(result, leads, strict=True)]
     return tuple(wrapped(piece, leads[0]) for piece in result) if isinstance(result, tuple) else wrapped(result, *leads)
 
 
-def _row_by_row(call: Call, op: Op, named: dict[str, Any], columns: list[str]) -> Any:
-    """A list operator on offloaded pieces, whose scalars and plain neighbours are on the device."""
-    results: list[Tensor] = []
-    for index, first in enumerate(named[columns[0]]):
-        row = {key: [value[index]] if isinstance(value, list) and value else value for key, value in named.items()}
-        moved = {key: value.to(first.device) for key, value in row.items() if isinstance(value, Tensor)}
-        results += call({**row, **moved}) or ()
+def _by_device(call: Call, op: Op, named: dict[str, Any], columns: list[str]) -> Any:
+    """A list operator on offloaded pieces, whose scalars and plain neighbours are on the GPU. A call per device."""
+    firsts = named[columns[0]]
+    results: dict[int, Tensor] = {}
+    for device in dict.fromkeys(first.device for first in firsts):
+        rows = [index for index, first in enumerate(firsts) if first.device == device]
+        lists = {key: [value[row] for row in rows] for key, value in named.items() if isinstance(value, list) and value}
+        moved = {key: value.to(device) for key, value in named.items() if isinstance(value, Tensor)}
+        results.update(zip(rows, call({**named, **lists, **moved}) or (), strict=False))
         for key in moved.keys() & op.written:
             named[key].copy_(moved[key])
-    return results
+    return [results[row] for row in sorted(results)]
 
 
 def _lead(row: Sequence[Tensor], targets: list[int], computing: bool) -> Any:
@@ -223,10 +235,14 @@ def _lead(row: Sequence[Tensor], targets: list[int], computing: bool) -> Any:
         if tensor is lead or _alike(tensor, lead):
             continue
         # A plain operand may differ from rank to rank, unless it goes into a shard or is a scalar outside a step.
-        scalar = not tensor.ndim and not isinstance(tensor, StorageView)
+        scalar = _is_plain_scalar(tensor)
         if not (scalar if index in targets else targets or (scalar and not computing)):
             return NotImplemented
     return lead
+
+
+def _is_plain_scalar(tensor: Tensor) -> bool:
+    return not tensor.ndim and not isinstance(tensor, StorageView)
 
 
 def _alike(tensor: Tensor, lead: StorageView) -> bool:
@@ -238,6 +254,8 @@ def _operand(tensor: Tensor, lead: StorageView | None) -> Tensor:
         return tensor
     if isinstance(tensor, StorageView) and (tensor is lead or _alike(tensor, lead)):
         local = tensor._storage.piece
+    elif _is_plain_scalar(tensor) and lead._storage.piece.device == HOST:
+        return lead._storage.mesh.checks.scalar_on_host(tensor)
     else:
         local = piece_of(full_tensor(tensor).expand(lead.shape), lead) if tensor.ndim else full_tensor(tensor)
     # What shows the lead's device follows its piece to the host.
@@ -264,7 +282,8 @@ def _on_reduction(call: Call, op: Op, named: dict[str, Any], operands: list[Stor
         mesh.schedule.rendezvous(name, remedy=ALONE)
     elif not mesh.schedule.try_rendezvous(name):
         return NotImplemented
-    values = iter(ops.reduce(op.name, named, [t._storage.piece for t in operands], mesh.shards).unbind())
+    with mesh.schedule.committed:
+        values = iter(ops.reduce(op.name, named, [t._storage.piece for t in operands], mesh.shards).unbind())
     # torch itself reduces a list's plain tensors, and a stand-in gives each other result its dtype and shape.
     stand_ins = _mapped(lambda t: torch.empty((1,) * t.ndim, dtype=t.dtype, device=t.device), named["self"])
     results = call({**named, "self": stand_ins})
@@ -296,8 +315,9 @@ def _on_whole(call: Call, op: Op, named: dict[str, Any], written: list[Any], com
         same = (result.stride(), result.device) == (weight.stride(), weight.device)
         if same and not origin.is_quantised and any(unit.running for unit, _ in origin.copies):
             weight._storage.mesh.phases.keep((result, copy_of(weight, cast)))
-    if op.name.startswith("c10d::"):  # the user's own collective must finish before its result is kept
-        Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    # The user's own collective must finish before its result is kept. NCCL's synchronous ones return no Work.
+    if op.name.startswith("c10d::") and (work := Work.unbox(result[-1] if isinstance(result, tuple) else result)):
+        work.wait()
     for storage in changed:
         storage.piece.copy_(flats[storage][storage.span])
     return _returned(op, named) if op.returned else result

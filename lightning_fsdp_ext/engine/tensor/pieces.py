@@ -109,21 +109,33 @@ def piece_of(tensor: Any, like: Any) -> Tensor:
     return own_piece(tensor)
 
 
+def piece_differs(weight: Any, values: Tensor) -> Tensor:
+    """Whether `values`, a copy of the weight's piece in any dtype, was overwritten. The answer stays on the device."""
+    return weight._storage.differs_from(values)
+
+
 def piece_to_write(tensor: StorageView) -> Tensor:
     """Only after a rendezvous."""
     tensor._storage.before_write()
     return own_piece(tensor)
 
 
-def from_piece(piece: Tensor, like: StorageView) -> StorageView:
-    """A temporary that is shaped and cut like `like`."""
-    return wrap(like._kind, like._storage.beside(piece), like)
+def from_piece(piece: Tensor, like: StorageView, device: torch.device | None = None) -> StorageView:
+    """A temporary that is shaped and cut like `like`, and by default shows its device."""
+    return wrap(like._kind, like._storage.beside(piece, device), like)
 
 
 def cut_like(tensor: Tensor, other: StorageView, device: torch.device | None = None) -> StorageView:
     """A sharded copy of `tensor`, cut like `other`, and by default on its device."""
     target = own_piece(other).device if device in (None, other._storage.device) else device
-    return from_piece(piece_of(tensor, other).to(target, copy=True), other)
+    return from_piece(piece_of(tensor, other).to(target, copy=True), other, device)
+
+
+def moved_like(tensor: Tensor, param: Any) -> Tensor:
+    """On the parameter's device. If it has to move and is sharded already, its piece goes where the parameter's is."""
+    if tensor.device != param.device and isinstance(param, StorageView) and is_cut_like(tensor, param):
+        return cut_like(tensor, param)
+    return tensor.to(param.device)
 
 
 def wrap(kind: type[StorageView], storage: ShardedStorage, like: Tensor) -> StorageView:

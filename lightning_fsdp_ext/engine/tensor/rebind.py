@@ -1,15 +1,19 @@
 """`tensor.data = value`, for a sharded tensor."""
 
+import weakref
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..alerts import warning_from_here
+from ..device import HOST
 from ..state import STEPPING
 from ..torch_compat import set_data
 from ..units.unit import write_refused
 from .agreement import before_writes, fingerprint, is_alike
 from .contents import as_plain, made_whole, swap_contents
-from .pieces import StorageView, cut_like, full_tensor, has_piece, is_cut_like, wrap
+from .pieces import StorageView, cut_like, full_tensor, has_piece, is_cut_like, view_of, wrap
 from .storage import ShardedStorage
 
 
@@ -71,6 +75,22 @@ def rebind(tensor: StorageView, value: Tensor) -> None:
         source.after_write()
         if type(value) in (Tensor, nn.Parameter) and source.is_weight and value.stride() == tensor.stride():
             source.share_with(value)
+
+
+def move_to_host(tensor: Any) -> None:
+    """`tensor.data = tensor.data.to("cpu")` for a sharded tensor, which all ranks do alike. It sends nothing."""
+    if not isinstance(tensor, StorageView) or tensor.device == HOST:
+        return
+    old = tensor._storage
+    new = old.beside(old.piece.to(HOST), HOST)
+    if old.request is not None and (old.origin is None or old.origin.anchor == id(tensor)):
+        old.pass_on_role(new)
+    tensor._storage = new
+    set_data(tensor, view_of(tensor, tensor))
+    left_behind = weakref.ref(old)
+    del old
+    if aliased := left_behind():  # an earlier alias keeps today's values, and must not keep the whole shard alive
+        aliased.piece = aliased.piece.clone()
 
 
 def _stays_sharded(tensor: StorageView, value: Tensor, source: ShardedStorage | None) -> bool:

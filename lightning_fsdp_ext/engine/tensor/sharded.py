@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..comm.mesh import Mesh
+from ..device import HOST
 from ..layout import Cut
 from ..state import STEPPING
 from ..torch_compat import (
@@ -69,10 +70,12 @@ class ShardedTensor(StorageView):
         return self._whole().tolist()
 
     def data_ptr(self) -> int:
-        return shaped(_memory(self), self).data_ptr()
+        """For a kernel on the device that this tensor shows."""
+        return shaped(_memory(self, self.device), self).data_ptr()
 
     def untyped_storage(self) -> Any:
-        memory = _memory(self)
+        """Outside a step it is in host memory, and says so: code that saves a model asks for that of every weight."""
+        memory = _memory(self, HOST)
         start = int(memory.storage_offset()) * memory.itemsize
         storage = memory.untyped_storage()
         return storage if storage.nbytes() == memory.nbytes else storage[start : start + memory.nbytes]
@@ -139,11 +142,17 @@ def origin_of(tensor: Any) -> Origin | None:
     return tensor._storage.origin if isinstance(tensor, ShardedTensor) else None
 
 
-def _memory(tensor: ShardedTensor) -> Tensor:
-    """All of its storage's values in real memory, which lasts for as long as a pointer into it is likely to."""
+def _memory(tensor: ShardedTensor, device: torch.device) -> Tensor:
+    """All of its storage's values in real memory, which lasts for as long as a pointer into it is likely to.
+
+    In a step that memory is on the tensor's device, and otherwise on `device`.
+    """
     storage, phases = tensor._storage, tensor._storage.mesh.phases
     storage.finish_reduce()
-    if storage.is_local and (storage.piece.device == storage.device or not phases.computing):
+    if storage.is_local and storage.piece.device == storage.device:
+        return storage.piece
+    if storage.is_local and not phases.computing:
+        storage.make_local(device)
         return storage.piece
     storage.mesh.schedule.callers.admit(storage.label)
     if phases.computing and (storage.is_weight or storage.is_local):
@@ -158,11 +167,11 @@ def _memory(tensor: ShardedTensor) -> Tensor:
             "with torch's operators, or list the module in ignored_modules."
         )
     if storage.origin and storage.origin.released:
-        storage.make_local()
+        storage.make_local(device)
         return storage.piece
     if not (storage.origin and storage.origin.anchor == id(tensor)):
-        vars(tensor)["_memory"] = storage.lend()  # a thread may still be writing it to a file
-    return storage.lend()
+        vars(tensor)["_memory"] = storage.lend(device)  # a thread may still be writing it to a file
+    return storage.lend(device)
 
 
 def give_memory(tensor: ShardedTensor) -> None:

@@ -7,7 +7,9 @@ import zlib
 import torch
 from torch import Tensor
 
-from ..alerts import warn
+from ..alerts import Unsupported, warning_from_here
+from ..comm.copier import Transfer
+from ..comm.late_checks import differ
 from ..comm.mesh import Mesh
 from ..comm.writes import Writes
 from ..device import HOST, backend_of
@@ -31,7 +33,7 @@ class ShardedStorage:
         self.name = name  # of the weight or gradient that it is, or comes from
         self.origin: Origin | None = None
         self.is_local = False  # the piece is the whole, and this rank's own
-        self.lent: tuple[Tensor, int] | None = None  # a whole copy that somebody may point to, and its checksum
+        self.lent: dict[torch.device, tuple[Tensor, int]] = {}  # whole copies that somebody may point to, and checksums
 
     def __del__(self) -> None:
         self._retire(self)
@@ -62,10 +64,9 @@ class ShardedStorage:
 
     # Birth and death.
 
-    def beside(self, piece: Tensor) -> "ShardedStorage":
-        """A temporary that is cut like this storage, and is offloaded like it if its piece is on the same device."""
-        device = self.device if piece.device == self.piece.device else piece.device
-        storage = ShardedStorage(piece, self.cut, self.mesh, device, self.name)
+    def beside(self, piece: Tensor, device: torch.device | None = None) -> "ShardedStorage":
+        """A temporary that is cut like this storage. It shows `device`, or else the same one as this storage."""
+        storage = ShardedStorage(piece, self.cut, self.mesh, device or self.device, self.name)
         storage.is_local = self.is_local
         self.mesh.schedule.services.newcomers.append(weakref.ref(storage))
         return storage
@@ -75,10 +76,17 @@ class ShardedStorage:
 
     def hand_over(self, successor: "ShardedStorage") -> None:
         """Leave the origin to another storage, which takes this one's memory. This one goes on with a copy."""
+        self.pass_on_role(successor)
+        successor.piece = self.piece
+        self.piece = self.piece.clone()
+
+    def pass_on_role(self, successor: "ShardedStorage") -> None:
+        """The successor takes the origin and the number. This storage goes on as a temporary."""
         successor._retire()
-        successor.origin, successor.name, successor.piece = self.origin, self.name, self.piece
+        successor.origin = self.origin
+        successor.name = self.name
         successor.register(self.request)
-        self.piece, self.origin, self.request = self.piece.clone(), None, None
+        self.origin = self.request = None
         self.mesh.schedule.services.newcomers.append(weakref.ref(self))
 
     def become(self, other: "ShardedStorage") -> None:
@@ -122,6 +130,7 @@ class ShardedStorage:
     def finish_reduce(self) -> None:
         if (origin := self.origin) and origin.sync and origin.residency():
             origin.sync.finish(wait=True)
+            self.mesh.backend.share(self.piece)
 
     def in_unit(self, dtype: torch.dtype) -> Tensor | None:
         """A weight that is read outside its module's call, flattened, from its unit's buffer if that will do."""
@@ -152,39 +161,66 @@ class ShardedStorage:
             )
         self.mesh.schedule.callers.admit(self.label)
         if self.request is not None:
-            return self.mesh.schedule.launch(self.request)
-        self.mesh.schedule.rendezvous(f"a gather of {self.label}", remedy=ALONE)
-        return self._assemble()
+            whole = self.mesh.schedule.launch(self.request)
+        else:
+            self.mesh.schedule.rendezvous(f"a gather of {self.label}", remedy=ALONE)
+            with self.mesh.backend.on_engine_stream(), self.mesh.schedule.committed:
+                whole = self._assemble()
+        self.mesh.backend.share(whole)
+        return whole.to(self.device)
 
     def _assemble(self, wanted: bool = True, variant: int = 0) -> Tensor:
+        """The result is on the device of the collectives."""
         self.mesh.wait()  # a reduce may still be writing the piece
-        return self.mesh.shards.all_gather_pieces(self.piece.to(self.mesh.device), self.cut).to(self.device)
+        return self.mesh.shards.all_gather_pieces(self.piece.to(self.mesh.device), self.cut)
+
+    def differs_from(self, values: Tensor) -> Tensor:
+        """Whether a gathered copy of this weight's piece was overwritten. The answer stays on the device."""
+        assert self.origin is not None
+        if self.piece.device == values.device or not self.origin.copies:
+            return differ(values, self.piece.to(values))
+        with self.mesh.backend.on_engine_stream():
+            uploaded = torch.empty_like(values)
+            upload = self.mesh.copier.upload([Transfer(uploaded, self.piece)])
+            self.mesh.copier.hold_back_stream()
+        for _, weights in self.origin.copies:
+            weights.upload = upload
+        self.mesh.backend.share(uploaded)
+        return differ(values, uploaded)
 
     def _within(self, weights: Weights) -> Tensor:
         return weights.buffer.data[self.cut.offset : self.cut.offset + self.cut.numel]
 
-    # Whole copies in host memory.
+    # Whole copies for code that wants a pointer.
 
-    def lend(self) -> Tensor:
-        """A whole copy for code that wants a pointer, such as safetensors. It lasts until a write, or the next step."""
-        if self.lent is None:
+    def lend(self, device: torch.device) -> Tensor:
+        """A whole copy that code on `device` can address. It lasts until a write, or the next step."""
+        if device not in self.lent:
             self.finish_reduce()
-            self._reserve(HOST)
-            self.lent = (whole := self.all_gather().cpu()), checksum(whole)
+            whole = self._all_gather_for(device)
+            self.lent[device] = whole, checksum(whole)
             self.mesh.writes.lent.append(weakref.ref(self))
-        return self.lent[0]
+        return self.lent[device][0]
+
+    def _all_gather_for(self, device: torch.device) -> Tensor:
+        """Where a GPU has no room for all weights, the copy is in pinned host memory, which its kernels can address."""
+        bulk = self.origin and self.origin.bulk
+        backend = backend_of(device)
+        fits = not (backend.is_gpu and bulk) or 2 * bulk.nbytes <= backend.free_bytes()
+        self._reserve(device if fits else HOST)
+        whole = self.all_gather()
+        return whole.to(device) if fits else backend.empty_on_host(whole.numel(), whole.dtype).copy_(whole)
 
     def take_back(self) -> None:
-        if self.lent is None:
-            return
-        (lent, before), self.lent = self.lent, None
-        if self.origin and self.origin.bulk:
-            self.origin.bulk.nbytes += lent.nbytes
-        if checksum(lent) != before:
-            raise RuntimeError(
-                f"{self.label} was written through its pointer, which leads to a copy, so the write is lost. Make it "
-                "inside summon_full_params(module), or list the module in ignored_modules."
-            )
+        while self.lent:
+            lent, before = self.lent.popitem()[1]
+            if self.origin and self.origin.bulk:
+                self.origin.bulk.nbytes += lent.nbytes
+            if checksum(lent) != before:
+                raise Unsupported(
+                    f"{self.label} was written through its pointer, which leads to a copy, so the write is lost. Make "
+                    "it inside summon_full_params(module), or list the module in ignored_modules."
+                )
 
     def _reserve(self, device: torch.device) -> None:
         """Who wants one weight whole usually wants all of its kind, so fail before the first if those do not fit."""
@@ -209,7 +245,7 @@ class ShardedStorage:
 
     def before_write(self, in_call: bool = False) -> None:
         """Only after a rendezvous. A write that is allowed `in_call` must be followed by `after_write`."""
-        if self.lent is not None:
+        if self.lent:
             self.take_back()
         if not (origin := self.origin):
             return
@@ -258,7 +294,7 @@ def after_update(writes: Writes) -> None:
         writes.updated.popitem()[0].after_write()
 
 
-def check_copies(mesh: Mesh) -> None:
+def check_copies(mesh: Mesh, wait: bool = False) -> None:
     """Between steps: a write to a whole copy of a weight has not reached the weight."""
     while mesh.writes.lent:
         if storage := mesh.writes.lent.pop()():
@@ -266,8 +302,10 @@ def check_copies(mesh: Mesh) -> None:
     for storage in list(mesh.writes.shared):
         if storage.origin is None or (given := storage.origin.given()) is None:
             mesh.writes.shared.discard(storage)
-        elif not torch.equal(given[storage.span].view(torch.uint8), storage.piece.to(given).view(torch.uint8)):
-            warn(
+        else:
+            warning = warning_from_here(
                 f"A tensor that was given to {storage.label} as its .data has changed since. Under DDP the weight "
                 "would change with it, but a sharded one holds a copy. Write to the weight itself."
             )
+            mesh.checks.add(storage.differs_from(given[storage.span]), warning)
+    mesh.checks.poll(wait)

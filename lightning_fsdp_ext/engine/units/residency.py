@@ -54,6 +54,7 @@ class Residency:
         elif unit.all_gather_request():
             self._ask_for_gather(unit)
         unit.wait_for_all_gather()
+        unit.share_with_current_stream()
 
     def before_backward(self) -> None:
         """Memory peaks now, so keep only what backward needed first last time. That may not be forward's last unit."""

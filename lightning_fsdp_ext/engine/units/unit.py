@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..alerts import Unsupported
 from ..comm.copier import Transfer
 from ..comm.mesh import Mesh
 from ..comm.transport import DONE, Handle, named
@@ -34,6 +35,7 @@ class Unit:
         self.gathered_bytes = mesh.shards.size * sum(each.shard.numel() * each.dtype.itemsize for each in weights)
         self._copier = mesh.copier if offloaded else None
         self._transport = mesh.shards
+        self._backend = mesh.backend
         self.released = False  # its Trainer call is over, so this rank may drop it while another still runs it
         self._services, self._groups = mesh.schedule.services, mesh.groups
         self._number = mesh.schedule.register(self._gather, f"the gather of {name}")
@@ -56,12 +58,30 @@ class Unit:
         return self._number + self._absent if self._absent else None
 
     def wait_for_all_gather(self) -> None:
-        if self._arriving:
-            (chosen, packing, rows), self._arriving = self._arriving, None
-            with named("wait for gather", self.name):
-                self._gathering.wait()
-                for each, buffer in zip(chosen, packing.unpack(rows, self._transport.empty), strict=True):
-                    each.buffer = buffer
+        if not self._arriving:
+            return
+        chosen, packing, rows = self._arriving
+        with named("wait for gather", self.name), self._backend.on_engine_stream():
+            self._gathering.wait()
+            buffers = packing.unpack(rows, self._transport.empty)  # it can start again if an allocation fails
+        self._arriving = None
+        for each, buffer in zip(chosen, buffers, strict=True):
+            each.buffer = buffer
+
+    def share_with_current_stream(self) -> None:
+        for each in self.weights:
+            if each.buffer is not None:
+                self._backend.share(each.buffer)
+
+    def drop_shards(self) -> None:
+        """Its parameters have moved to other memory, so it will never be gathered again."""
+        self._packings.clear()
+        self.prepared.clear()
+        self._arriving = None
+        self._absent = self._all
+        for each in self.weights:
+            each.buffer = None
+            each.shard = each.shard.new_empty(0)
 
     def reshard(self, only: Weights | None = None) -> None:
         """Let go of gathered weights. One that escaped its forward, as an output or on a ctx, stays valid."""
@@ -74,7 +94,10 @@ class Unit:
                 each.buffer = None
 
     def _gather(self, wanted: bool, variant: int) -> None:
+        """All allocations come before the launch, so that a gather that runs out of memory can start again."""
         transport, copier = self._transport, self._copier
+        if wanted:
+            self.wait_for_all_gather()
         if variant not in self._packings:
             chosen = [each for each, bit in self._bits.items() if bit & variant]
             sizes, dtypes = [each.shard.numel() for each in chosen], [each.dtype for each in chosen]
@@ -99,13 +122,12 @@ class Unit:
         if not wanted:
             handle.wait()
             return
-        self.wait_for_all_gather()
         self._gathering, self._arriving = handle, (chosen, packing, rows)
         self._absent &= ~variant
 
 
-def write_refused(name: str) -> RuntimeError:
-    return RuntimeError(
+def write_refused(name: str) -> Unsupported:
+    return Unsupported(
         f"{name} was modified inside its module's forward, where it is a gathered copy, so the write would be "
         "lost. Add that module to ignored_modules to keep it whole on every rank."
     )

@@ -2,11 +2,9 @@
 
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_fsdp_ext.engine.comm import transport
 from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.layout import Cut
 from tests.support.harness import distributed
@@ -43,10 +41,9 @@ def test_no_prefetch_is_in_flight_beside_a_collective_of_the_users():
 
 
 @distributed(ranks=3, transports=["hostile_collective"])
-@pytest.mark.parametrize("few", [0, 4])
-def test_a_tensor_is_gathered_from_unequal_pieces_without_a_sum(few):
+def test_a_tensor_is_gathered_from_unequal_pieces_without_a_sum():
     shards = World.get().mesh(torch.device("cpu"), 3).shards
-    with mock.patch.object(transport, "_FEW_HOLDERS", few), mock.patch.object(dist, "all_reduce", None):
+    with mock.patch.object(dist, "all_to_all_single", None), mock.patch.object(dist, "all_reduce", None):
         for cut in (Cut(0, 2, 64), Cut(60, 7, 64), Cut(3, 188, 64), Cut(128, 64, 64)):
             for dtype in (torch.float64, torch.bfloat16, torch.bool):
                 whole = (torch.arange(cut.numel) % 7).to(dtype)
