@@ -35,6 +35,11 @@ def ignored_by_ddp():
     return module
 
 
+def nccl_methods():
+    """torch's CPU build has no NCCL backend, so its own abort stands for it."""
+    return type("Names", (), dict.fromkeys(dist.distributed_c10d._abort_process_group.__code__.co_names))
+
+
 def trainer(lightning):
     return lightning.Trainer(accelerator="cpu", logger=False)
 
@@ -87,6 +92,7 @@ TORCH = {
     "_broadcast_coalesced": lambda: dist,
     "_world": lambda: dist.distributed_c10d,
     "_get_backend": lambda: dist.ProcessGroup,
+    "_group_end _group_start": nccl_methods,
     "_get_default_store _get_process_group_store _set_pg_timeout|set_timeout": lambda: dist.distributed_c10d,
     "_allgather_base|all_gather_single _reduce_scatter_base|reduce_scatter_single": lambda: dist.ProcessGroup,
     "_HYBRID_SHARD_ZERO2": lambda: load("torch.distributed.fsdp").ShardingStrategy,
@@ -103,7 +109,7 @@ LIGHTNING = {
         pl.strategies.launchers._MultiProcessingLauncher(pl.strategies.DDPStrategy())
     ),
     "_trainer": lambda pl: pl.LightningModule(),
-    "_average_model": lambda pl: pl.callbacks.WeightAveraging(),
+    "_average_model _device": lambda pl: pl.callbacks.WeightAveraging(),
     "_batches_that_stepped _num_ready_batches_reached _should_check_val_fx _skip_next_val": lambda pl: (
         trainer(pl).fit_loop.epoch_loop
     ),
@@ -123,6 +129,7 @@ FABRIC = {
         f.strategies.DDPStrategy()
     ),
     "_BackwardSyncControl": lambda fabric: fabric.strategies.strategy,
+    "_optimizer_to_device": lambda fabric: fabric.utilities.optimizer,
     "_move_model_to_device": lambda fabric: fabric.Fabric,
 }
 ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TORCH | HUGGING_FACE).items()] + [

@@ -5,7 +5,7 @@ Importing the package applies none. All were checked against torch 2.13.
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partialmethod, wraps
 from importlib import import_module
 from typing import Any
@@ -26,12 +26,18 @@ from .torch_compat import (
 
 
 @contextmanager
-def announced_collectives(before: Callable[[ProcessGroup, str], None]) -> Iterator[None]:
-    """Call `before` with the group and the method's name ahead of every collective. torch has no hook for that."""
+def announced_collectives(
+    before: Callable[[ProcessGroup, str], None], around: AbstractContextManager[None]
+) -> Iterator[None]:
+    """Call `before` with the group and the method's name ahead of every collective, which then runs in `around`.
+
+    torch has no hook for that.
+    """
 
     def collective(group: ProcessGroup, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before(group, name)
-        return method(group, *args, **kwargs)
+        with around:
+            return method(group, *args, **kwargs)
 
     originals = {name: vars(ProcessGroup)[name] for name in GROUP_METHODS}
     for name in originals:

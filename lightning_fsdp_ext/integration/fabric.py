@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_fsdp_ext.checkpoint import entries
 from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer
+from lightning_fsdp_ext.checkpoint.team import open_world
 from lightning_fsdp_ext.config import stock
 from lightning_fsdp_ext.config.dtypes import dtypes
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
@@ -199,6 +200,11 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         if all(param.device == self.root_device for param in optimizer.state if isinstance(param, Tensor)):
             companions.place_optimizer(optimizer, self.root_device)
         return optimizer
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        world = open_world()
+        with world.schedule.noting_out_of_memory() if world else nullcontext():
+            super().backward(*args, **kwargs)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         return super().get_module_state_dict(_inner(module))

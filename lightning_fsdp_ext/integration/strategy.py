@@ -236,6 +236,10 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         with self._batch():
             return super().predict_step(*args, **kwargs)
 
+    def backward(self, *args: Any, **kwargs: Any) -> Tensor:
+        with self._engine.world.schedule.noting_out_of_memory() if self._engine else nullcontext():
+            return super().backward(*args, **kwargs)
+
     def pre_backward(self, closure_loss: Tensor) -> None:
         if self._engine:
             self._engine.expect_backward(closure_loss)
@@ -258,6 +262,7 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         trainer = module._trainer if module is not None else None
         is_stopped = False
         if engine and trainer and not engine.world.schedule.failed:
+            engine.mesh.checks.poll(wait=True)
             received = trainer.received_sigterm
             engine.world.schedule.rendezvous("the end of a run", pause=Pause.BETWEEN_BATCHES)
             is_stopped = trainer.received_sigterm and not received and trainer.state.fn != TrainerFn.PREDICTING

@@ -45,7 +45,7 @@ class Interceptor:
         self._schedule.callers.thread = threading.current_thread()
         if self._schedule.control.size > 1 and not self._running:
             self._running = ExitStack()
-            self._running.enter_context(announced_collectives(self._before_collective))
+            self._running.enter_context(announced_collectives(self._before_collective, self._schedule.committed))
             self._running.enter_context(self._monitor.watching())
             self._running.callback(atexit.unregister, atexit.register(self._leave))
             self._running.enter_context(announced_exit(self._leave))

@@ -10,7 +10,8 @@ import enum
 import itertools
 import zlib
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..device import HOST, backend_of, is_out_of_memory
@@ -74,6 +75,7 @@ class Schedule:
         self.on_alarms: Callable[[list[bool], Pause], None] = lambda alarms, pause: None  # runs on all ranks together
         self._plan: deque[tuple[int, Service]] = deque()
         self._owes_launch = False  # it ran out of memory before it could launch the plan's first request
+        self._interruption = ""  # the error that has taken this rank out of step, until the ranks meet again
         self._history = _History()
         self.services = Services(self._history.forget)
         self.register = self.services.register
@@ -126,6 +128,20 @@ class Schedule:
         if self.services.news().newcomers:
             self.try_rendezvous("the numbering of new tensors")
 
+    @contextmanager
+    def noting_out_of_memory(self) -> Iterator[None]:
+        """Around work that the ranks leave together or not at all, such as a backward.
+
+        If only this rank fails and the program catches that, the ranks next meet at different points. Their error then
+        names the first cause.
+        """
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._interruption = f"Before that, it caught {type(error).__name__}: {error}"
+            raise
+
     def end_forecast(self) -> None:
         """What comes next does not follow from what came last, as at the end of a step."""
         self._history.interrupt()
@@ -158,11 +174,12 @@ class Schedule:
                 if self.is_alarmed and answer.pause > Pause.IF_ASKED and -answer.minus_pause > Pause.NEVER:
                     return answer
                 if answer.name == -answer.minus_name:
+                    self._interruption = ""
                     if answer.news:
                         self.services.settle(news, self.control if answer.news != -answer.minus_news else None)
                     return Spread(-answer.minus_value, answer.value)
                 if not answer.optional:
-                    raise RanksDisagree(_explain(self.control.all_gather_object((name, remedy))))
+                    raise RanksDisagree(_explain(self.control.all_gather_object((name, self._interruption or remedy))))
                 if optional == answer.optional:
                     return None
 
