@@ -81,6 +81,8 @@ class Checkpointer:
             model.residency.valley.clear()
 
         def prepare() -> tuple[str, bool]:
+            for model in live_models():  # a step that is about to be refused must not be saved
+                model.mesh.checks.poll(wait=True)
             reader.read_what_is_kept()
             return os.fspath(path), background and self._backlog.make_room()
 
