@@ -93,10 +93,11 @@ TORCH = {
     "_world": lambda: dist.distributed_c10d,
     "_get_backend": lambda: dist.ProcessGroup,
     "_group_end _group_start": nccl_methods,
-    "_get_default_store _get_process_group_store _set_pg_timeout|set_timeout": lambda: dist.distributed_c10d,
+    "_get_default_store _set_pg_timeout|set_timeout": lambda: dist.distributed_c10d,
     "_allgather_base|all_gather_single _reduce_scatter_base|reduce_scatter_single": lambda: dist.ProcessGroup,
     "_HYBRID_SHARD_ZERO2": lambda: load("torch.distributed.fsdp").ShardingStrategy,
     "_run_policy": lambda: load("torch.distributed.fsdp.wrap").ModuleWrapPolicy,
+    "_get_layout": lambda: torch.serialization,
     "_traverse": lambda: load("torch.distributed.checkpoint"),
     "_StorageInfo": lambda: load("torch.distributed.checkpoint.filesystem"),
 }
@@ -146,6 +147,7 @@ NO_PIN = {
     *("_current_frames", "_exit", "_getframe", "_make", "_replace"),  # Python's, and documented
     *("_fsdp_ext_unit", "_memory", "_sharded"),  # our own marks on other people's objects
     "_foreach_",  # a prefix
+    "_local",  # in paths that Python 3.13 pickled
     *("_checkpointed", "_fixed", "_ignored", "_sharding", "_units"),  # in strategies that earlier releases pickled
 }
 

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,27 @@ class Own(list[Any]):
     """This rank's part of that list, which a save completes."""
 
 
+@contextmanager
+def reading_together() -> Iterator[None]:
+    """Around code in which each rank reads its own part of a checkpoint, between collectives.
+
+    A rank that finds its part damaged goes on to the end, since the others wait for it. Then all ranks raise.
+    """
+    with reader.putting_off_errors() as errors:
+        yield
+
+    def raise_first() -> None:
+        if errors:
+            raise errors[0]
+
+    try:
+        Team().local("a load", raise_first)
+    except Exception:
+        if world := open_world():
+            world.writes.is_torn = True  # so that no on_exception hook saves the half-loaded model
+        raise
+
+
 class Checkpointer:
     """All ranks call `save` and `load` together. What fails on one of them raises on all.
 
@@ -36,7 +58,6 @@ class Checkpointer:
     def __init__(self) -> None:
         self._backlog = Backlog()
         self._held_back: list[Callable[[], None]] = []
-        self._load: reader.Load | None = None
 
     def save(
         self,
@@ -50,10 +71,25 @@ class Checkpointer:
         custom: Callable[[dict[str, Any], str], object] | None = None,
     ) -> None:
         """A Trainer's checkpoint. Rank zero's path counts."""
-        if "state_dict" in checkpoint:
-            checkpoint = {**checkpoint, "state_dict": keys.without_wrappers(checkpoint["state_dict"])}
         names = [keys.parameter_names(optimizer, module) for optimizer in optimizers]
         self._save(checkpoint, path, names, state_dict_type, background, custom)
+
+    def save_alone(
+        self,
+        checkpoint: dict[str, Any],
+        path: AnyPath,
+        custom: Callable[[dict[str, Any], str], object] | None = None,
+    ) -> None:
+        """For rank zero, while the others serve its gathers from wherever they wait. It writes the full format."""
+        self.finish()
+        reader.read_what_is_kept()
+        common = {key: value for key, value in checkpoint.items() if key != EACH_RANK}
+        full.refuse_if_too_large(common)
+        whole = full.consolidate(common, keep=True)
+        if custom:
+            custom(whole, os.fspath(path))
+        else:
+            full.write(whole, Location(path))
 
     def save_entries(
         self,
@@ -70,7 +106,7 @@ class Checkpointer:
             if isinstance(value, Optimizer):
                 names[key] = keys.parameter_names(value, entries.owner(value))
             elif isinstance(value, nn.Module) and key in checkpoint:
-                names[key], checkpoint = None, {**checkpoint, key: keys.without_wrappers(checkpoint[key])}
+                names[key] = None
         self._save(checkpoint, path, names, state_dict_type, False, custom)
 
     def _save(
@@ -161,43 +197,27 @@ class Checkpointer:
         if world := open_world():
             world.schedule.backend.empty_cache()
         team = Team()
-        self._load = reader.Load((team.rank, team.size), errors=[], as_entries=as_entries)
+        part = reader.Load((team.rank, team.size), as_entries)
 
         @torch.inference_mode(False)  # or the weights could not be trained later
         def load() -> dict[str, Any]:
             if custom and not (os.path.isdir(source) and files.is_sharded(Location(source))):
                 return custom(source)
-            checkpoint = export.open_checkpoint(Location(source), weights_only, load=self._load)
+            checkpoint = export.open_checkpoint(Location(source), weights_only, load=part)
             for entry in (checkpoint, *checkpoint.values()):
                 note_common(entry.values() if isinstance(entry, Mapping) else ())
             return checkpoint
 
         return team.local("a load", load)
 
-    def check_reads(self, last: bool = False) -> None:
-        """Raise on all ranks what any has found damaged since `load`. After the `last` check, a read raises itself."""
-        if (load := self._load) is None:
-            return
-
-        def check() -> None:
-            if errors := load.errors:
-                raise errors[0]
-
-        try:
-            Team().local("a load", check)
-        except Exception:
-            last = True
-            raise
-        finally:
-            if last:
-                self._load = load.errors = None
-
     def restore_weights(self, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        restore.weights(module, state_dict, strict)
+        with reading_together():
+            restore.weights(module, state_dict, strict)
 
     def restore_optimizers(self, module: nn.Module, optimizers: Sequence[Optimizer], states: Sequence[Any]) -> None:
-        for optimizer, saved in zip(optimizers, states, strict=False):
-            optimizer.load_state_dict(restore.optimizer_state(saved, optimizer, module))
+        with reading_together():
+            for optimizer, saved in zip(optimizers, states, strict=False):
+                optimizer.load_state_dict(restore.optimizer_state(saved, optimizer, module))
 
     def finish(self) -> None:
         """Wait for the work in the background, and raise its first failure."""

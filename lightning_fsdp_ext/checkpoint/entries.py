@@ -1,15 +1,11 @@
 """A checkpoint whose entries have the user's own names, as Fabric's do: modules, optimizers and anything else."""
 
-import io
-import pickle
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_fsdp_ext.engine.runtime.model import live_models
-from lightning_fsdp_ext.engine.torch_compat import tree_leaves
 
 from . import export, keys, pretrained
 from . import restore as restoring
@@ -27,21 +23,6 @@ def raw(saved: dict[str, Any], source: str) -> dict[str, Any]:
     """The one state dict in a file, or in a format that has to give it a name."""
     is_named = pretrained.find(location := Location(source)) or location.is_folder()
     return next(iter(saved.values())) if is_named and len(saved) == 1 else saved
-
-
-def asks_for_objects(targets: dict[str, Any]) -> bool:
-    """Whether a load that is restricted to weights could never restore one of these, such as a DataLoader."""
-
-    def is_restricted(value: Any) -> bool:
-        try:
-            torch.save(value, stream := io.BytesIO())
-        except (pickle.PicklingError, AttributeError, TypeError):  # then no checkpoint holds its like
-            return False
-        stream.seek(0)
-        return bool(torch.serialization.get_unsafe_globals_in_checkpoint(stream))
-
-    others = (value for value in targets.values() if not hasattr(value, "load_state_dict"))
-    return any(is_restricted(leaf) for value in others for leaf in tree_leaves(value) if not torch.is_tensor(leaf))
 
 
 def restore(target: Any, saved: Any, strict: bool) -> None:

@@ -80,8 +80,7 @@ def export(source: Location, target: Location, dtype: torch.dtype | None, prefix
 def ordinary(checkpoint: dict[str, Any], progress: bool = False) -> dict[str, Any]:
     if "optimizer_states" in checkpoint:
         checkpoint["optimizer_states"] = [keys.by_number(state) for state in checkpoint["optimizer_states"]]
-    found: list[Tensor] = []
-    full.replace_tensors(checkpoint, found.append)
+    found = full.find_tensors(checkpoint)
     with tqdm(desc="Reading", total=len(found), unit="tensor", disable=not progress) as bar:
 
         def loaded(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_fsdp_ext.engine.build import quantised
+from lightning_fsdp_ext.engine.device import HOST, backend_of
 from lightning_fsdp_ext.engine.tensor.contents import as_plain
 from lightning_fsdp_ext.engine.tensor.pieces import full_tensor, identity
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
@@ -40,22 +41,34 @@ def consolidate(value: Any, keep: bool, snapshot: bool = False) -> Any:
     return replace_tensors(value, on_host)
 
 
+def refuse_if_too_large(value: Any) -> None:
+    """The kernel would kill a process that runs out of host memory, and leave no message."""
+    sizes = {identity(each): each.nbytes for each in find_tensors(value) if isinstance(each, ShardedTensor)}
+    needed = sum(sizes.values())
+    free = backend_of(HOST).free_bytes()
+    if needed > free:
+        raise MemoryError(f"it needs {needed / 2**30:.1f} GiB of host memory, where {free / 2**30:.1f} GiB are free")
+
+
 def replace_tensors(value: Any, replace: Callable[[Tensor], Any]) -> Any:
-    """A copy of `value` with its tensors replaced, in whatever objects they lie."""
-    memo: dict[int, Any] = {}
-    found: list[Tensor] = []  # keeps their ids in use
+    """A copy of `value` with its tensors replaced."""
+    found = find_tensors(value)  # keeps their ids in use
+    return copy.deepcopy(value, {id(tensor): replace(tensor) for tensor in found})
+
+
+def find_tensors(value: Any) -> list[Tensor]:
+    """Each tensor that a pickle of `value` would hold, once, in whatever objects they lie."""
+    found: dict[int, Tensor] = {}
 
     class Finder(pickle.Pickler):
         def persistent_id(self, item: Any) -> int | None:
             if not isinstance(item, Tensor):
                 return None
-            if id(item) not in memo:
-                found.append(item)
-                memo[id(item)] = replace(item)
+            found[id(item)] = item
             return 0
 
     Finder(io.BytesIO()).dump(value)
-    return copy.deepcopy(value, memo)
+    return list(found.values())
 
 
 def write(checkpoint: dict[str, Any], target: Location) -> None:

@@ -11,17 +11,24 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from types import FrameType
 
 import torch
 
 from lightning_fsdp_ext import engine
 from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.torch_compat import in_backward, store_of
+from lightning_fsdp_ext.engine.torch_compat import in_backward
 
 from .team import open_world
 
 PATIENCE = 10.0  # seconds for the other ranks to come
+_RANK_ZERO_SAVES = "save/rank zero"  # a counter in the store, which is 1 while rank zero may need the others' shards
+# Verdicts.
+_ALL_HERE = "all ranks are here"
+_SAVED = "rank zero has saved alone"
+_ELSEWHERE = "the other ranks did not come to the same point in time"
+_MID_WORK = "a rank was stopped in the middle of an optimizer step, of a load or of communication"
 _ENGINE = os.path.dirname(engine.__file__) + os.sep
 _HELPERS = os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
 
@@ -30,26 +37,75 @@ def in_signal_handler() -> bool:
     return bool(_interrupted())
 
 
-def obstacle(step: int) -> str | None:
-    """Why no whole checkpoint can be saved now. All ranks that ask get the same answer, and none waits for long."""
+def save(step: int, together: Callable[[], None], alone: Callable[[], None]) -> str | None:
+    """Save `together` if all ranks come here. Otherwise rank zero saves `alone`, as it does under DDP.
+
+    Returns why no checkpoint was saved, as far as this rank knows.
+    """
     world = open_world()
     if world is None:
         return "the model is not set up yet"
-    torn = "a rank was stopped in the middle of an optimizer step or of communication" if _is_mid_work(world) else None
-    if world.size == 1:
-        return torn
+    if _is_mid_work(world):
+        return _meet(world, step, objection=_MID_WORK)
+    verdict = _lead(world, step, alone) if world.control.rank == 0 else _follow(world, step)
+    if verdict == _ALL_HERE:
+        together()
+    return None if verdict in (_ALL_HERE, _SAVED) else verdict
+
+
+def _lead(world: World, step: int, alone: Callable[[], None]) -> str:
+    """Saving alone is safe: a rank writes to its shards only after a sync point, so none can get a step ahead."""
+    world.store.add(_RANK_ZERO_SAVES, 1)
+    try:
+        verdict = _meet(world, step)
+        if verdict != _ELSEWHERE:
+            return verdict
+        verdict = world.monitor.failures.first() or _try_alone(alone)
+    finally:
+        world.store.add(_RANK_ZERO_SAVES, -1)
+    if not (world.schedule.is_broken or world.monitor.failures.first()):
+        _wait_for_end_of_save(world)
+    return verdict
+
+
+def _follow(world: World, step: int) -> str:
+    verdict = _meet(world, step)
+    if verdict == _ELSEWHERE and world.store.add(_RANK_ZERO_SAVES, 0):
+        # Rank zero needs this rank's shards, and a launcher would kill it in mid-write if this rank exited.
+        _wait_for_end_of_save(world)
+        return _SAVED
+    return verdict
+
+
+def _try_alone(alone: Callable[[], None]) -> str:
+    try:
+        alone()
+    except Exception as error:  # it must not hide the exception that asked for this save
+        return f"{_ELSEWHERE}, and saving alone failed: {error}"
+    return _SAVED
+
+
+def _wait_for_end_of_save(world: World) -> None:
+    """The ranks that wait here leave together, and those that wait for something else stay where they are."""
+    with contextlib.suppress(RuntimeError):  # a rank that has failed reports that itself
+        world.schedule.try_rendezvous("the end of rank zero's save", patience=0)
+
+
+def _meet(world: World, step: int, objection: str | None = None) -> str:
+    """All ranks that ask at the same point get the same verdict, and none waits for long."""
     # The store needs no other rank to answer. Equal rounds mean that no rank is ahead by a collective.
-    store = store_of(world.control.group)
+    store = world.store
     key = f"save/{world.schedule.rounds}/{step}"
     verdict = f"{key}/verdict"
-    if not torn and store.add(key, 1) == world.size:
-        store.compare_set(verdict, "", "go")
-    deadline = time.monotonic() + PATIENCE
-    while not torn and not store.check([verdict]) and time.monotonic() < deadline:
+    if not objection and store.add(key, 1) == world.size:
+        store.compare_set(verdict, "", _ALL_HERE)
+    patience = PATIENCE
+    if timeout := world.monitor.timeout:
+        patience = min(patience, timeout.total_seconds() / 2)  # the others must still be waiting afterwards
+    deadline = time.monotonic() + patience
+    while not objection and not store.check([verdict]) and time.monotonic() < deadline:
         time.sleep(0.02)
-    reason = torn or f"the other ranks did not come to the same point within {PATIENCE:g} s"
-    answer = store.compare_set(verdict, "", reason).decode()
-    return None if answer == "go" else answer
+    return store.compare_set(verdict, "", objection or _ELSEWHERE).decode()
 
 
 def _interrupted() -> list[FrameType]:

@@ -7,6 +7,8 @@ import pickle
 import re
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +21,13 @@ from lightning_fsdp_ext.engine.torch_compat import EXTRA_STATE, MODULE_VERSIONS,
 
 from . import damage, full, keys
 from .boxes import boxes
-from .files import METADATA, Location
+from .files import Location
 from .lazy import lazy
+from .metadata import read as read_metadata
 from .sharded import HEADER, REST, VERSION
 
 _UNREAD: "weakref.WeakSet[_Entry]" = weakref.WeakSet()
+_put_off: list[list[Exception]] = []  # the errors of each open `putting_off_errors`
 
 
 @dataclass
@@ -31,9 +35,17 @@ class Load:
     """How a process takes part in a load."""
 
     share: tuple[int, int] = (0, 1)  # its rank, and the number of ranks
-    # While this is a list, a failed read gives zeros and its error goes here, so that all ranks can raise it together.
-    errors: list[Exception] | None = None
     as_entries: bool = False  # the modules and optimizers keep the names that they were saved under
+
+
+@contextmanager
+def putting_off_errors() -> Iterator[list[Exception]]:
+    """A failed read here adds its error to the list and gives NaN. The caller must raise it, on all ranks."""
+    _put_off.append([])
+    try:
+        yield _put_off[-1]
+    finally:
+        _put_off.pop()
 
 
 def read_what_is_kept() -> None:
@@ -46,7 +58,7 @@ def read_what_is_kept() -> None:
 
 
 def read(folder: Location, weights_only: bool | None, load: Load) -> dict[str, Any]:
-    metadata = _metadata(folder)
+    metadata = read_metadata(folder, weights_only)
     header = getattr(metadata, HEADER, {})
     if header.get("version", 0) > VERSION:
         raise ValueError(
@@ -54,7 +66,7 @@ def read(folder: Location, weights_only: bool | None, load: Load) -> dict[str, A
             "Upgrade the package."
         )
     checkpoint = full.read(folder / header.get("rest", REST), weights_only, share=load.share)
-    data = _Data(folder, metadata, weights_only, load)
+    data = _Data(folder, metadata, weights_only)
     nested: dict[str, Any] = {}
     for key, path in metadata.planner_data.items():
         set_element(nested, path, data.value(key))
@@ -82,19 +94,6 @@ def _optimizer(state: Any, is_ours: bool) -> Any:
     return keys.by_number({"state": {}, **state}) if is_ours else {"state": {}, **state}
 
 
-def _metadata(folder: Location) -> dcp.Metadata:
-    file = folder / METADATA
-    if METADATA not in folder.sizes():
-        raise FileNotFoundError(f"{folder} is a directory but not a checkpoint: it has no {METADATA}.")
-    try:
-        metadata = pickle.loads(folder.fs.cat_file(file.path))
-    except (pickle.UnpicklingError, EOFError) as error:
-        raise RuntimeError(f"Cannot load {file}, which may be truncated: {error}") from error
-    if not isinstance(metadata, dcp.Metadata):
-        raise RuntimeError(f"{file} is not the metadata of a checkpoint.")
-    return metadata
-
-
 @dataclass(eq=False)
 class _Entry:
     """Reads ranges of one tensor."""
@@ -115,8 +114,10 @@ class _Entry:
 class _Data:
     """A data file is open only for the length of a read."""
 
-    def __init__(self, folder: Location, metadata: dcp.Metadata, weights_only: bool | None, load: Load) -> None:
-        self._folder, self._metadata, self._weights_only, self._load_state = folder, metadata, weights_only, load
+    def __init__(self, folder: Location, metadata: dcp.Metadata, weights_only: bool | None) -> None:
+        self._folder = folder
+        self._metadata = metadata
+        self._weights_only = weights_only
         self._tied: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
         sizes = folder.sizes()
         for index, info in metadata.storage_data.items():
@@ -142,10 +143,10 @@ class _Data:
         try:
             return self._range(key, span)
         except (RuntimeError, OSError) as error:
-            if self._load_state.errors is None:
+            if not _put_off:
                 raise
-            self._load_state.errors.append(error)
-            return torch.zeros(span.stop - span.start, dtype=dtype)
+            _put_off[-1].append(error)
+            return torch.full([span.stop - span.start], torch.nan if dtype.is_floating_point else 0, dtype=dtype)
 
     def _range(self, key: str, span: slice) -> Tensor:
         entry = self._metadata.state_dict_metadata[key]

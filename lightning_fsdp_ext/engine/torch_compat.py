@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.optim import optimizer as optimizers
 from torch.optim._muon import _adjust_lr as muon_learning_rate
 from torch.optim._muon import _zeropower_via_newtonschulz as orthogonalise
+from torch.serialization import _get_layout as layout_named  # type: ignore[attr-defined]
 from torch.utils._foreach_utils import _foreach_supported_types as types_with_foreach
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -184,7 +185,7 @@ all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_te
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 broadcast_coalesced = dist._broadcast_coalesced
-default_store, store_of = dist.distributed_c10d._get_default_store, dist.distributed_c10d._get_process_group_store
+default_store = dist.distributed_c10d._get_default_store
 GROUP_METHODS = vars(dist.ProcessGroup).keys() & {
     *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "monitored_barrier", "gather", "scatter"),
     *("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single", "all_gather_single_coalesced"),

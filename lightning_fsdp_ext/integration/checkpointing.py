@@ -49,24 +49,26 @@ class CheckpointingStrategy(DDPStrategy):
         trainer, plugin = module._trainer, self._own_plugin("save_checkpoint")
         if storage_options is not None and plugin is None:
             raise TypeError("storage_options needs a CheckpointIO of your own that says how to use them.")
-        urgent = trainer is not None and (trainer.interrupted or interrupts.in_signal_handler())
-        reason = interrupts.obstacle(module.global_step) if urgent else None
-        self._skipped = reason is not None
-        if reason:
-            log.warning(f"Rank {self.global_rank} skipped the checkpoint {filepath}: {reason}.")
-            return
-
-        # After a run, or ahead of SLURM's requeue, nothing would wait for the thread or raise its errors.
-        ending = urgent or self._engine is None or Path(filepath).name.startswith("hpc_ckpt_")
-        self._checkpointer.save(
+        custom = partial(plugin.save_checkpoint, storage_options=storage_options) if plugin else None
+        save = partial(
+            self._checkpointer.save,
             checkpoint,
             filepath,
             module,
             self.optimizers,
             state_dict_type=self._config.state_dict_type,
-            background=self._is_async and not ending,
-            custom=partial(plugin.save_checkpoint, storage_options=storage_options) if plugin else None,
+            custom=custom,
         )
+        self._skipped = False
+        if trainer is None or not (trainer.interrupted or interrupts.in_signal_handler()):
+            # After a run, or ahead of SLURM's requeue, nothing would wait for the thread or raise its errors.
+            is_ending = self._engine is None or Path(filepath).name.startswith("hpc_ckpt_")
+            save(background=self._is_async and not is_ending)
+            return
+        alone = partial(self._checkpointer.save_alone, checkpoint, filepath, custom)
+        if reason := interrupts.save(module.global_step, save, alone):
+            self._skipped = True
+            log.warning(f"Rank {self.global_rank} skipped the checkpoint {filepath}: {reason}.")
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         # After a skipped save, the checkpoint that was to replace this one does not exist.
@@ -96,7 +98,6 @@ class CheckpointingStrategy(DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         assert self.lightning_module is not None
         self._checkpointer.restore_optimizers(self.lightning_module, self.optimizers, checkpoint["optimizer_states"])
-        self._checkpointer.check_reads()
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         # After a save the ranks have just met, unless it was skipped.

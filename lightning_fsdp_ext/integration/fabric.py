@@ -16,7 +16,7 @@ from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision,
 from torch.optim import Optimizer
 
 from lightning_fsdp_ext.checkpoint import entries
-from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer
+from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer, reading_together
 from lightning_fsdp_ext.checkpoint.team import open_world
 from lightning_fsdp_ext.config import stock
 from lightning_fsdp_ext.config.dtypes import dtypes
@@ -177,7 +177,7 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         super()._configure_launcher()
 
     def _setup_distributed(self) -> None:
-        launch.start_world(self, super()._setup_distributed, lambda: hasattr(sys, "last_value"))
+        launch.start_world(self, super()._setup_distributed)
 
     @contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:  # type: ignore[override]
@@ -230,23 +230,19 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         self, path: str | Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
         source = self._checkpointer.locate(path)
-        if weights_only is None and isinstance(state, dict) and entries.asks_for_objects(state):
-            weights_only = False  # such a program runs only under the stock strategy, which restricts no full file
         plugin = (
             self.checkpoint_io if source.startswith(("http://", "https://")) else self._own_plugin("load_checkpoint")
         )
         custom = partial(plugin.load_checkpoint, weights_only=weights_only) if plugin else None
         saved = self._checkpointer.load(source, weights_only, custom, as_entries=True)
-        try:
+        with reading_together():
             if isinstance(state, (nn.Module, Optimizer)):
                 entries.restore(_inner(state), entries.raw(saved, source), strict)
                 return {}
             targets = {key: _inner(value) for key, value in (state or {}).items()}
             values, rest = entries.restore_all(targets, saved, strict)
-            (state or {}).update(values)
-            return rest
-        finally:
-            self._checkpointer.check_reads(last=True)
+        (state or {}).update(values)
+        return rest
 
     def _shard(self, module: nn.Module) -> ShardedModel:
         settings = self._config.settings(

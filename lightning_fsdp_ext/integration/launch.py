@@ -23,7 +23,7 @@ _START = timedelta(minutes=2)  # for the other processes to import torch, howeve
 _STARTED: "weakref.WeakSet[Any]" = weakref.WeakSet()  # default groups that are Lightning's, and not the user's
 
 
-def start_world(strategy: Any, start: Callable[[], None], is_ending: Callable[[], bool]) -> None:
+def start_world(strategy: Any, start: Callable[[], None], is_ending: Callable[[], bool] = lambda: False) -> None:
     """`start` makes the default group unless there is one, which would keep the time-out of an earlier run."""
     is_new, timeout = not dist.is_initialized(), strategy._timeout
     strategy._timeout = timeout and max(timeout, _START)
@@ -66,7 +66,8 @@ class DeferredSignals:
 
     def __init__(self, schedule: Schedule, trainer: Trainer, requeue: int | None) -> None:
         self._schedule, self._trainer = schedule, trainer
-        self._signals = [requeue, signal.SIGTERM]  # in this order, since the second ends the run
+        # In this order, since the second ends the run. Where both are SIGTERM, its handler includes the requeue.
+        self._signals = [None if requeue == signal.SIGTERM else requeue, signal.SIGTERM]
         self._handlers: dict[int, Callable[..., Any]] = {}
         schedule.alarms, schedule.is_alarmed, schedule.on_alarms = [False, False], False, self._act
         for number in filter(None, self._signals) if threading.current_thread() is threading.main_thread() else ():

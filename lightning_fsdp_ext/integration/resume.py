@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_fsdp_ext.checkpoint.checkpointer import EACH_RANK, Own
+from lightning_fsdp_ext.engine.runtime.model import live_models
 from lightning_fsdp_ext.engine.torch_compat import version
 
 from .._lightning import Callback, LightningModule, SIGTERMException, Trainer, rank_zero_warn, set_sampler_epoch
@@ -67,6 +68,12 @@ class ExactResume(Callback):
         for each in places.wrapped_samplers(self._loaders) if self._point and self._trainer else ():
             vars(each).pop("reset", None)
         self._trainer = None
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        """Not once for the run, since a model that is sharded again gets a new budget."""
+        for model in live_models():
+            if model.root() is pl_module and model.forward.budget:
+                model.forward.budget.may_hold_gradients = False
 
     # Saving.
 

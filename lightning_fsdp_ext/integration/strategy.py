@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 
+from lightning_fsdp_ext.checkpoint.checkpointer import reading_together
 from lightning_fsdp_ext.checkpoint.team import open_world
 from lightning_fsdp_ext.config import stock
 from lightning_fsdp_ext.config.dtypes import dtypes
@@ -166,15 +167,16 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         fitting = trainer.state.fn == TrainerFn.FITTING
         if fitting and self._layer_sync:
             self.model = self._layer_sync.apply(self.model)
-        self.precision_plugin.convert_module(self.model)
-        engine = self._shard()
-        self._checkpointer.check_reads()
+        with reading_together():
+            self.precision_plugin.convert_module(self.model)
+            engine = self._shard()
         self._take_over_links(trainer)
         self._report(engine, is_first=not self._reported)
         self._reported = True
         self._buffers_due = False
         if fitting:
-            companions.shard_averages(trainer, trainer.lightning_module)
+            with reading_together():
+                companions.shard_averages(trainer, trainer.lightning_module)
             stock.lend_methods(self.model)
             self.setup_optimizers(trainer)
             clipping.allow(self.precision_plugin, trainer.lightning_module)
@@ -201,7 +203,6 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
             # Lightning has just restored the checkpoint and set its signal handlers, and has no hook here.
             requeue = getattr(self.cluster_environment, "requeue_signal", None)
             self._signals = launch.DeferredSignals(self._engine.world.schedule, self.lightning_module.trainer, requeue)
-            self._checkpointer.check_reads(last=True)
         super().barrier(*args, **kwargs)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -264,7 +265,8 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         if engine and trainer and not engine.world.schedule.failed:
             engine.mesh.checks.poll(wait=True)
             received = trainer.received_sigterm
-            engine.world.schedule.rendezvous("the end of a run", pause=Pause.BETWEEN_BATCHES)
+            with engine.world.monitor.without_timeout():  # rank zero may be exporting the model in a last hook
+                engine.world.schedule.rendezvous("the end of a run", pause=Pause.BETWEEN_BATCHES)
             is_stopped = trainer.received_sigterm and not received and trainer.state.fn != TrainerFn.PREDICTING
             engine.reshard()
             if engine.mesh.backend.is_gpu:  # its gradients are about to leave the GPU

@@ -124,6 +124,13 @@ def test_from_the_middle_and_the_end_of_an_epoch(kind, data, tmp_path):
     assert_all_resume(tmp_path, expected, partial(strategy, kind), 4, data=data, max_epochs=2)
 
 
+@distributed(2)
+def test_with_a_budget_that_has_room_for_whole_gradients(tmp_path):
+    chosen, options = partial(strategy, "full", gather_budget="auto"), {"accumulate_grad_batches": 2, "max_epochs": 3}
+    expected = run(chosen(), callbacks=[ExactResume(), ModelCheckpoint(tmp_path, save_top_k=-1)], **options)
+    assert_all_resume(tmp_path, expected, chosen, 3, **options)
+
+
 class Everywhere(L.Callback):
     """Saves in each hook of the second epoch, and as a run starts."""
 

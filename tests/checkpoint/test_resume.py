@@ -12,7 +12,17 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_fsdp_ext import load_checkpoint
-from tests.support.checkpoints import FORMATS, Average, Rich, Run, assert_same, saved_state, state, strategy, train
+from tests.support.checkpoints import (
+    FORMATS,
+    Average,
+    Run,
+    assert_same,
+    on_first_rank,
+    saved_state,
+    state,
+    strategy,
+    train,
+)
 from tests.support.harness import distributed
 from tests.support.parity import ADAMW, SGD, Block, Task, assert_close, build, ddp, loader, plain, trainer, weights
 
@@ -190,12 +200,18 @@ class Compiled(Run):
 
 @FORMATS
 @distributed(2)
-def test_keys_do_not_depend_on_wrappers(kind, tmp_path):
+def test_a_compiled_part_has_ddps_keys_and_either_spelling_resumes(kind, tmp_path):
     with torch.compiler.set_stance("force_eager"):
+        train(ddp(), Compiled).save_checkpoint(tmp_path / "ddp")
         first = train(strategy(kind, activation_checkpointing_policy={nn.LayerNorm}), Compiled)
         first.save_checkpoint(tmp_path / "a")
-        assert list(load_checkpoint(tmp_path / "a")["state_dict"]) == [f"net.{key}" for key in Rich().state_dict()]
-        assert_same(state(train(strategy(kind), Compiled, path=tmp_path / "a")), state(first))
+        saved = load_checkpoint(tmp_path / "a")
+        assert list(saved["state_dict"]) == list(torch.load(tmp_path / "ddp")["state_dict"])
+        # Earlier releases took the wrapper's name out of the keys.
+        saved["state_dict"] = {key.replace("_orig_mod.", ""): value for key, value in saved["state_dict"].items()}
+        on_first_rank(lambda: torch.save(saved, tmp_path / "bare"))
+        for name in ("a", "bare"):
+            assert_same(state(train(strategy(kind), Compiled, path=tmp_path / name)), state(first))
 
 
 class Secret:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import resource
 import threading
 import zipfile
@@ -13,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from safetensors.torch import save_file
 
@@ -56,6 +57,44 @@ def test_a_zeroed_shard_is_named(tmp_path):
     on_first_rank(lambda: file.write_bytes(bytes(file.stat().st_size)))
     with pytest.raises(RuntimeError, match=rf"Cannot load model\.net\..* from .*{file.name}, where its bytes"):
         train(strategy("sharded"), path=tmp_path / "a")
+
+
+@pytest.mark.filterwarnings("ignore:`?.fit.ckpt_path=")
+@distributed(2)
+def test_a_damaged_shard_never_passes_for_weights(tmp_path):
+    fitter = train(strategy("sharded"))
+    fitter.save_checkpoint(tmp_path / "a")
+    (file,) = tmp_path.glob("a/__1_*")
+    on_first_rank(lambda: file.write_bytes(bytes(file.stat().st_size)))
+    saved = fitter.strategy.load_checkpoint(tmp_path / "a")["state_dict"]
+    for use in (saved["net.blocks.1.up.weight"].cpu, partial(fitter.model.load_state_dict, saved)):
+        with pytest.raises(RuntimeError, match="damaged"):
+            use()
+    with pytest.raises(RuntimeError, match="damaged"):
+        train(strategy("sharded"), path=tmp_path / "a", callbacks=[OnExceptionCheckpoint(tmp_path)])
+    assert os.listdir(tmp_path) == ["a"]
+
+
+class Marking:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize(
+    ("weights_only", "forced", "runs"), [(None, "", False), (True, "", False), (False, "1", False), (False, "", True)]
+)
+def test_metadata_runs_code_only_where_torch_load_would(weights_only, forced, runs, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", forced)
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Marking(tmp_path / "mark")))
+    error, message = (RuntimeError, "not the metadata") if runs else (pickle.UnpicklingError, r"refers to \w+\.mkdir")
+    with pytest.raises(error, match=message):
+        load_checkpoint(tmp_path, weights_only=weights_only)
+    assert (tmp_path / "mark").exists() == runs
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 7])

@@ -144,12 +144,12 @@ def test_the_stock_strategys_layout(kind, tmp_path):
 
 
 @distributed(ranks=2, transports=["direct"])
-def test_a_load_is_restricted_unless_the_state_asks_for_an_object(tmp_path):
-    fabric, state = start(ours())
-    fabric.save(tmp_path / "a", {**state, "loader": DataLoader([1, 2])})
-    asking = {**state, "loader": DataLoader([])}
-    for targets, weights_only in ((state, None), (asking, True)):
+def test_a_load_is_restricted_whatever_the_state_holds(tmp_path):
+    for strategy in ("ddp", ours()):
+        fabric, state = start(strategy)
+        fabric.save(tmp_path / "a", {**state, "loader": DataLoader([1, 2])})
+        asking = {**state, "loader": DataLoader([]), "folder": tmp_path}
         with pytest.raises(Exception, match="Weights only load failed"):
-            fabric.strategy.load_checkpoint(tmp_path / "a", targets, weights_only=weights_only)
-    fabric.load(tmp_path / "a", asking)
-    assert asking["loader"].dataset == [1, 2]
+            fabric.load(tmp_path / "a", asking, strict=False)
+        fabric.load(tmp_path / "a", asking, strict=False, weights_only=False)
+        assert asking["loader"].dataset == [1, 2]

@@ -78,3 +78,21 @@ def test_a_requeue_in_fit_is_not_lost_to_sigterm_or_to_the_end_of_the_run(loop, 
             fitter.fit(module, loader(samples=4 * batches), uneven() if loop == "validate" else None)
     assert len(seen) == 1 and seen[0] <= 2 and module.count <= (3 if terminated else 5)
     assert load_checkpoint(tmp_path / "a")["global_step"] == 2
+
+
+@distributed(2)
+def test_sigterm_as_the_requeue_signal_saves_once_and_stops(tmp_path):
+    cluster, module, seen = Requeueing(), build(Signalled), []
+    cluster.requeue_signal = signal.SIGTERM
+    module.loop, module.signals = "fit", [signal.SIGTERM]
+    fitter = trainer(ours(), plugins=cluster)
+    fitter.strategy.launcher.kill = lambda number: None
+    # Lightning chains this behind its own handler, as it does SLURM's requeue.
+    before = signal.signal(signal.SIGTERM, lambda *_: (fitter.save_checkpoint(tmp_path / "a"), seen.append(True)))
+    try:
+        with pytest.raises(SIGTERMException):
+            fitter.fit(module, loader(6))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert seen == [True] and module.count <= 3
+    assert load_checkpoint(tmp_path / "a")["global_step"] == 2

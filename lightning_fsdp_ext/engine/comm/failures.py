@@ -49,10 +49,12 @@ class Failures:
         self._first: str | None = None
         self._guarding: tuple[threading.Thread, threading.Event] | None = None
         self._lock = threading.Lock()
+        self._earlier_error = _last_uncaught()
 
     def start(self, abort: Callable[[], None], is_ending: Callable[[], bool]) -> None:
         """A run begins, as it does on all ranks. `abort` makes blocked collectives return."""
         self.stop()
+        self._earlier_error = _last_uncaught()
         self._run, self._first, stop = self._run + 1, None, threading.Event()
         guard = threading.Thread(target=self._guard, args=[stop, abort, is_ending], name="fsdp_ext guard", daemon=True)
         self._guarding = guard, stop
@@ -64,6 +66,11 @@ class Failures:
             stop.set()
             guard.join(1)
         self.verdict = None
+
+    def uncaught(self) -> BaseException | None:
+        """The exception that is ending this program. A notebook or a shell also keeps those from before the run."""
+        error = _last_uncaught()
+        return None if error is self._earlier_error else error
 
     def announce(self, error: BaseException) -> None:
         """This rank may serve the store, so it waits a little for the others to read that."""
@@ -93,15 +100,19 @@ class Failures:
             if stop.wait(POLL):
                 return
             self.first()
-        if stop.wait(GRACE) or is_ending():
+        if stop.wait(GRACE) or is_ending() or self.uncaught():
             return
         self.verdict = failure
         log.error(failure)
         threading.Thread(target=abort, daemon=True).start()  # it may block too
-        if not (stop.wait(LAST_CHANCE) or is_ending()):
+        if not (stop.wait(LAST_CHANCE) or is_ending() or self.uncaught()):
             print(f"{failure}\nThis rank is blocked, and ends without unwinding.", file=sys.stderr, flush=True)
             os._exit(1)
 
 
 def _described(error: BaseException) -> str:
     return f"fsdp_ext stops, as rank {dist.get_rank()} failed with {type(error).__name__}: {error}"
+
+
+def _last_uncaught() -> BaseException | None:
+    return getattr(sys, "last_value", None)

@@ -5,7 +5,6 @@ A rank that waits in a metric's `compute()` or in a barrier serves nobody, so it
 
 import atexit
 import gc
-import sys
 import threading
 import weakref
 import zlib
@@ -103,12 +102,13 @@ class Interceptor:
         if self._schedule.callers.is_forked:
             return
         self.stop()
-        if error := getattr(sys, "last_value", None):
+        if error := self._monitor.failures.uncaught():
             if self._groups.are_open and not self._schedule.failed:
                 self._monitor.failures.announce(error)
             self._groups.abort()  # or the end of the process would wait for collectives that nobody joins
         elif not self._schedule.failed and self._groups.are_open:
-            with suppress(RuntimeError):  # a rank that failed reports that itself
+            # Rank zero may work alone for hours. A rank that fails closes its sockets, and reports that itself.
+            with suppress(RuntimeError), self._monitor.without_timeout():
                 self._schedule.rendezvous("the end of the program")
         self._monitor.failures.stop()
         self._schedule.services.kept.update(dict.fromkeys(self._schedule.services.kept))  # nobody is left to serve

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 PATIENCE = 30.0  # seconds
 _NAMED = 10
+_FOREVER = timedelta(days=365)  # gloo has no wait without a time-out
 _TRANSPORT = str(Path(__file__).with_name("transport.py"))
 _LIBRARIES = (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
 
@@ -54,6 +55,16 @@ class StallMonitor:
         yield
         stop.set()
         watcher.join(1)
+
+    @contextmanager
+    def without_timeout(self) -> Iterator[None]:
+        """Around a wait that DDP does not have, and that therefore must not fail because another rank is slow."""
+        timeout = self.timeout
+        self.timeout = _FOREVER
+        try:
+            yield
+        finally:
+            self.timeout = timeout
 
     def all_arrive(self, name: str, seconds: float) -> bool:
         """Whether all ranks call this in time. It uses no collective, so it is safe wherever the others are."""

@@ -43,7 +43,8 @@ class World:
             # A round blames its failure on a lost rank, but these ranks have never been connected.
             from_gloo = error.__cause__ or error
             raise network.cannot_connect(self.groups.interface, from_gloo) from from_gloo
-        self.monitor = StallMonitor(self.phases, dist.PrefixStore(f"fsdp_ext/{job}", default_store()))
+        self.store = dist.PrefixStore(f"fsdp_ext/{job}", default_store())
+        self.monitor = StallMonitor(self.phases, self.store)
         self.control = ControlGroup(group, self.monitor)
         self.schedule = Schedule(self.control, self.monitor)
         self.writes = Writes(self.schedule, self.phases)

@@ -45,6 +45,8 @@ class Room:
 class AutoBudget:
     def __init__(self, reducer: Reducer, node_size: int) -> None:
         self.is_measured = False
+        # Local accumulation sums in another order, so with it the last bits depend on free memory and on the step.
+        self.may_hold_gradients = True
         self._reducer, self._residency = reducer, reducer.residency
         self._room = Room(reducer.mesh.device, node_size)
         self._always_local = reducer.accumulates_locally
@@ -60,9 +62,8 @@ class AutoBudget:
         own = self._room.spare if is_measured else 0 if torch.is_grad_enabled() else self._room.spare // 2
         if (least := self._reducer.mesh.schedule.try_minimum("the choice of a gather budget", own)) is not None:
             self.is_measured = is_measured
-            self._reducer.accumulates_locally = self._always_local or least >= self._weights + sum(
-                self._buckets.values()
-            )
+            gradients_fit = least >= self._weights + sum(self._buckets.values())
+            self._reducer.accumulates_locally = self._always_local or (self.may_hold_gradients and gradients_fit)
             self._set(least)
 
     def in_forward(self) -> None:
