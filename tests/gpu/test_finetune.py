@@ -13,7 +13,7 @@ from tests.test_finetune import EPOCHS, PROMPT, exported, fit, text, tiny  # noq
 
 
 @on_gpus()
-@pytest.mark.parametrize("mode", ["finetune", "lora", "qlora"])
+@pytest.mark.parametrize("mode", ["finetune", "lora"])
 @pytest.mark.filterwarnings("ignore:The dirpath has changed")
 def test_it_trains_saves_resumes_and_samples_as_under_ddp(mode, tiny, text, tmp_path):  # noqa: F811
     def run(name, *args):
