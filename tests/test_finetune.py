@@ -1,9 +1,11 @@
-"""The fine-tuning example: distilgpt2 from the Hub, and a tiny Llama with its tokenizer where a run is repeated."""
+"""The fine-tuning example: tiny models that the tests make."""
 
+import os
 import re
 import runpy
 import shutil
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,8 +19,8 @@ from lightning_fsdp_ext.__main__ import main as command
 from tests.support.commands import LINE, assert_printed_config_loads_again, configs, exit_of, metrics, run_here
 from tests.support.harness import distributed
 from tests.support.parity import assert_close
+from tests.support.quantised import cpu_with_avx512_bf16
 
-NAME = "distilbert/distilgpt2"
 PROMPT = "Grüße"
 SHORT = ["--data.context=8", "--trainer.limit_val_batches=1", f"--model.prompt={PROMPT}", "--model.sample_tokens=3"]
 # Two epochs of two steps, with a validation after each.
@@ -40,13 +42,19 @@ def text(tmp_path_factory):
     return path
 
 
+def trained_tokenizer():
+    import transformers as hf
+
+    return hf.GPT2Tokenizer().train_new_from_iterator([LINE], vocab_size=280)
+
+
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """Stored in bf16 with a tied head, like the default model."""
     import transformers as hf
 
     folder = tmp_path_factory.mktemp("tiny") / "мой model"
-    tokenizer = hf.AutoTokenizer.from_pretrained(NAME).train_new_from_iterator([LINE], vocab_size=280)
+    tokenizer = trained_tokenizer()
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = hf.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, initializer_range=0.3, **sizes)
     torch.manual_seed(0)
@@ -87,8 +95,11 @@ def assert_from_pretrained_gives_the_last_validation(folder, run, text):
 @distributed(ranks=2)
 def test_it_trains_and_samples_as_under_ddp(mode, tiny, text, tmp_path):
     ours, ddp = tmp_path / "ours", tmp_path / "ddp"
-    samples = fit(mode, tiny, text, ours, *EPOCHS, "--trainer.callbacks.every_n_steps=1")
-    expected = fit(mode, tiny, text, ddp, *EPOCHS, "--trainer.callbacks.every_n_steps=1", "--trainer.strategy=ddp")
+    options = [*EPOCHS, "--trainer.callbacks.every_n_steps=1"]
+    with cpu_with_avx512_bf16(True):
+        samples = fit(mode, tiny, text, ours, *options)
+    with cpu_with_avx512_bf16(False):
+        expected = fit(mode, tiny, text, ddp, *options, "--trainer.strategy=ddp")
     assert samples == expected
     assert_close(metrics(ours), metrics(ddp))
     assert_close(exported(ours), exported(ddp))
@@ -100,7 +111,7 @@ def test_it_trains_and_samples_as_under_ddp(mode, tiny, text, tmp_path):
         assert_from_pretrained_gives_the_last_validation(ours / "model", ours, text)
 
 
-@distributed(ranks=2, transports=["hostile_collective"])
+@distributed(ranks=2)
 def test_under_bf16_mixed_the_loss_follows_ddps(tiny, text, tmp_path):
     def losses(name, *args):
         fit("finetune", tiny, text, tmp_path / name, *EPOCHS, "--trainer.precision=bf16-mixed", *args)
@@ -140,17 +151,35 @@ def test_the_export_command_gives_the_same_model(tiny, text, tmp_path):
     assert_from_pretrained_gives_the_last_validation(folder, run, text)
 
 
+@pytest.fixture
+def downloaded():
+    """The name of a tiny GPT-2 that lies in the Hub client's cache, as it does after a download."""
+    import transformers as hf
+
+    repository = Path(os.environ["HF_HUB_CACHE"], "models--some--gpt2")
+    commit = "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    tokenizer = trained_tokenizer()
+    special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = hf.GPT2Config(vocab_size=len(tokenizer), n_embd=32, n_layer=2, n_head=2, initializer_range=0.3, **special)
+    torch.manual_seed(0)
+    hf.GPT2LMHeadModel(config).save_pretrained(repository / "snapshots" / commit)
+    tokenizer.save_pretrained(repository / "snapshots" / commit)
+    return "some/gpt2"
+
+
 @distributed(ranks=2, transports=["direct"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out is set to False")
-def test_a_model_from_the_hub_learns_with_lora(text, tmp_path):
+def test_a_model_with_a_name_on_the_hub_learns_with_lora(downloaded, text, tmp_path):
     run = tmp_path / "run"
     steps = ["--trainer.max_steps=2", "--trainer.val_check_interval=4", "--trainer.num_sanity_val_steps=0"]
-    samples = fit("lora", NAME, text, run, *steps, "--model.learning_rate=0.003")
+    samples = fit("lora", downloaded, text, run, *steps, "--model.learning_rate=0.03")
     if dist.get_rank() == 0:
         assert samples[0].startswith(PROMPT)
         assert_from_pretrained_gives_the_last_validation(run / "model", run, text)
     else:
-        assert metrics(run)["val_loss"][-1] < validation_loss(NAME, text) - 0.1
+        assert metrics(run)["val_loss"][-1] < validation_loss(downloaded, text) - 0.1
 
 
 def test_weights_in_several_parts_are_all_downloaded(tiny, tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from tests.support.harness import distributed
 from tests.support.hostile import live_buffers, tracing
 from tests.support.models import NextToken
 from tests.support.parity import SGD, Task, assert_close, average_by_hand, ddp, loader, plain, trainer
+from tests.support.quantised import cpu_with_avx512_bf16
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*(Merge lora module|inputs will be cast|config file|eval mode)")
 WIDTH, DEPTH = 128, 6
@@ -95,12 +96,37 @@ def test_the_numbers_are_ddps(kind, options):
 @pytest.mark.parametrize("kind", LAYERS)
 @distributed(2, transports=["direct"])
 def test_autocast_reaches_into_the_kernels(kind):
-    def outputs(strategy):
-        module = task(kind)
+    def outputs(strategy, would_repack):
+        with cpu_with_avx512_bf16(would_repack):
+            module = task(kind)
         module.predict_step = lambda batch: module.net(batch[0]).float()
         return trainer(strategy, precision="bf16-mixed").predict(module, loader(1))
 
-    assert_same(outputs(ours()), outputs(ddp()))
+    assert_same(outputs(ours(), would_repack=True), outputs(ddp(), would_repack=False))
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@distributed(2)
+def test_weights_that_were_repacked_for_the_cpu_train_validate_and_save(kind, tmp_path):
+    def repacked(has_avx512_bf16):
+        with cpu_with_avx512_bf16(has_avx512_bf16):
+            module = task(kind).to("cpu")
+        for block in module.net[1:-1]:  # as an evaluation does, whose kernel only some CPUs can run
+            weight = block.base.weight
+            weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+        return module
+
+    module = repacked(has_avx512_bf16=True)
+    fitter = trainer(ours(), num_sanity_val_steps=1)
+    with pytest.warns(UserWarning, match="bitsandbytes would repack"):
+        fitter.fit(module, loader(3), loader(1))
+    fitter.save_checkpoint(tmp_path / "a")
+    twin = repacked(has_avx512_bf16=False)
+    twin.state_dict()  # unpacks
+    trainer(ddp(), num_sanity_val_steps=1).fit(twin, loader(3), loader(1))
+    assert_close(tensors(module), tensors(twin))
+    saved = torch.load(tmp_path / "a")["state_dict"]["net.1.base.weight"]
+    assert_same(saved.view(torch.uint8), twin.net[1].base.weight.data.view(torch.uint8))
 
 
 @KINDS

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..alerts import warn
 from ..device import HOST
 from ..tensor.contents import unshard_parameter
 from ..tensor.sharded import ShardedTensor
@@ -79,6 +80,23 @@ def prepare(root: nn.Module, device: torch.device) -> None:
                 if param.device.type == "meta":
                     raise ValueError(f"{name} is on the meta device, so it cannot be quantised. Build it on the CPU.")
                 _quantise(layer, param, device)
+            if _bits(param) == 4:
+                _prevent_repacking(layer, param, device)
+
+
+def _prevent_repacking(layer: Any, param: Any, device: torch.device) -> None:
+    """On a CPU with AVX512-bf16, the first call in eval mode reorders the bytes in place and rounds the scales.
+
+    The layer has no correct backward after that, and its tensors no longer have the shapes that were sharded.
+    """
+    if getattr(param.quant_state, "packing_format_for_cpu", False):
+        layer.state_dict()  # this is bitsandbytes' only public way to undo it on a CPU
+    if device.type == "cpu" and getattr(layer, "support_avx512bf16_for_cpu", False):
+        warn(
+            "On this CPU, bitsandbytes would repack 4-bit weights for a bf16 kernel that cannot train. fsdp_ext keeps "
+            "them as they are, so evaluation gives the numbers of other CPUs, and differs from DDP's by bf16 rounding."
+        )
+    layer.support_avx512bf16_for_cpu = False
 
 
 def _quantise(layer: nn.Module, param: Any, device: torch.device) -> None:
@@ -115,8 +133,6 @@ def adopt(layer: Any, param: Any, kind: type) -> None:
     if _bits(param) == 8:  # as its first forward would, which then assigns `weight.data = state.CB`
         param.SCB = layer.state.SCB = parts(layer, param)[".SCB"]
         param.CB, layer.state.CB = None, param.data
-    else:
-        layer.support_avx512bf16_for_cpu = False  # it would reorder the bytes in place
 
 
 def load_parts(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
