@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -9,15 +10,19 @@ from tests.support import gpu, harness  # noqa: E402
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="run only the first case of each test, on 2 ranks")
+    parser.addoption("--quick", action="store_true", help="run only the first case of each test, and none on GPUs")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "simulated_only: needs the simulated GPU's counters, so a real GPU skips it")
-    descriptor, races = tempfile.mkstemp(prefix="races-")
-    os.close(descriptor)
-    os.environ[gpu.RACES] = races
-    config.add_cleanup(lambda: os.remove(races))
+    folder = tempfile.TemporaryDirectory(prefix="tests-")
+    config.add_cleanup(folder.cleanup)
+    races = Path(folder.name, "races")
+    races.touch()
+    # Every process of a test inherits these. With an empty cache, a test that needs the Hub fails on all machines.
+    os.environ[gpu.RACES] = str(races)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["HF_HUB_CACHE"] = os.path.join(folder.name, "hub")
 
 
 def pytest_runtest_setup(item):
@@ -41,8 +46,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         first = {}
         for item in items:
-            ranks, _ = getattr(getattr(item, "callspec", None), "params", {}).get("layout", (2, None))
-            if ranks == 2:
+            _, transport = getattr(getattr(item, "callspec", None), "params", {}).get("layout", (None, None))
+            if transport != "nccl":
                 first.setdefault(item.function, item)
         config.hook.pytest_deselected(items=[item for item in items if first.get(item.function) is not item])
         items[:] = first.values()

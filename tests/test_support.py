@@ -1,13 +1,16 @@
 """The rules that the tests themselves keep."""
 
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
-from tests.support.harness import distributed
+from tests.support.commands import ENVIRONMENT
+from tests.support.harness import TIMEOUT, distributed
 
 
 def test_no_test_imports_another():
@@ -15,6 +18,19 @@ def test_no_test_imports_another():
     assert [
         name for name, text in sources.items() if re.search(r"(?m)^\s*(from|import) tests\b(?!\.support)", text)
     ] == []
+
+
+HUB_IS_OFFLINE = "import huggingface_hub; assert huggingface_hub.is_offline_mode()"
+
+
+def test_the_hub_is_offline_here_and_in_subprocesses():
+    exec(HUB_IS_OFFLINE)
+    subprocess.run([sys.executable, "-c", HUB_IS_OFFLINE], env=ENVIRONMENT, check=True, timeout=TIMEOUT)
+
+
+@distributed(ranks=2, transports=["direct"])
+def test_the_hub_is_offline_on_the_ranks():
+    exec(HUB_IS_OFFLINE)
 
 
 @distributed(ranks=2, transports=["direct"])

@@ -61,7 +61,7 @@ def test_full_format_goes_both_ways_with_ddp(tmp_path):
 def test_any_world_size_policy_and_strategy_resume(kind, tmp_path):
     _move(layout=(2, "hostile_direct"), kind=kind, source=None, target=tmp_path / "2", options={})
     options = {"auto_wrap_policy": {nn.Linear}, "sharding_strategy": "SHARD_GRAD_OP"}
-    _move(layout=(3, "hostile_collective"), kind=kind, source=tmp_path / "2", target=tmp_path / "3", options=options)
+    _move(layout=(3, "hostile_direct"), kind=kind, source=tmp_path / "2", target=tmp_path / "3", options=options)
     options = {"sharding_strategy": "HYBRID_SHARD", "device_mesh": (2, 1)}
     _move(layout=(2, "direct"), kind=kind, source=tmp_path / "3", target=tmp_path / "h", options=options)
     options = {"sharding_strategy": "NO_SHARD"}

@@ -43,7 +43,7 @@ def validated(make, path=None, meta=True, **options):
 
 def test_seed_gives_the_same_weights_at_any_world_size(tmp_path):
     for size, policy in ((1, {Block}), (2, {nn.Linear}), (3, "auto")):
-        _initialise(layout=(size, "hostile_collective"), policy=policy, path=tmp_path / str(size))
+        _initialise(layout=(size, "hostile_direct"), policy=policy, path=tmp_path / str(size))
     one, two, three = (torch.load(tmp_path / name) for name in "123")
     assert_same(two, one)
     assert_same(three, one)

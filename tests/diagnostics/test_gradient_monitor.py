@@ -35,7 +35,7 @@ def oracle(make=Task, group=str, **options):
     return hand.logs
 
 
-@distributed()
+@distributed(ranks=(2, 3))
 def test_parameters_match_ddp_before_clipping():
     options = {"gradient_clip_val": 0.01, "accumulate_grad_batches": 2}
     expected = oracle(AWKWARD, **options)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_fsdp_ext.engine.optim.step import adapt
-from tests.support.harness import distributed
+from tests.support.harness import distributed, on_gpus
 from tests.support.hostile import live_buffers, tracing
 from tests.support.parity import SGD, batch, gathered, gradient_shards, shard
 
@@ -67,7 +67,7 @@ def sizes(matrix, vector):
     return 2 * (matrix * MATRIX + vector * WIDTH), matrix * MATRIX + vector * WIDTH
 
 
-@distributed()
+@distributed(ranks=3)
 @pytest.mark.parametrize(
     ("settings", "gather", "reduce"),
     [
@@ -111,7 +111,7 @@ def test_traffic_of_the_other_sharding_strategies():
     assert moved(replicate=True) == [0, 0, gradients]
 
 
-@distributed()
+@distributed(ranks=3)
 @pytest.mark.parametrize(("settings", "itemsizes"), [({}, (4, 4)), (LOW, (2, 4)), (ALL, (2, 2))], ids=str)
 def test_nothing_is_idle_as_backward_starts(settings, itemsizes):
     ranks, seen = dist.get_world_size(), []
@@ -125,7 +125,7 @@ def test_nothing_is_idle_as_backward_starts(settings, itemsizes):
     assert buffers.nbytes == masters + gradients
 
 
-@distributed()
+@distributed(ranks=3)
 def test_forward_runs_without_gradients_that_were_cleared_before_it():
     module, engine, optimizer = warmed_up()
     optimizer.zero_grad()
@@ -134,7 +134,7 @@ def test_forward_runs_without_gradients_that_were_cleared_before_it():
     assert not gradient_shards(engine)
 
 
-@distributed(transports=["hostile_collective"])
+@on_gpus(ranks=3)
 def test_the_peak_is_the_shards_two_gathered_units_and_one_reduce():
     ranks, (weights, gradients) = dist.get_world_size(), sizes(2, 2)
     with live_buffers() as buffers:
@@ -146,7 +146,7 @@ def test_the_peak_is_the_shards_two_gathered_units_and_one_reduce():
     assert shards < buffers.peak <= shards + 3 * weights + 2 * gradients
 
 
-@distributed()
+@distributed(ranks=3)
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_fused_optimizer_updates_the_other_units_beside_the_last_reduce(fused):
     calls = []

@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_fsdp_ext import MixedPrecisionPolicy, summon_full_params, unshard
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
-from tests.support.harness import distributed
+from tests.support.harness import distributed, on_cpus_and_gpus, on_gpus
 from tests.support.hostile import tracing
 from tests.support.models import NextToken, Odd, SoFar, gpt2
 from tests.support.parity import (
@@ -23,6 +23,7 @@ from tests.support.parity import (
     batch,
     build,
     ddp,
+    device,
     fit,
     gradients,
     loader,
@@ -61,15 +62,15 @@ def edit(module):
     with torch.no_grad():
         module.stem.weight.mul_(2)
         module.scale.add_(1)
-    module.head.bias.data = torch.ones(3)
+    module.head.bias.data = torch.ones(3, device=device())
     module.blocks[0].up.weight.grad.clamp_(-0.01, 0.01)
-    module.head.weight.grad = torch.ones(3, 13)
-    module.unused.bias.grad = torch.ones(4)
+    module.head.weight.grad = torch.ones(3, 13, device=device())
+    module.unused.bias.grad = torch.ones(4, device=device())
     module.stem.bias.grad = None
     module.scale.grad = None
 
 
-@distributed()
+@on_cpus_and_gpus()
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_whole_ordinary_tensors_and_forward_without_communication(settings):
     module, twin = trained(**settings)
@@ -78,11 +79,12 @@ def test_whole_ordinary_tensors_and_forward_without_communication(settings):
         assert {type(param.grad) for param in module.parameters()} == {torch.Tensor, type(None)}
         assert module.unused.weight.grad is None
         assert module.blocks[0].up.weight.grad is module.blocks[2].up.weight.grad
-        assert_close((state(module), module(batch())), (state(twin), twin(batch())))
+        output = module(batch().to(module.stem.weight.device))
+        assert_close((state(module), output.cpu()), (state(twin), twin(batch()).cpu()))
         assert not trace
 
 
-@distributed()
+@on_gpus()
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("rank0_only", [False, True])
 def test_edits_persist_with_writeback_and_only_then(settings, rank0_only):
@@ -102,7 +104,7 @@ def test_edits_persist_with_writeback_and_only_then(settings, rank0_only):
     assert_close(state(module), state(twin))
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_submodules_nesting_and_exceptions():
     module, twin = trained()
     with summon_full_params(module, recurse=False, with_grads=True):
@@ -146,14 +148,14 @@ class Everywhere(L.Callback):
                 setattr(self, name, hook)
 
 
-@distributed()
+@on_gpus()
 @pytest.mark.parametrize("accumulation", ["sharded", "local"])
 def test_in_every_hook(accumulation):
     options = {"accumulate_grad_batches": 2, "val": partial(loader, 1), "callbacks": lambda: [Everywhere()]}
     assert_like_ddp(strategy=partial(ours, accumulation=accumulation), **options)
 
 
-@distributed()
+@on_cpus_and_gpus()
 @pytest.mark.parametrize("options", [{}, {"accumulation": "local"}, {"sharding_strategy": "NO_SHARD"}], ids=str)
 def test_the_gradient_so_far_in_an_accumulation_window(options):
     assert_like_ddp(partial(SoFar, Odd), partial(ours, **options), accumulate_grad_batches=3, data=partial(loader, 5))
@@ -190,7 +192,7 @@ def test_unshard_gives_back_an_ordinary_module():
     assert not trace
 
 
-@distributed()
+@on_cpus_and_gpus()
 @pytest.mark.parametrize("hook", ["on_train_start", "on_train_batch_end", "on_before_optimizer_step"])
 def test_training_goes_on_after_unshard_between_steps(hook):
     def callbacks():

@@ -82,7 +82,7 @@ class Generating(Net):
         return self.head(self.blocks[0](self.stem(x)))
 
 
-@distributed()
+@distributed(ranks=3)
 def test_separate_setup_plain_backward_marked_methods_buffers_and_weights_in_the_loss():
     def run(fabric):
         model = fabric.setup_module(build(Generating))

@@ -46,7 +46,7 @@ class Strided(Task):
         self.seen += [(param.detach().contiguous() + param.grad).cpu() for param in self.parameters()]
 
 
-@distributed()
+@distributed(ranks=3)
 @pytest.mark.parametrize("optimizer", [ADAMW, torch.optim.Adafactor], ids=["adamw", "adafactor"])
 def test_it_is_kept(optimizer):
     assert_like_ddp(partial(Strided, Convolutions, optimizer), partial(ours, auto_wrap_policy="auto"))
@@ -60,7 +60,7 @@ def test_a_callback_can_ask_for_it():
     assert_close(actual, fit(partial(Task, Convolutions), ddp()))
 
 
-@distributed()
+@distributed(ranks=3)
 @pytest.mark.parametrize("kind", ["full", "sharded"])
 def test_saving_and_resuming(kind, tmp_path):
     def run(epochs, ckpt_path=None):

@@ -26,7 +26,7 @@ class OwnClipping(Task):
         self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
 
-@distributed()
+@distributed(ranks=3)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
 def test_the_trainer_clips(mode, algorithm):
@@ -75,7 +75,7 @@ def clearing(trainer, module, optimizer):
     module.net.stem.weight.grad = None
 
 
-@distributed()
+@distributed(ranks=3)
 @pytest.mark.parametrize("hook", [None, summoning, rebinding, clearing])
 def test_the_reduce_that_a_fused_optimizer_overlaps_is_never_read_early(hook):
     def trained(strategy, net):

@@ -34,7 +34,7 @@ from tests.support.parity import (
 )
 
 
-@distributed(ranks=(1, 2, 3), transports=TRANSPORTS)
+@distributed(ranks=(1, 2, 3), transports=["direct", "nccl"])
 @pytest.mark.parametrize("sharding", ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD"])
 def test_sharding_strategies(sharding):
     for optimizer in (SGD, ADAMW):
@@ -75,7 +75,7 @@ def test_automatic_units(merge_bytes):
         assert_like_ddp(partial(Task, partial(Net, depth=6)), partial(ours, auto_wrap_policy=None))
 
 
-@distributed(transports=TRANSPORTS)
+@distributed(ranks=3, transports=TRANSPORTS)
 def test_odd_parameters():
     for optimizer in (SGD, ADAMW):
         assert_like_ddp(partial(Task, Odd, optimizer), gradient_clip_val=0.5)
@@ -98,7 +98,7 @@ def test_parameters_keep_names_identities_and_shapes():
     assert ModelSummary(module).total_parameters == count
 
 
-@distributed()
+@distributed(ranks=3)
 def test_each_rank_holds_its_share():
     module = build(
         partial(Task, lambda: nn.Sequential(nn.Linear(5, 256), nn.Linear(256, 256), nn.Linear(256, 3)), ADAMW)
@@ -134,7 +134,7 @@ def test_elementwise_optimizers_step_on_plain_pieces(kernel):
             trainer(ours(), callbacks=forbid).fit(build(make), loader())
 
 
-@distributed(transports=TRANSPORTS)
+@distributed(ranks=3, transports=TRANSPORTS)
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
 def test_clipping(algorithm):
     assert_like_ddp(partial(Task, Odd), gradient_clip_val=0.05, gradient_clip_algorithm=algorithm)

@@ -23,9 +23,8 @@ import pytest
 from tests.support import gpu
 from tests.support.gpu import forks
 
-# NCCL runs the collective transport, and gloo the direct one.
-HOSTILE = ("hostile_collective", "hostile_direct")
-TRANSPORTS = (*HOSTILE, "collective", "direct")
+# The first three run on CPUs over gloo. The collective transport is the one that NCCL runs too.
+TRANSPORTS = ("hostile_direct", "direct", "collective", "nccl")
 TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 90))
 # Processes are forked from a server that has done the imports, which take longer than most tests.
 PRELOADED = ["lightning_fsdp_ext", "torch._dynamo", "pytest"]
@@ -35,14 +34,23 @@ _groups = {}
 warning_filters = []  # those of the running test, as pytest spells them
 
 
-def distributed(ranks=(2, 3), transports=None):
-    """Run the test once for each number of ranks and each transport. Its arguments must be picklable.
-
-    By default the greatest number gets the collective transport and the others the direct one, in the hostile wrapper.
-    """
+def distributed(ranks=2, transports=("hostile_direct",)):
+    """Run the test once for each number of ranks and each transport. Its arguments must be picklable."""
     sizes = [ranks] if isinstance(ranks, int) else ranks
-    cases = [(size, name) for size in sizes for name in transports or [HOSTILE[size < max(sizes)]]]
+    return _on_layouts([(size, name) for size in sizes for name in transports])
 
+
+def on_gpus(ranks=2):
+    """`distributed` over NCCL: on real GPUs if there are any, and otherwise on simulated ones."""
+    return distributed(ranks, transports=["nccl"])
+
+
+def on_cpus_and_gpus():
+    """For a test in which the order of collectives, copies and kernels matters."""
+    return _on_layouts([(2, "hostile_direct"), (3, "nccl")])
+
+
+def _on_layouts(cases):
     def decorate(body):
         @pytest.mark.parametrize("layout", cases, ids=lambda case: f"{case[0]}ranks-{case[1]}")
         @functools.wraps(body)
@@ -58,11 +66,6 @@ def distributed(ranks=(2, 3), transports=None):
         return test
 
     return decorate
-
-
-def on_gpus(ranks=2):
-    """`distributed` over NCCL: on real GPUs if there are any, and otherwise on simulated ones."""
-    return distributed(ranks, transports=["nccl"])
 
 
 def processes_for(backend):
@@ -138,15 +141,18 @@ class _Group:
 
 def _serve(rank, size, backend, folder, pipe):
     import torch.distributed as dist
+    from lightning.fabric.utilities import registry
 
     os.chdir(folder)
     if sys.platform == "linux":  # with more threads than cores, gloo's otherwise spin on locks that the sleeping hold
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # Each Trainer and Fabric looks for callbacks in every installed package, which is a tenth of a small test.
+    registry.entry_points = functools.cache(registry.entry_points)
     gc.freeze()  # or each collection walks through all that was imported
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     join_group(rank, size, backend, os.path.join(folder, "store"), TIMEOUT)
-    meshes = {name: {} for name in (*TRANSPORTS, "nccl")}
+    meshes = {name: {} for name in TRANSPORTS}
     while True:
         module, name, transport, filters, kwargs = pipe.recv()
         faulthandler.dump_traceback_later(TIMEOUT - 2)
@@ -165,17 +171,16 @@ def _serve(rank, size, backend, folder, pipe):
 
 def _use(name, meshes, patch):
     """Each transport has meshes of its own, which later tests reuse."""
-    from lightning_fsdp_ext.engine.comm import copier, transport, world
+    from lightning_fsdp_ext.engine.comm import transport, world
     from tests.support import hostile
 
     shared = world.World.get()
     patch.setattr(shared, "meshes", meshes)
     patch.setattr(shared.interceptor, "_meshes", meshes.values())
-    kinds = dict(zip(TRANSPORTS, (hostile.Collective, hostile.Direct, transport.Transport), strict=False))
-    if name in kinds:
-        patch.setattr(transport, "choose", kinds[name])
-    if name in HOSTILE:
-        patch.setattr(copier, "Copier", hostile.LateCopier)
+    if name == "hostile_direct":
+        patch.setattr(transport, "choose", hostile.HostileTransport)
+    if name == "collective":
+        patch.setattr(transport, "choose", transport.Transport)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A transport that finds on a CPU the races that a GPU would, and a trace of what the engine sends."""
+"""A race detector for gloo's direct transport, which no GPU runs, and a trace of what the engine sends."""
 
 import weakref
 from contextlib import contextmanager
@@ -8,20 +8,15 @@ from unittest import mock
 
 import torch
 
-from lightning_fsdp_ext.engine.comm.copier import Copier, Transfer
 from lightning_fsdp_ext.engine.comm.schedule import Schedule
 from lightning_fsdp_ext.engine.comm.transport import DirectTransport, Transport
 
 
-def raw(tensor):
-    return tensor.data.unsqueeze(-1).view(torch.uint8)
-
-
 def poison(tensor):
-    raw(tensor).fill_(255)  # NaN in every floating-point dtype
+    tensor.data.unsqueeze(-1).view(torch.uint8).fill_(255)  # NaN in every floating-point dtype
 
 
-class Hostile:
+class HostileTransport(DirectTransport):
     """New buffers hold NaN, and so do destinations from launch until wait(). Sources must not change in between."""
 
     def empty(self, numel, dtype):
@@ -56,49 +51,6 @@ class Hostile:
             destination.copy_(result)
 
         return [*finishers, deliver]
-
-
-class Collective(Hostile, Transport):
-    pass
-
-
-class Direct(Hostile, DirectTransport):
-    pass
-
-
-class LateCopier(Copier):
-    """The host's side of a copy is not to be touched until wait(). The target of a download holds NaN until then."""
-
-    def __init__(self, device):
-        super().__init__(device)
-        self._read = {}  # by address: the shards that are being uploaded, with their values
-
-    def upload(self, transfers):
-        super().upload(transfers)
-        reads = {source.data_ptr(): (source, source.clone()) for _, source, _ in transfers}
-        self._check(dict.fromkeys(reads))
-        self._read.update(reads)
-        return self._track(partial(self._check, reads))
-
-    def download(self, transfers):
-        late = [Transfer(target.clone(), source, adds) for target, source, adds in transfers]
-        super().download(late)
-        pairs = [(transfer.target, result.target) for transfer, result in zip(transfers, late, strict=True)]
-        self._check({target.data_ptr(): None for target, _ in pairs})  # one stream runs its copies in order
-        for target, _ in pairs:
-            poison(target)
-
-        def deliver():
-            for target, result in pairs:
-                assert (raw(target) == 255).all(), "a shard was written in its download"
-                target.copy_(result)
-
-        return self._track(deliver)
-
-    def _check(self, reads):
-        for address, read in reads.items():
-            if address in self._read and (read is None or read is self._read[address]):
-                assert torch.equal(*map(raw, self._read.pop(address))), "a shard changed in its upload"
 
 
 class Event(NamedTuple):

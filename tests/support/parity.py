@@ -9,6 +9,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.nn import functional as F
@@ -134,6 +135,12 @@ def casting_all(**options):
 
 def ddp(unused=False):
     return DDPStrategy(find_unused_parameters=unused)
+
+
+def fp16_mixed(scale):
+    """The default scale overflows at first, and gradients with NaN compare as unequal."""
+    kind = device().type
+    return MixedPrecision("16-mixed", kind, torch.amp.GradScaler(kind, scale))
 
 
 def placement():

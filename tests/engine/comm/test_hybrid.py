@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from tests.support.harness import distributed
+from tests.support.harness import distributed, on_gpus
 from tests.support.hostile import tracing
 from tests.support.models import Odd, SoFar, Wandering
 from tests.support.parity import ADAMW, Net, Task, assert_like_ddp, build, loader, ours, trainer, twins
@@ -18,7 +18,7 @@ hybrid = partial(ours, sharding_strategy="HYBRID_SHARD", device_mesh=(2, 2))
 WINDOWS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "data": partial(loader, 5)}
 
 
-@distributed(ranks=4)
+@on_gpus(ranks=4)
 @pytest.mark.parametrize(
     "options",
     [{}, {"sharding_strategy": "_hybrid_shard_zero2", "accumulation": "local"}, {"cpu_offload": True}],
@@ -50,7 +50,7 @@ def test_hybrid_sharding_stays_within_a_node_by_default():
     assert dist.get_process_group_ranks(mesh.shards.group) == [dist.get_rank() // 2 * 2 + i for i in (0, 1)]
 
 
-@distributed(ranks=4)
+@on_gpus(ranks=4)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_unit_is_averaged_in_the_reduce_dtype_while_backward_goes_on(dtype):
     module, engine, _ = twins(partial(Net, depth=4), shards=2, reduce_dtype=dtype)
@@ -59,7 +59,7 @@ def test_a_unit_is_averaged_in_the_reduce_dtype_while_backward_goes_on(dtype):
     assert [event.summed_in for event in trace.of("average")] == [dtype] * len(engine.parts.units)
 
 
-@distributed(ranks=4)
+@on_gpus(ranks=4)
 def test_ranks_that_differ_launch_on_both_groups_in_one_order():
     with tracing() as trace:
         trainer(hybrid()).fit(build(partial(Task, Wandering)), loader(6))
@@ -68,7 +68,7 @@ def test_ranks_that_differ_launch_on_both_groups_in_one_order():
     assert trace.of("average") and orders == [orders[0]] * 4
 
 
-@distributed(ranks=4)
+@on_gpus(ranks=4)
 @pytest.mark.parametrize("options", [{"device_mesh": (4, 1)}, {"cpu_offload": True}], ids=str)
 def test_without_clipping(options):
     assert_like_ddp(partial(Task, partial(Net, depth=6)), partial(hybrid, **options))

@@ -18,7 +18,7 @@ from lightning_fsdp_ext import summon_full_params, unshard
 from lightning_fsdp_ext.engine.comm import stalls
 from lightning_fsdp_ext.engine.comm.schedule import RanksDisagree
 from lightning_fsdp_ext.engine.comm.world import World
-from tests.support.harness import TRANSPORTS, distributed
+from tests.support.harness import TRANSPORTS, distributed, on_cpus_and_gpus
 from tests.support.models import Experts, NextToken, Normalized, Wandering, gpt2
 from tests.support.parity import (
     ADAMW,
@@ -42,14 +42,14 @@ from tests.support.parity import (
 )
 
 
-@distributed(transports=TRANSPORTS)
+@distributed(ranks=3, transports=TRANSPORTS)
 @pytest.mark.parametrize("policy", [Block, nn.Linear])
 def test_experts_chosen_per_rank(policy):
     make = partial(Task, partial(Net, Experts), ADAMW)
     assert_like_ddp(make, partial(ours, auto_wrap_policy=policy), unused=True, gradient_clip_val=1.0)
 
 
-@distributed()
+@on_cpus_and_gpus()
 @pytest.mark.parametrize(
     "options",
     [
@@ -67,7 +67,7 @@ def test_blocks_skipped_or_run_in_another_order(options):
         assert_like_ddp(partial(Task, Wandering), partial(ours, **options), **arguments)
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_a_rank_whose_loss_reaches_no_parameter():
     def step(module, index):
         loss = module(batch(index)).square().mean()
@@ -99,7 +99,7 @@ def uneven():
     return [DataLoader(Uneven(counts), batch_size=None) for counts in ((5, 0, 2), (1, 4, 0))]
 
 
-@distributed(transports=TRANSPORTS)
+@distributed(ranks=3, transports=TRANSPORTS)
 def test_uneven_batch_counts():
     def run(strategy):
         module, fitter = build(Collecting), trainer(strategy, max_epochs=2)
@@ -111,7 +111,7 @@ def test_uneven_batch_counts():
     assert_close(run(ours()), run(ddp()))
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_generate_with_a_different_length_on_each_rank():
     class Generating(NextToken):
         def validation_step(self, batch, batch_idx):
@@ -130,9 +130,10 @@ class RankZeroReader(L.Callback):
                 with summon_full_params(module.net[2], with_grads=True):
                     summoned = module.net[2].up.weight.detach().clone()
                 with torch.no_grad():
-                    output = module.net[2](torch.ones(1, WIDTH))
+                    output = module.net[2](torch.ones(1, WIDTH, device=module.device))
                 read = [weight.norm(), weight.detach().cpu().clone(), grad_norm(module.net[3], 2), summoned, output]
-                module.seen += [*read, weight.detach().to("cpu", copy=True), torch.load(folder / "weights.pt")]
+                saved = torch.load(folder / "weights.pt", map_location="cpu")
+                module.seen += [*read, weight.detach().to("cpu", copy=True), saved]
 
         for stage in ("train", "validation"):
             for name in ("batch_start", "batch_end", "epoch_start", "epoch_end"):
@@ -140,24 +141,25 @@ class RankZeroReader(L.Callback):
         self.on_before_zero_grad = self.on_after_backward = self.on_fit_end = read
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_a_callback_that_reads_on_rank_zero_only(tmp_path):
     assert_like_ddp(
         Normalized, callbacks=lambda: [RankZeroReader(tmp_path)], val=partial(loader, 1), data=partial(loader, 3)
     )
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_copying_and_unsharding_on_rank_zero_only():
     module, _, twin = twins()
     if dist.get_rank() == 0:
         assert_close(weights(copy.deepcopy(module)), weights(twin))
-        assert_close(module.cpu()(batch()), twin(batch()))
-        assert_close(unshard(module)(batch()), twin(batch()))
+        expected = twin(batch()).cpu()
+        assert_close(module.cpu()(batch().cpu()), expected)
+        assert_close(unshard(module)(batch().cpu()), expected)
     dist.barrier()
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_alike_ranks_need_few_rounds():
     rounds = []
     count = LambdaCallback(on_train_batch_end=lambda t, *_: rounds.append(t.strategy._engine.world.schedule.rounds))
@@ -165,7 +167,7 @@ def test_alike_ranks_need_few_rounds():
     assert rounds[-1] - rounds[-2] <= 8
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_what_cannot_work_raises_on_all_ranks_with_its_remedy():
     module, _, _ = twins()
     module(batch()).sum().backward()
@@ -200,7 +202,7 @@ def test_an_error_that_lightning_swallows_is_raised_at_the_next_step():
         trainer(ours(), callbacks=LambdaCallback(on_train_batch_end=write)).fit(build(), loader())
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_ranks_with_different_models_or_options_are_told_the_first_difference():
     last = dist.get_rank() == dist.get_world_size() - 1
     with pytest.raises(RuntimeError, match=r"rank 0 has \(head\.weight.*where rank \d has \(blocks\.3\.norm\.weight"):

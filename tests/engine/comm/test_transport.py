@@ -1,4 +1,4 @@
-"""Handles. A CPU's streams do nothing, but they show on which one a GPU would wait."""
+"""The collective transport and its handles."""
 
 from unittest import mock
 
@@ -7,24 +7,26 @@ import torch.distributed as dist
 
 from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.layout import Cut
-from tests.support.harness import distributed
-from tests.support.parity import twins
+from tests.support.harness import distributed, on_gpus
+from tests.support.parity import device, twins
 from tests.support.steps import run
 
 
-@distributed(ranks=2)
+@on_gpus()
 def test_a_collective_finishes_on_the_stream_that_launched_it():
-    shards, seen = World.get().mesh(torch.device("cpu"), 2).shards, []
-    mean, main, side = torch.empty(1), torch.cpu.current_stream(), mock.Mock()
-    whole = torch.full((2,), float(dist.get_rank()))
-    handle = shards.reduce_scatter(mean, whole, lambda: seen.append(torch.cpu.current_stream()))
-    with torch.cpu.stream(side):
+    shards = World.get().mesh(device(), 2).shards
+    launching = torch.cuda.current_stream()
+    seen = []
+    mean = torch.empty(1, device=device())
+    whole = torch.full((2,), float(dist.get_rank()), device=device())
+    handle = shards.reduce_scatter(mean, whole, lambda: seen.append(torch.cuda.current_stream()))
+    with torch.cuda.stream(torch.cuda.Stream()):
         handle.wait()
-    assert seen == [main] and mean.item() == 0.5
-    side.wait_stream.assert_called_once_with(main)
+        assert mean.item() == 0.5  # a race, unless the stream that waited follows the collective too
+    assert seen == [launching]
 
 
-@distributed(ranks=2)
+@on_gpus()
 def test_no_prefetch_is_in_flight_beside_a_collective_of_the_users():
     module, engine, _ = twins()
     in_flight = []
@@ -40,11 +42,11 @@ def test_no_prefetch_is_in_flight_beside_a_collective_of_the_users():
     assert in_flight == [1, 0]
 
 
-@distributed(ranks=3, transports=["hostile_collective"])
+@distributed(ranks=3, transports=["collective", "nccl"])
 def test_a_tensor_is_gathered_from_unequal_pieces_without_a_sum():
-    shards = World.get().mesh(torch.device("cpu"), 3).shards
+    shards = World.get().mesh(device(), 3).shards
     with mock.patch.object(dist, "all_to_all_single", None), mock.patch.object(dist, "all_reduce", None):
         for cut in (Cut(0, 2, 64), Cut(60, 7, 64), Cut(3, 188, 64), Cut(128, 64, 64)):
             for dtype in (torch.float64, torch.bfloat16, torch.bool):
-                whole = (torch.arange(cut.numel) % 7).to(dtype)
+                whole = (torch.arange(cut.numel) % 7).to(device(), dtype)
                 assert torch.equal(shards.all_gather_pieces(whole[cut.span(shards.rank)], cut), whole)

@@ -33,7 +33,7 @@ class Transposed(Odd):
         self.stem.weight = nn.Parameter(torch.randn(5, WIDTH).t())
 
 
-@distributed()
+@distributed(ranks=3)
 @pytest.mark.parametrize("options", [{}, {"cpu_offload": True}, {"ignored_modules": "net.head"}], ids=str)
 def test_it_gives_ddps_numbers(options):
     optimizer = partial(make, adjust_lr_fn="match_rms_adamw", lr=torch.tensor(0.02))
@@ -62,7 +62,7 @@ def test_the_same_gradients_give_the_same_update(dtype):
     assert_close(weights(module), weights(twin), 1e-6 if dtype == torch.float32 else 2**-7)
 
 
-@distributed()
+@distributed(ranks=3)
 def test_each_matrix_is_orthogonalised_once_and_travels_twice_in_bf16():
     module, engine, _ = twins(partial(Net, depth=12))
     optimizer = make(module.parameters())

@@ -110,7 +110,7 @@ def hooked(params):
     return optimizer
 
 
-@distributed()
+@distributed(ranks=3)
 @pytest.mark.parametrize("optimizer", [Unheard, partial(Subclassed, lr=0.01, eps=1e-3), hooked])
 def test_optimizers_that_are_not_elementwise(optimizer):
     assert_like_ddp(partial(Task, optimizer=optimizer), data=partial(loader, 3))

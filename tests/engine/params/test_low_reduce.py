@@ -5,13 +5,12 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
-from tests.support.harness import distributed
+from tests.support.harness import on_cpus_and_gpus, on_gpus
 from tests.support.hostile import tracing
 from tests.support.models import Experts, Talking, Wandering
-from tests.support.parity import SGD, WIDTH, Block, Language, Net, Task, casting_all, ddp, fit, loader, ours
+from tests.support.parity import SGD, WIDTH, Block, Language, Net, Task, casting_all, ddp, fit, fp16_mixed, loader, ours
 
 # The weights stay put, so that no rounding of one can magnify the last bit of a sum.
 STILL = partial(SGD, lr=0.0)
@@ -36,7 +35,7 @@ class Penalized(Block):
     """On one rank a matrix also has a gradient that really is fp32."""
 
     def forward(self, x):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             penalty = self.up.weight.square().mean() if dist.get_rank() == 1 else 0
         return super().forward(x) + penalty
 
@@ -74,7 +73,7 @@ def assert_fp32_sums(net, strategy=ours, **options):
     return {event.summed_in for event in trace.of("reduce")}
 
 
-@distributed()
+@on_gpus(ranks=3)
 @pytest.mark.parametrize("net", NETS)
 def test_sums(net):
     strategy = partial(ours, auto_wrap_policy={Block, nn.Embedding})
@@ -84,35 +83,35 @@ def test_sums(net):
         assert summed_in <= {None, torch.float32}
 
 
-@distributed()
+@on_cpus_and_gpus()
 @pytest.mark.parametrize("options", [{}, {"accumulation": "local"}, {"cpu_offload": True}], ids=str)
 def test_with_a_loss_scale_and_accumulation(options):
     def plugins():
-        return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 256.0))]
+        return [fp16_mixed(256.0)]
 
     assert_fp32_sums(Language, partial(ours, **options), plugins=plugins, accumulate_grad_batches=2)
 
 
-@distributed(ranks=4)
+@on_gpus(ranks=4)
 def test_with_replicas():
     strategy = partial(ours, sharding_strategy="HYBRID_SHARD", device_mesh=(2, 2))
     assert assert_fp32_sums(Net, strategy, accumulate_grad_batches=2, precision="bf16-mixed") == {None}
 
 
-@distributed(ranks=2)
+@on_gpus()
 def test_a_sum_that_the_low_dtype_cannot_hold():
     class Huge(Task):
         def loss(self, batch):
-            return self.net.head(torch.ones(1, WIDTH)).float().sum() * 60000
+            return self.net.head(torch.ones(1, WIDTH, device=self.device)).float().sum() * 60000
 
     def plugins():
-        return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 1.0))]
+        return [fp16_mixed(1.0)]
 
     (step,) = fit(partial(Huge, Net, STILL), ours(), data=partial(loader, 1), plugins=plugins)["gradients"]
     assert (step["net.head.weight"] == 60000).all()
 
 
-@distributed(ranks=2)
+@on_gpus()
 def test_a_tied_head_and_its_embedding_are_reduced_apart_in_the_low_dtype():
     with tracing() as trace:
         fit(partial(Task, Language), casting_all(), data=partial(loader, 1), precision="bf16-mixed")

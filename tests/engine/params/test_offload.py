@@ -1,4 +1,4 @@
-"""Shards in host memory. On a CPU that is the same device, so these tests watch what the collectives are given."""
+"""Shards in host memory."""
 
 from functools import partial
 from unittest import mock
@@ -7,12 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_fsdp_ext.engine.comm.transport import DirectTransport, Transport
+from lightning_fsdp_ext.engine.comm.transport import Transport
 from lightning_fsdp_ext.engine.tensor.pieces import own_piece
-from tests.support.harness import distributed
-from tests.support.hostile import LateCopier, live_buffers
+from tests.support import gpu
+from tests.support.harness import on_cpus_and_gpus, on_gpus
+from tests.support.hostile import live_buffers
 from tests.support.models import Odd
 from tests.support.parity import (
     ADAMW,
@@ -25,6 +26,7 @@ from tests.support.parity import (
     build,
     ddp,
     engine_of,
+    fp16_mixed,
     gradients,
     loader,
     ours,
@@ -35,13 +37,13 @@ from tests.support.parity import (
 from tests.support.steps import steady_trace
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_offloading_trains_like_ddp():
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "data": partial(loader, 5)}
     assert_like_ddp(partial(Task, Odd, ADAMW), lambda: "fsdp_ext_cpu_offload", **options)
 
 
-@distributed(ranks=2)
+@on_gpus()
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.filterwarnings("ignore:A view of")  # the spy keeps the buffers
 @pytest.mark.parametrize("mesh", [(1, 2), (2, 1)])
@@ -55,12 +57,16 @@ def test_offloaded_shards_take_no_device_memory_and_reach_no_collective(mesh, of
 
         return method
 
+    def note_shards(*args):
+        for param in module.parameters():
+            shards.update(own_piece(tensor).untyped_storage() for tensor in (param, param.grad))
+
+    shards = set()  # noted during the run, since its end moves them to the host
     strategy = ours(cpu_offload=offload, sharding_strategy="HYBRID_SHARD", device_mesh=mesh)
     with pytest.MonkeyPatch.context() as patch, live_buffers() as buffers:
         for name in given:
             patch.setattr(Transport, name, spy(name, getattr(Transport, name)))
-        trainer(strategy).fit(module, loader(2))
-    shards = {own_piece(tensor).untyped_storage() for param in module.parameters() for tensor in (param, param.grad)}
+        trainer(strategy, callbacks=LambdaCallback(on_train_epoch_end=note_shards)).fit(module, loader(2))
     assert shards & set(buffers.storages) == (set() if offload else shards)
     used = [bool(shards & set(storages)) for storages in given.values() if storages]
     assert used == [not offload] * (2 + (mesh[0] == dist.get_world_size()))
@@ -96,7 +102,7 @@ def updates_in_backward(make, **options):
     return seen
 
 
-@distributed()
+@on_cpus_and_gpus()
 @pytest.mark.parametrize("optimizer", [SGD, partial(ADAMW, fused=True)], ids=["sgd", "fused"])
 def test_the_host_updates_beside_backward_from_the_second_step_on(optimizer):
     assert updates_in_backward(deep(optimizer)) == [False, True, True, True]
@@ -125,7 +131,7 @@ class Twice(Task):
         return self.loss(batch)
 
 
-@distributed(ranks=2)
+@on_gpus()
 def test_it_waits_for_backward_where_that_could_be_seen():
     assert not any(updates_in_backward(deep(), gradient_clip_val=0.5))
     assert not any(updates_in_backward(deep(kind=Editing)))
@@ -136,7 +142,7 @@ def test_it_waits_for_backward_where_that_could_be_seen():
     assert_close(weights(module), weights(twin))
 
 
-@distributed(ranks=2)
+@on_gpus()
 def test_a_use_after_the_update_that_the_first_step_did_not_make_raises():
     class Later(Peeking):
         def on_train_start(self): ...
@@ -150,43 +156,42 @@ def test_a_use_after_the_update_that_the_first_step_did_not_make_raises():
         trainer(ours(cpu_offload=True)).fit(build(deep(kind=Later)), loader())
 
 
-@distributed(ranks=2)
+@on_gpus()
 def test_a_fused_step_reads_the_loss_scale_after_it_has_arrived():
-    def scaler():
-        return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 256.0))]
-
-    with mock.patch.object(LateCopier, "download", autospec=True, side_effect=LateCopier.download) as spy:
-        assert_like_ddp(deep(partial(ADAMW, fused=True)), partial(ours, cpu_offload=True), plugins=scaler)
-    assert sum(call.args[1][0].target.numel() == 1 for call in spy.call_args_list) == 2 * 4
+    make = deep(partial(SGD, fused=True))
+    assert_like_ddp(make, partial(ours, cpu_offload=True), plugins=lambda: [fp16_mixed(256.0)])
 
 
-@distributed(ranks=2)
+@on_gpus()
 def test_copies_run_a_unit_ahead_on_their_own_stream_and_the_host_does_not_wait_for_them():
     module, engine, _ = twins(offload=True)
     streams, in_flight, launch = set(), [], Transport._all_gather
 
     def spy(self, *args):
-        streams.add(torch.cpu.current_stream())
+        streams.add(torch.cuda.current_stream())
         return launch(self, *args)
 
     module.blocks[0].up.register_full_backward_hook(
         lambda *_: in_flight.append([bucket.sync.download.is_pending for bucket in engine.parts.buckets])
     )
-    with mock.patch.object(Transport, "_all_gather", spy), mock.patch.object(DirectTransport, "_all_gather", spy):
+    with mock.patch.object(Transport, "_all_gather", spy):
         trace = steady_trace(module)
     assert trace.index_of("gather blocks.1") < trace.index_of("forward blocks.0")
     assert streams == {engine.mesh.copier.stream} and in_flight[-1][3]
 
 
-@distributed(ranks=2)
+@gpu.simulated_only
+@on_gpus()
 def test_a_write_waits_for_the_upload_of_its_shard():
     module, engine, _ = twins(offload=True)
+    block = module.blocks[0]
+    held_here = block.up.weight if dist.get_rank() == 0 else block.down.weight
     with torch.no_grad():
         module(batch())
-        module.blocks[0].up.weight.mul_(2)
+        block.up.weight.mul_(2)
         engine.mesh.wait()
         module(batch())
-        own_piece(module.blocks[0].up.weight if dist.get_rank() == 0 else module.blocks[0].down.weight).mul_(2)
-    with pytest.raises(AssertionError, match="changed in its upload"):  # as the wrapper finds, where one does not
-        engine.mesh.wait()
+        with gpu.expected_races() as races:
+            own_piece(held_here).mul_(2)  # this write goes past the engine, so it does not wait
+    assert races
     engine.mesh.wait()

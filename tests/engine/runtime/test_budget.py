@@ -1,5 +1,6 @@
 """gather_budget="auto", with the host's free memory under the test's control."""
 
+import gc
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -11,9 +12,10 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_fsdp_ext.engine.runtime import budget
-from tests.support.harness import distributed
+from tests.support import gpu
+from tests.support.harness import distributed, on_gpus
 from tests.support.hostile import tracing
-from tests.support.parity import Task, assert_like_ddp, build, engine_of, loader, logged, ours, trainer
+from tests.support.parity import Task, assert_like_ddp, build, device, engine_of, loader, logged, ours, trainer
 
 auto = partial(ours, gather_budget="auto")
 BLOCK = 4700  # bytes, with room for padding
@@ -95,22 +97,31 @@ def test_the_host_is_shared_among_its_ranks_less_a_margin():
     assert host.spare == (500 - 100) // 4 + 30
 
 
+@gpu.simulated_only
+@on_gpus(ranks=1)
+@pytest.mark.parametrize("limited_by", ["a fraction", "other processes"])
 @pytest.mark.parametrize(("peak", "spare"), [(700, 500), (850, 350)])
-def test_a_card_counts_its_peak_less_what_was_kept_then(peak, spare):
-    used = {"current": 100, "peak": 400}
-    card = {
-        "reset_peak_memory_stats": lambda _: None,
-        "mem_get_info": lambda _: (800, 1200),
-        "memory_reserved": lambda _: 200,
-        "get_per_process_memory_fraction": lambda _: 1.0,
-        "memory_stats_as_nested_dict": lambda _: {"allocated_bytes": {"all": used}},
-    }
-    with mock.patch.multiple(torch.cuda, **card):
-        watched = budget.Room(torch.device("cuda", 0), node_size=4)
-        watched.measure_card()
-        watched.look(kept=0)
-        used.update(current=400)
-        watched.look(kept=300)
-        used.update(current=100, peak=peak)  # an update has dropped what was kept
-        watched.look(kept=0)
-    assert watched.spare == spare
+def test_a_gpu_counts_its_peak_less_what_was_kept_then(peak, spare, limited_by):
+    """Sizes are in KiB, and 900 are left after the margin."""
+
+    def allocate(size):
+        return torch.empty(size * 1024, dtype=torch.uint8, device=device())
+
+    gc.collect()  # what earlier tests left must not make room later
+    _, total = torch.cuda.mem_get_info()
+    limit = round((torch.cuda.memory_allocated() + 900 * 1024) / 0.9)
+    if limited_by == "a fraction":
+        torch.cuda.set_per_process_memory_fraction(limit / total)
+    else:
+        gpu.set_foreign_bytes(total - limit)
+    watched = budget.Room(device(), node_size=4)
+    watched.measure_card()
+    held = [allocate(100)]
+    allocate(300)
+    watched.look(kept=0)
+    held.append(allocate(300))
+    watched.look(kept=300 * 1024)
+    allocate(peak - 400)
+    held.pop()  # an update has dropped what was kept
+    watched.look(kept=0)
+    assert round(watched.spare / 1024) == spare

@@ -1,17 +1,16 @@
-"""The contracts of hooks and prefetch, on the hostile transport."""
+"""The contracts of hooks and prefetch."""
 
 import gc
 import threading
 import weakref
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
-from tests.support.harness import distributed
+from tests.support.harness import distributed, on_cpus_and_gpus, on_gpus
 from tests.support.models import Recomputed, Routed
 from tests.support.parity import (
     Block,
@@ -38,7 +37,7 @@ MODES = [
 ]
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_interleaved_micro_batches_are_exact():
     def interleaved(module, step):
         first, second = loss_of(module, step), loss_of(module, step + 10)
@@ -51,7 +50,7 @@ def test_interleaved_micro_batches_are_exact():
         assert_like_replicas(interleaved, **mode)
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_interleaved_micro_batches_with_two_chunks():
     (first, _, first_twin), (second, _, second_twin) = twins(), twins(lambda: nn.Sequential(nn.Linear(3, 13), Block()))
     for front, back in ((first, second), (first_twin, second_twin)):
@@ -109,7 +108,7 @@ def test_looking_for_a_stall_keeps_no_tensor_alive():
         gc.enable()
 
 
-@distributed()
+@on_gpus()
 def test_a_mistargeted_prefetch_is_dropped_and_never_served_stale():
     routes = [(0, 1, 2), (0, 1, 2), (0, 2), (0, 1, 2), (2, 1), (0, 1, 2)]
 
@@ -127,7 +126,7 @@ def test_a_mistargeted_prefetch_is_dropped_and_never_served_stale():
         assert_like_replicas(step, Routed, len(routes), **mode)
 
 
-@distributed()
+@on_gpus()
 @pytest.mark.parametrize("where", ["around", "inside", "across"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_prefetched_units_under_activation_checkpointing(where, reentrant):
@@ -165,7 +164,7 @@ class Shell(Block):
         return self.inner(super().forward(x))
 
 
-@distributed()
+@on_gpus()
 def test_an_outer_module_returning_its_inner_units_tensor():
     for mode in MODES:
         assert_like_replicas(run, partial(Net, Shell), **mode)
@@ -173,7 +172,7 @@ def test_an_outer_module_returning_its_inner_units_tensor():
     assert len(reduces) == len(set(reduces)) == 7
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_several_forwards_before_one_backward():
     def step(module, index):
         sum(loss_of(module, index + offset) for offset in (0, 10, 20)).backward()
@@ -220,7 +219,7 @@ class Failing(torch.autograd.Function):
         raise torch.OutOfMemoryError
 
 
-@distributed()
+@on_gpus()
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_step_that_catches_an_error_goes_on_exactly(phase, set_to_none):
@@ -240,11 +239,3 @@ def test_a_step_that_catches_an_error_goes_on_exactly(phase, set_to_none):
 
     for mode in MODES[:3]:
         assert_like_replicas(step, steps=5, **mode)
-
-
-@distributed(ranks=2)
-def test_a_checkpointed_block_called_by_keyword_gives_torch_a_tensor_to_find_its_device_from():
-    module, _, _ = twins(checkpointed=("blocks.1",))
-    with mock.patch("torch.utils.checkpoint._infer_device_type", return_value="cpu") as infer:
-        module.blocks[1](x=torch.ones(2, 13)).sum().backward()
-    assert [type(argument) for argument in infer.call_args.args] == [torch.Tensor]

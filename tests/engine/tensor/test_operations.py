@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
-from tests.support.harness import HOSTILE, TRANSPORTS, distributed
+from tests.support.harness import TRANSPORTS, distributed, on_cpus_and_gpus
 from tests.support.hostile import tracing
 from tests.support.parity import (
     Block,
@@ -23,6 +23,7 @@ from tests.support.parity import (
     assert_like_replicas,
     average_by_hand,
     batch,
+    device,
     gradients,
     shard,
     twins,
@@ -33,6 +34,10 @@ from tests.support.steps import run
 
 def assign(tensor, index, value):
     tensor[index] = value
+
+
+def for_numpy(tensor):
+    return tensor.cpu() if tensor.is_cuda else tensor
 
 
 # Each takes a weight, its gradient and a plain tensor of their shape.
@@ -50,7 +55,13 @@ READS = [
     lambda p, g, t: (torch.zeros_like(p), torch.full_like(g, 2), p.new_ones(2), torch.randn_like(p)),
     lambda p, g, t: (torch._foreach_norm([p, t, g]), torch._foreach_max([g, p]), torch._foreach_mul([p, t], [g, t])),
     lambda p, g, t: (torch._foreach_add([p, g], [t, t]), p.histc(5), torch.equal(p, g), torch.equal(p, p.clone())),
-    lambda p, g, t: (p.tolist(), g.numpy(), np.asarray(p), t.clone().add_(p), p.flatten()[0].item()),
+    lambda p, g, t: (
+        p.tolist(),
+        for_numpy(g).numpy(),
+        np.asarray(for_numpy(p)),
+        t.clone().add_(p),
+        p.flatten()[0].item(),
+    ),
     lambda p, g, t: (g.clone().masked_fill_(t > t.min(), torch.nan).max(), (g / 0 * 0).norm(float("inf"))),
 ]
 WRITES = [
@@ -63,7 +74,7 @@ WRITES = [
     lambda p, g, t: (torch._foreach_mul_([p, g], 0.5), torch._foreach_add_([p, t.clone()], [g, p])),
     lambda p, g, t: (torch._foreach_copy_([p, g], [t, t * 2]), torch._foreach_zero_([g[0]])),
     lambda p, g, t: (p.normal_(), g.uniform_(), nn.init.trunc_normal_(p), g.flatten().bernoulli_(0.5)),
-    lambda p, g, t: (p.index_fill_(0, torch.tensor([0]), 4), g.view(-1).copy_(p.flatten().flip(0))),
+    lambda p, g, t: (p.index_fill_(0, t.new_zeros(1).long(), 4), g.view(-1).copy_(p.flatten().flip(0))),
 ]
 
 
@@ -82,7 +93,7 @@ class Bag(nn.Module):
         return sum(item.sin().sum() for item in self.items)
 
 
-@distributed(transports=HOSTILE)
+@on_cpus_and_gpus()
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_random_sequences_of_operations(seed):
@@ -102,7 +113,7 @@ def test_random_sequences_of_operations(seed):
             torch.manual_seed(step)
             param = model.items[index]
             with torch.inference_mode(seed == 2):
-                results.append(to_plain(operation(param.data, param.grad, torch.randn(param.shape))))
+                results.append(to_plain(operation(param.data, param.grad, torch.randn(param.shape).to(param.device))))
         torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5, equal_nan=True)
         assert_close(module(), twin(), 1e-4)  # the next forward sees every write
     assert_close((weights(module), gradients(module)), (weights(twin), gradients(twin)))
@@ -116,7 +127,7 @@ def after_backward():
     return module, engine, twin
 
 
-@distributed()
+@distributed(ranks=3)
 def test_norms_cost_one_small_reduction_and_printing_costs_nothing():
     module, engine, twin = after_backward()
     for use, reductions in (
@@ -135,7 +146,7 @@ def test_norms_cost_one_small_reduction_and_printing_costs_nothing():
     assert engine.world.schedule.rounds == rounds
 
 
-@distributed(transports=TRANSPORTS)
+@distributed(ranks=3, transports=TRANSPORTS)
 def test_whole_module_utilities():
     module, _, twin = after_backward()
     vector = nn.utils.parameters_to_vector(module.parameters())
@@ -148,14 +159,14 @@ def test_whole_module_utilities():
         nn.init.eye_(model.head.weight)
     assert_close(module(batch()), twin(batch()))
     torch.manual_seed(2)
-    other = Net()
+    other = Net().to(device())
     module.load_state_dict(other.state_dict())
     assert_close(module(batch()), other(batch()))
     twin.load_state_dict(module.state_dict())
     assert_close(weights(twin), weights(other))
 
 
-@distributed()
+@distributed(ranks=3)
 def test_copies_and_pickles_are_ordinary_and_whole():
     torch.manual_seed(0)
     module = Net()
@@ -173,7 +184,7 @@ def test_copies_and_pickles_are_ordinary_and_whole():
         assert not trace
 
 
-@distributed()
+@distributed(ranks=3)
 def test_assigning_data_rebinds_as_in_torch():
     module, _, twin = after_backward()
     for model in (module, twin):
@@ -219,7 +230,7 @@ def test_what_cannot_work_raises():
         weight.detach().numpy()[0] = 0
 
 
-@distributed()
+@distributed(ranks=3)
 def test_the_users_own_collectives():
     module, _, twin = after_backward()
     for model in (module, twin):
@@ -229,7 +240,7 @@ def test_the_users_own_collectives():
     assert_close((weights(module), gradients(module)), (weights(twin), gradients(twin)))
 
 
-@distributed()
+@distributed(ranks=3)
 def test_a_temporary_can_sum_a_ranks_own_values():
     module, _, twin = twins()
     for model in (module, twin):
@@ -246,7 +257,7 @@ def test_a_temporary_can_sum_a_ranks_own_values():
     assert_close(module.results, twin.results)
 
 
-@distributed()
+@distributed(ranks=3)
 def test_writing_different_values_on_each_rank_warns():
     weight = twins()[0].stem.weight
     with warnings.catch_warnings():

@@ -71,7 +71,7 @@ def test_a_running_average(update):
         assert_like_ddp(partial(Averaging, update, alone))
 
 
-@distributed()
+@distributed(ranks=3)
 def test_a_ranks_own_scalar_gives_its_own_result():
     class Scaling(Task):
         def on_before_optimizer_step(self, optimizer):
@@ -88,7 +88,7 @@ def test_a_ranks_own_scalar_gives_its_own_result():
     assert_like_ddp(Scaling)
 
 
-@distributed()
+@distributed(ranks=3)
 @pytest.mark.parametrize("optimizer", [ADAMW, torch.optim.Adafactor], ids=["adamw", "adafactor"])
 def test_rank_zero_compares_two_optimizer_states(optimizer):
     class Comparing(Task):
@@ -104,7 +104,7 @@ def test_rank_zero_compares_two_optimizer_states(optimizer):
     assert_like_ddp(partial(Comparing, optimizer=optimizer))
 
 
-@distributed()
+@distributed(ranks=3)
 def test_a_piece_is_freed_once_all_ranks_have_dropped_it():
     module, _, twin = twins()
     with tracing() as trace:
@@ -212,7 +212,7 @@ def test_parts_of_a_tensor_print_and_reduce_as_plain_ones():
     assert shown[:2] == shown[2:]
 
 
-@distributed()
+@distributed(ranks=3)
 def test_a_tensor_that_is_given_as_data_follows_the_weight():
     class Giving(Task):
         def on_train_start(self):
@@ -253,7 +253,7 @@ ON_SLICES = [
 ]
 
 
-@distributed()
+@distributed(ranks=3)
 def test_an_operation_on_a_slice_uses_that_slice():
     class Slicing(Task):
         def on_before_optimizer_step(self, optimizer):

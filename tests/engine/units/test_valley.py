@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_fsdp_ext.engine.units.valley import Valley
-from tests.support.harness import distributed
+from tests.support.harness import distributed, on_cpus_and_gpus
 from tests.support.hostile import tracing
 from tests.support.parity import (
     Net,
@@ -70,7 +70,7 @@ class Live(TorchDispatchMode):
         return result
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_frozen_weights_are_gathered_once_a_step():
     module, _, _ = twins(Adapted)
     for step in range(4):
@@ -79,7 +79,7 @@ def test_frozen_weights_are_gathered_once_a_step():
     assert sorted(large_gathers(trace)) == [f"blocks.{index}" for index in range(DEPTH)], trace
 
 
-@distributed()
+@on_cpus_and_gpus()
 @pytest.mark.parametrize("sharding", ["FULL_SHARD", "SHARD_GRAD_OP"])
 def test_a_window_gathers_once_a_micro_batch(sharding):
     options = {"accumulate_grad_batches": 4, "data": partial(large_batches, 8)}
@@ -133,7 +133,7 @@ def test_a_retained_graph_leaves_no_room():
     assert not gathered(engine)
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_ranks_with_unequal_batches_keep_the_same_units():
     def run(module, step):
         backward(module, step, ROWS if dist.get_rank() else 6 + 3 * step)
@@ -144,7 +144,7 @@ def test_ranks_with_unequal_batches_keep_the_same_units():
     assert everywhere[0] and everywhere == [everywhere[0]] * len(everywhere)
 
 
-@distributed()
+@on_cpus_and_gpus()
 def test_what_is_kept_never_goes_stale():
     def run(module, step):
         backward(module, step)

@@ -105,6 +105,7 @@ def reset():
         torch.cuda.set_sync_debug_mode("default")
     if is_simulated():
         fail_allocation(None)
+        set_foreign_bytes(0)
 
 
 # What follows works only inside a process that has the simulator. Mark its tests `simulated_only`.
@@ -128,6 +129,11 @@ def allocations():
 def fail_allocation(index):
     """Make one allocation on the GPU raise torch.OutOfMemoryError. 0 is the next one, and None is none."""
     _simulator().native.set_failing_allocation(None if index is None else allocations() + index)
+
+
+def set_foreign_bytes(size):
+    """Let something outside torch's allocator, such as NCCL or another process, hold this much of the GPU."""
+    _simulator().set_foreign_bytes(size)
 
 
 def pinned_bytes():

@@ -19,6 +19,7 @@ CUDA = 1  # c10's number for the type of device
 _printed = set()
 _expecting = []  # a list of races for each open `expected_races`
 _fractions = {}
+_foreign_bytes = 0
 
 
 def report(race):
@@ -123,7 +124,7 @@ class Runtime:
     cudaError = types.SimpleNamespace(success=0)
 
     def cudaMemGetInfo(self, index):
-        return TOTAL_BYTES - native.live_bytes(index), TOTAL_BYTES
+        return TOTAL_BYTES - _foreign_bytes - native.live_bytes(index), TOTAL_BYTES
 
     def cudaHostRegister(self, address, size, flags):
         native.pin(address, size)
@@ -155,7 +156,18 @@ def _memory_stats(index):
 
 def _set_memory_fraction(fraction, index):
     _fractions[index] = fraction
-    native.set_capacity(int(fraction * TOTAL_BYTES))
+    _limit_memory(index)
+
+
+def set_foreign_bytes(size):
+    global _foreign_bytes
+    _foreign_bytes = size
+    _limit_memory(native.get_device())
+
+
+def _limit_memory(index):
+    allowed = int(_fractions.get(index, 1.0) * TOTAL_BYTES)
+    native.set_capacity(min(allowed, TOTAL_BYTES - _foreign_bytes))
 
 
 def _properties(index):

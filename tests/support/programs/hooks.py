@@ -15,7 +15,8 @@ from tests.support.programs.modules import Bend
 
 def noise(like, seed):
     """The same on all ranks."""
-    return 0.05 * torch.randn(like.shape, dtype=like.dtype, generator=torch.Generator().manual_seed(seed))
+    noise = torch.randn(like.shape, dtype=like.dtype, generator=torch.Generator().manual_seed(seed))
+    return 0.05 * noise.to(like.device)
 
 
 class Actor:

@@ -159,7 +159,7 @@ def fit(task, strategy, seed):
 
 
 def _check_replicas(task):
-    own = torch.cat([p.detach().flatten() for p in task.network.params])
+    own = torch.cat([p.detach().flatten() for p in task.network.params]).to(parity.device())
     first = own.clone()
     dist.broadcast(first, 0)
     assert own.isfinite().all(), "the weights are not finite"

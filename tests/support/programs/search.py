@@ -30,11 +30,11 @@ def _on_each_rank(program, strategy, folder, timeout):
 
 
 def attempt(program, ranks, strategy=run.ours, timeout=TIMEOUT):
-    """What goes wrong, or None. The first word is the kind of failure."""
+    """What goes wrong, or None. The first word is the kind of failure. Two ranks are CPUs, and others GPUs."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(harness, "TIMEOUT", timeout):
         error = None
         try:
-            layout = ranks, harness.HOSTILE[ranks == 2]
+            layout = ranks, "hostile_direct" if ranks == 2 else "nccl"
             _on_each_rank(layout, program=program, strategy=strategy, folder=folder, timeout=timeout)
         except pytest.fail.Exception as failure:
             error = str(failure)
@@ -42,6 +42,8 @@ def attempt(program, ranks, strategy=run.ours, timeout=TIMEOUT):
     notes = [f"{text} (rank {rank})" for rank, text in texts.items() if text]
     if error is None:
         return next(iter(notes), None)
+    if error.startswith("Races"):
+        return error
     if error.startswith("Timed out"):
         return "\n".join([f"Hang: {error}", *notes])
     # In the last traceback, the first line that is not indented names the exception.
