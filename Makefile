@@ -3,20 +3,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick test-gpu lint bench
+.PHONY: demo install test test-quick test-gpu simulated-gpu lint bench
 
 demo: $(VENV)/.installed-cli
 	$(BIN)/python -m examples.train fit --config configs/demo.yaml $(ARGS)
 
+install: $(VENV)/.installed-dev
+
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -ra $(ARGS)
 
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --quick -x tests/engine tests/integration/test_training.py -k 'not scale.py and not any_model.py' $(ARGS)
 
-# On a machine with cards, pip's torch is the CUDA build.
+# On real GPUs where there are any, and otherwise on simulated ones.
 test-gpu: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -rs tests/test_gpu.py $(ARGS)
+	$(BIN)/python -m pytest -ra -k 'gpu or nccl' $(ARGS)
+
+# Compiles the simulated GPU, as the first test that needs it would. ARGS is a command to run on it.
+simulated-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.support.gpu $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
