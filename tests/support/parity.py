@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
+from lightning_utilities.core import rank_zero
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -267,7 +268,7 @@ def logged(action):
     """What the strategy says on rank zero while `action` runs."""
     messages, handler = [], logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    logger = rank_zero.log  # that of whichever copy of Lightning this process imported last
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logger, "handlers", [handler])
         patch.setattr(logger, "isEnabledFor", lambda level: True)

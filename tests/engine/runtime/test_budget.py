@@ -28,7 +28,7 @@ def room(spare):
     def look(self, kept):
         self.spare = min(self.spare, spare())
 
-    with mock.patch.object(budget.Room, "look", look), mock.patch.dict(budget._INTERVALS, cpu=0):
+    with mock.patch.object(budget.Room, "look", look), mock.patch.object(budget, "_CPU_INTERVAL", 0):
         yield
 
 
