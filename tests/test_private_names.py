@@ -59,7 +59,7 @@ TORCH = {
     "_raw_saved_tensors": lambda: torch._C._FunctionBase,
     "_checkpoint_hook": lambda: load("torch.utils.checkpoint"),
     "_top_saved_tensors_default_hooks": lambda: torch._C._autograd,
-    "_profiler_enabled": lambda: torch.autograd,
+    "_engine_run_backward _profiler_enabled": lambda: torch.autograd,
     "_execution_engine": lambda: torch.autograd.Variable,
     "_backward_hooks _is_view _make_wrapper_subclass _post_accumulate_grad_hooks _version": lambda: Tensor,
     "_is_param": lambda: nn.Parameter(torch.zeros(1).as_subclass(Subclass)),
@@ -71,7 +71,7 @@ TORCH = {
     "_has_compatible_shallow_copy_type": lambda: torch.ops.aten,
     "_foreach_utils _pytree": lambda: torch.utils,
     "_foreach_supported_types": lambda: torch.utils._foreach_utils,
-    "_buffers _parameters": nn.Module,
+    "_buffers _forward_hooks _forward_pre_hooks _modules _parameters": nn.Module,
     "_metadata": lambda: nn.Module().state_dict(),
     "_extra_state": lambda: type("Keys", (), WithExtraState().state_dict()),
     "_NormBase": lambda: nn.modules.batchnorm,
@@ -83,6 +83,7 @@ TORCH = {
     "_orig_mod": lambda: torch.compile(nn.Identity(), backend="eager"),
     "_checkpoint_wrapped_module": lambda: checkpoint_wrapper(nn.Identity()),
     "_ddp_params_and_buffers_to_ignore": ignored_by_ddp,
+    "_optimizer_load_state_dict_pre_hooks": lambda: torch.optim.SGD([torch.zeros(1)]),
     "_optimizer_step_post_hooks _optimizer_step_pre_hooks": lambda: torch.optim.SGD([torch.zeros(1)]),
     "_global_optimizer_post_hooks _global_optimizer_pre_hooks": lambda: load("torch.optim.optimizer"),
     "_muon": lambda: type("Modules", (), {torch.optim.Muon.step.__module__.split(".")[-1]: 0}),
@@ -145,7 +146,7 @@ ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TOR
 PINNED = set(PRIVATE.findall(" ".join(TORCH | HUGGING_FACE | LIGHTNING | FABRIC)))
 NO_PIN = {
     *("_current_frames", "_exit", "_getframe", "_make", "_replace"),  # Python's, and documented
-    *("_fsdp_ext_unit", "_memory", "_sharded"),  # our own marks on other people's objects
+    *("_fsdp_ext_unit", "_memory", "_unsharded_step"),  # our own marks on other people's objects
     "_foreach_",  # a prefix
     "_local",  # in paths that Python 3.13 pickled
     *("_checkpointed", "_fixed", "_ignored", "_sharding", "_units"),  # in strategies that earlier releases pickled

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_fsdp_ext.engine.build import quantised
-from lightning_fsdp_ext.engine.optim import step as optim
+from lightning_fsdp_ext.engine.optim import known
 from lightning_fsdp_ext.engine.runtime.model import models_of
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 
@@ -50,7 +50,7 @@ def optimizer_state(saved: Any, optimizer: Optimizer, module: nn.Module) -> Any:
         name, param = by_key.get(key, ("", None))
         if isinstance(param, ShardedTensor) and value.shape == param.shape:
             return value
-        if param is not None and value.ndim and value.shape != param.shape and optim.is_elementwise(optimizer):
+        if param is not None and value.ndim and value.shape != param.shape and known.is_elementwise(optimizer):
             raise ValueError(
                 f"The checkpoint's optimizer state {field!r} of {name} has the shape {list(value.shape)}, but the "
                 f"parameter has {list(param.shape)}."

@@ -35,6 +35,8 @@ def _offload(key: str, value: Any) -> bool:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("auto_wrap_policy", "activation_checkpointing_policy", "ignored_modules"), _selection),
     **dict.fromkeys(("forward_prefetch", "step_in_backward"), options.flag),
+    "broadcast_buffers": lambda key, value: value is None or options.flag(key, value),
+    "forward_sync_buffers": lambda key, value: None if value is None else options.flag(key, value),
     "sharding_strategy": partial(options.mode, allowed=options.SHARDING_STRATEGIES),
     "mixed_precision": lambda _, value: options.precision_policy(value),
     "backward_prefetch": partial(options.mode, allowed=_PREFETCH),
@@ -62,6 +64,8 @@ class Config:
     step_in_backward: bool
     cpu_offload: bool
     state_dict_type: str
+    broadcast_buffers: bool = True
+    forward_sync_buffers: bool | None = None
 
     @classmethod
     def of(cls, **arguments: Any) -> "Config":
@@ -77,6 +81,11 @@ class Config:
                 raise ValueError(
                     f"{key} applies to shards, and sharding_strategy='NO_SHARD' has none. Use 'SHARD_GRAD_OP'."
                 )
+
+    @property
+    def syncs_buffers(self) -> bool:
+        """Whether rank zero's buffers are broadcast before steps, and not only at the start."""
+        return self.broadcast_buffers if self.forward_sync_buffers is None else self.forward_sync_buffers
 
     def check_machine(self, device: torch.device, ranks: int) -> None:
         check_supported(device)
@@ -97,6 +106,8 @@ class Config:
             forward_prefetch=self.forward_prefetch,
             backward_prefetch=_PREFETCH[self.backward_prefetch],
             accumulate_locally=self.accumulation == "local",
+            arms_itself=False,
+            broadcast_buffers=self.broadcast_buffers or self.forward_sync_buffers is not None,
             gather_budget=self.gather_budget,
             offload=self.cpu_offload,
             step_in_backward=self.step_in_backward,

@@ -1,14 +1,13 @@
 """What a program written for Lightning's FSDPStrategy or DDPStrategy expects."""
 
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp.wrap import enable_wrap
 
-from lightning_fsdp_ext.engine.runtime.model import models_of
+from lightning_fsdp_ext.engine.alerts import Unsupported
 
 _WRAPPED = "_fsdp_ext_unit"
 # For each argument: the value that asks for what fsdp_ext does anyway, and what to do about any other.
@@ -21,7 +20,22 @@ _ARGUMENTS = {
     "param_init_fn": (None, "Give each module that is built on the meta device a reset_parameters() method."),
 }
 OF_FSDP = (*_ARGUMENTS, "activation_checkpointing")
-OF_DDP = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "bucket_cap_mb")
+# DDP's arguments that only tune its buckets or its search for unused parameters.
+_TUNING = (
+    *("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "bucket_cap_mb", "bucket_cap_mb_list"),
+    *("batched_grad_copy", "skip_all_reduce_unused_params", "delay_all_reduce_named_params"),
+    *("param_to_hook_all_reduce", "check_reduction", "dim", "output_device"),
+)
+_LOCAL_SGD = "Sharded ranks share one copy of the weights, so they cannot take steps of their own. Use DDPStrategy."
+_FEWER_BYTES = "To send fewer bytes, use mixed_precision=MixedPrecisionPolicy(reduce_dtype=torch.bfloat16)."
+# DDP's arguments that change its numbers: the value that does not, and what to do about any other.
+_REFUSED = {
+    "init_sync": (True, "Sharded ranks share one copy of the weights, which starts as rank zero's. Remove it."),
+    "model_averaging_period": (None, _LOCAL_SGD),
+    "ddp_comm_state": (None, f"Gradients do not pass through DDP's buckets, so remove it and its hook. {_FEWER_BYTES}"),
+    "ddp_comm_wrapper": (None, f"Gradients do not pass through DDP's buckets, so remove it. {_FEWER_BYTES}"),
+}
+OF_DDP = (*_TUNING, *_REFUSED, "ddp_comm_hook")
 
 
 def translated(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -38,10 +52,24 @@ def translated(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def unneeded(**arguments: Any) -> str | None:
-    """The notice for those of DDP's arguments that were given."""
-    given = ", ".join(key for key, value in arguments.items() if value is not None)
+    """The notice for those of DDP's arguments that were given. It raises for those that would change DDP's numbers."""
+    if unknown := sorted(arguments.keys() - OF_DDP):
+        raise TypeError(f"FSDPExtStrategy got an unexpected keyword argument {unknown[0]!r}.")
+    check_comm_hook(arguments.get("ddp_comm_hook"))
+    for key, (accepted, remedy) in _REFUSED.items():
+        if arguments.get(key, accepted) is not accepted:
+            raise Unsupported(f"fsdp_ext does not take {key}={arguments[key]!r}. {remedy}")
+    given = ", ".join(key for key in _TUNING if arguments.get(key) is not None)
     reason = "it finds unused parameters by itself, and its buckets are its units"
     return f"fsdp_ext does not need {given}, which you can remove: {reason}." if given else None
+
+
+def check_comm_hook(hook: Any) -> None:
+    if hook is not None and hook is not allreduce_hook:
+        raise Unsupported(
+            f"fsdp_ext cannot run the communication hook {getattr(hook, '__name__', hook)}, since gradients do not "
+            f"pass through DDP's buckets. Remove ddp_comm_hook. {_FEWER_BYTES}"
+        )
 
 
 def manual_wrapping() -> AbstractContextManager[Any]:
@@ -51,27 +79,6 @@ def manual_wrapping() -> AbstractContextManager[Any]:
 
 def wrapped(root: nn.Module) -> tuple[str, ...]:
     return tuple(name for name, module in root.named_modules() if vars(module).get(_WRAPPED))
-
-
-def lend_methods(module: nn.Module) -> None:
-    """Give `trainer.model` the methods of the wrapper that other strategies put there."""
-    for method in (clip_grad_norm_, no_sync):
-        if not hasattr(module, method.__name__):
-            vars(module)[method.__name__] = partial(method, module)
-
-
-def take_back_methods(module: nn.Module) -> None:
-    for method in (clip_grad_norm_, no_sync):
-        if getattr(vars(module).get(method.__name__), "func", None) is method:
-            del vars(module)[method.__name__]
-
-
-def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
-    return torch.nn.utils.clip_grad_norm_(module.parameters(), max_norm, norm_type)
-
-
-def no_sync(module: nn.Module) -> AbstractContextManager[None]:
-    return models_of(module)[0].reducer.no_sync()
 
 
 def _mark(module: nn.Module, **options: Any) -> nn.Module:

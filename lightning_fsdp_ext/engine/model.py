@@ -3,7 +3,8 @@
 import itertools
 import zlib
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Set
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict
 from functools import cache
 
@@ -11,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from . import patches
-from .build import materialize, policy, quantised, spill
+from .build import materialize, policy, quantised, sharing, spill
 from .build.assemble import Assembly
 from .build.attach import attach
 from .build.survey import survey
 from .comm.world import World
 from .device import HOST
 from .runtime.model import ShardedModel, models_of
-from .runtime.uses import InCall, apply_to_plain_weights, shown_to_compiler
+from .runtime.uses import InCall, apply_to_plain_weights, parameter_behind, shown_to_compiler
 from .settings import Settings
 from .summon import unshard
 from .tensor.contents import unshard_parameter
@@ -28,8 +29,13 @@ from .tensor.sharded import ShardedTensor, give_memory
 from .torch_compat import ignored_by_ddp
 
 
-def shard(root: nn.Module, world: World, device: torch.device, settings: Settings) -> ShardedModel:
-    """Shard `root` in place, on all ranks together. A module that is sharded already is cut anew."""
+def shard(
+    root: nn.Module, world: World, device: torch.device, settings: Settings, borrowed: Set[Tensor] = frozenset()
+) -> ShardedModel:
+    """Shard `root` in place, on all ranks together. A module that is sharded already is cut anew.
+
+    The `borrowed` parameters belong to another sharded model, which goes on looking after them.
+    """
     spill.make_room(root, device)
     mesh = world.mesh(device, settings.shards or world.size)
     materialize.unblank(root)
@@ -38,8 +44,9 @@ def shard(root: nn.Module, world: World, device: torch.device, settings: Setting
     _reclaim(root, world)
     world.schedule.rendezvous("the start of sharding")  # nobody needs the earlier units any more
     for earlier in models_of(root):
-        earlier.detach()
-    found = survey(root, settings, device)
+        if earlier.root() is root or not earlier.owns_any(borrowed):
+            earlier.detach()
+    found = survey(root, settings, borrowed, sharing.linked(root, world, device))
     blank, common = materialize.prepare(root, world)
     patch_torch()
     chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
@@ -82,9 +89,14 @@ def patch_torch() -> ExitStack:
     stack.enter_context(patches.list_operators_for(ShardedTensor))
     stack.enter_context(patches.guarded_data(ShardedTensor, give_memory))
     stack.enter_context(patches.applied_functions(apply_to_plain_weights))
+    stack.enter_context(patches.watched_backward(parameter_behind, _noting_out_of_memory))
     stack.enter_context(patches.compiled_as(InCall, ("_use", "alias"), shown_to_compiler))
     stack.enter_context(patches.announced_captures(unshard))
     return stack
+
+
+def _noting_out_of_memory() -> AbstractContextManager[None]:
+    return World.latest.schedule.noting_out_of_memory() if World.latest else nullcontext()
 
 
 def _reclaim(root: nn.Module, world: World) -> None:

@@ -17,6 +17,7 @@ from torch.distributed import ProcessGroup
 from .torch_compat import (
     CAPTURES,
     GROUP_METHODS,
+    RUN_BACKWARD,
     FunctionBase,
     can_set_data,
     compile_as,
@@ -79,6 +80,23 @@ def applied_functions(apply: Callable[..., Any]) -> Iterator[None]:
     FunctionBase.apply = classmethod(apply)
     yield
     del FunctionBase.apply
+
+
+@contextmanager
+def watched_backward(
+    translate: Callable[[Any], Any], around: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Each backward runs inside `around()`, and each of its `inputs` goes through `translate`."""
+    original = getattr(torch.autograd, RUN_BACKWARD)
+
+    def run(outputs: Any, grads: Any, retain: Any, create: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = inputs and tuple(map(translate, inputs))
+        with around():
+            return original(outputs, grads, retain, create, inputs, *args, **kwargs)
+
+    setattr(torch.autograd, RUN_BACKWARD, run)
+    yield
+    setattr(torch.autograd, RUN_BACKWARD, original)
 
 
 @contextmanager

@@ -18,6 +18,9 @@ class Settings:
     forward_prefetch: bool = True
     backward_prefetch: Literal["pre", "post"] | None = "pre"
     accumulate_locally: bool = False
+    arms_itself: bool = True  # every backward is averaged. A strategy arms those that DDP would average instead
+    trains: bool = True  # False where the Trainer only evaluates, so that nothing needs the ranks' weights to agree
+    broadcast_buffers: bool = True  # rank zero's, as the module is sharded
     gather_budget: int | Literal["auto"] = 0
     offload: bool = False
     step_in_backward: bool = False

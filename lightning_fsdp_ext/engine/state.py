@@ -1,4 +1,4 @@
-"""The two states of a step: the phase of this rank, and how far a bucket's gradients have come."""
+"""The states of a step: the phase of this rank, the kind of its backward, and how far gradients have come."""
 
 import weakref
 from collections.abc import Callable
@@ -115,6 +115,14 @@ class _Open(NamedTuple):
 
     def __exit__(self, *error: object) -> None:
         self.boxes[:] = [other for other in self.boxes if other is not self.box]  # an interrupt ends them out of order
+
+
+class Averaging(Enum):
+    """When DDP would average the gradients of an armed backward."""
+
+    NOW = "now"
+    ACCUMULATING = "accumulating"  # with those of the accumulation window's last backward
+    NO_SYNC = "no_sync"  # later, because the program called the wrapper's `no_sync()`, perhaps to get a rank's own
 
 
 class GradientState(Enum):

@@ -127,6 +127,7 @@ gradient_hooks, post_accumulate_hooks = attrgetter("_backward_hooks"), attrgette
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction
 apply_function = vars(torch._C._FunctionBase)["apply"]  # takes the class first
 saved_by = attrgetter("_raw_saved_tensors")  # of a Function's node
+RUN_BACKWARD = "_engine_run_backward"  # the function of torch.autograd in which `grad` and `backward` both end
 is_profiling = torch.autograd._profiler_enabled
 
 
@@ -142,6 +143,7 @@ def in_backward() -> bool:
 
 PARAMETERS = "_parameters"  # the attribute that holds a module's own parameters
 own_parameters, own_buffers = attrgetter(PARAMETERS), attrgetter("_buffers")
+MODULE_TABLES = (PARAMETERS, "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 NormBase = nn.modules.batchnorm._NormBase  # batch and instance normalization
 INITIALISERS = ("reset_parameters", "_reset_parameters")
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # inside torch's two wrappers
@@ -172,6 +174,10 @@ scaler_states = attrgetter("_per_optimizer_states")  # by the id of the optimize
 
 def is_initialised(optimizer: torch.optim.Optimizer) -> bool:
     return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -58,7 +58,8 @@ class Configured:
         if not (timeout is None or (isinstance(timeout, timedelta) and timeout > timedelta(0))):
             raise ValueError(f"timeout={timeout!r} is not allowed. Give a positive datetime.timedelta.")
         self._config = Config.of(**{key: given[key] for key in (*(f.name for f in fields(Config)), *stock.OF_FSDP)})
-        self._unneeded = stock.unneeded(**{key: given[key] for key in stock.OF_DDP})
+        of_ddp = {key: given[key] for key in stock.OF_DDP if key in given} | given["ddp_arguments"]
+        self._unneeded = stock.unneeded(**of_ddp)
 
     def _report(self, engine: ShardedModel, is_first: bool) -> None:
         if is_first:

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 from lightning_fsdp_ext.checkpoint.lazy import make_blank
 from lightning_fsdp_ext.engine.build.spill import make_room
 from lightning_fsdp_ext.engine.device import HOST
-from lightning_fsdp_ext.engine.optim import placement
-from lightning_fsdp_ext.engine.optim import step as optim
+from lightning_fsdp_ext.engine.optim import known, placement
 from lightning_fsdp_ext.engine.runtime.model import live_models
 from lightning_fsdp_ext.engine.tensor.contents import Deferred, become, swap_contents
 from lightning_fsdp_ext.engine.tensor.pieces import cut_like
@@ -21,9 +20,9 @@ from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from .._lightning import Callback, LightningModule, Trainer, callbacks, optimizer_to_device
 
 
-def place_optimizer(optimizer: Optimizer, device: torch.device) -> None:
+def place_optimizer(optimizer: Optimizer, device: torch.device, was_loaded: bool = False) -> None:
     """As DDP does at the start of a run and after a resume."""
-    placement.follow_parameters(optimizer)
+    placement.follow_parameters(optimizer, was_loaded)
     optimizer_to_device(optimizer, device)
 
 
@@ -38,15 +37,6 @@ def refuse_with_step_in_backward(trainer: Trainer) -> None:
         raise ValueError(f"step_in_backward=True cannot combine with {'; '.join(causes)}. Remove one or the other.")
 
 
-def allows_early_updates(trainer: Trainer) -> bool:
-    """Whether none of the user's code runs between backward and the update."""
-    owners = trainer.lightning_module, trainer.precision_plugin, trainer.strategy
-    hooks = [getattr(owner, name, None) for owner in owners for name in ("backward", "post_backward", "optimizer_step")]
-    packages = {getattr(hook, "__module__", "").partition(".")[0] for hook in hooks if hook}
-    is_stock = packages <= {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_fsdp_ext"}
-    return is_stock and not trainer.gradient_clip_val and not _needing_all_gradients(trainer)
-
-
 def _needing_all_gradients(trainer: Trainer) -> list[str]:
     """What looks at the gradients, or the weights, between backward and the update."""
     module = trainer.lightning_module
@@ -59,7 +49,7 @@ def _needing_all_gradients(trainer: Trainer) -> list[str]:
     causes += [
         f"the optimizer {type(optimizer).__name__}, which has step hooks or is not known to be elementwise"
         for optimizer in trainer.optimizers
-        if not optim.can_step_in_parts(optimizer)
+        if not known.can_step_in_parts(optimizer)
     ]
     if trainer.gradient_clip_val and trainer.gradient_clip_algorithm != "value":
         causes.append("clipping by norm")

@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 
 from lightning_fsdp_ext.checkpoint import entries
 from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer, reading_together
-from lightning_fsdp_ext.checkpoint.team import open_world
 from lightning_fsdp_ext.config import stock
 from lightning_fsdp_ext.config.dtypes import dtypes
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
@@ -43,33 +42,51 @@ from .._lightning import (
 from . import arguments, building, companions, launch, placing
 from . import precision as precisions
 
+_WRAPPERS: "weakref.WeakKeyDictionary[ShardedModule, None]" = weakref.WeakKeyDictionary()
+
 
 class ShardedModule(nn.Module):
     """Stands where DDP's wrapper would, so that Fabric sends marked methods through it. Each call is one batch."""
 
-    def __init__(self, module: nn.Module, make_engine: Callable[[nn.Module], ShardedModel]) -> None:
+    engine: ShardedModel
+
+    def __init__(
+        self, module: nn.Module, make_engine: Callable[[nn.Module, set[Tensor]], ShardedModel], syncs_buffers: bool
+    ) -> None:
         super().__init__()
         self.module = module
+        self._syncs_buffers = syncs_buffers
+        # A weight that two models share stays with the one that was set up first, which averages its gradients.
+        others = (each for each in _WRAPPERS if each.module is not module and not each.engine.detached)
+        self._lenders = [each for each in others if each.engine.owns_any(module.parameters())]
         self._make_engine, self._adviser, self._buffers_due = make_engine, Adviser(), True
         self._shard()
+        _WRAPPERS[self] = None
 
     @torch.compiler.disable(recursive=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         batch = self._begin()
         try:
-            return self.module(*args, **kwargs)
+            output = self.module(*args, **kwargs)
         finally:
             self._end(batch)
+        self._arm(output)
+        return output
 
-    def no_sync(self) -> AbstractContextManager[None]:
-        return self.engine.reducer.no_sync()
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for wrapper in (self, *self._lenders):
+                stack.enter_context(wrapper.engine.reducer.no_sync())
+            yield
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy of a sharded module is an ordinary one."""
         return _Plain, (self.module,)
 
     def _shard(self) -> None:
-        self.engine = self._make_engine(self.module)
+        borrowed = {param for lender in self._lenders for param in lender.engine.parts.names}
+        self.engine = self._make_engine(self.module, borrowed)
         # A rank may leave its function while another still saves the model. Once released, it goes on serving.
         self._release = weakref.finalize(self, self.engine.release)
         self._release.atexit = False
@@ -79,7 +96,7 @@ class ShardedModule(nn.Module):
         if self.engine.stale and torch.is_grad_enabled():
             self._release.detach()
             self._shard()
-        if self._buffers_due and not self.engine.detached:
+        if self._buffers_due and self._syncs_buffers and not self.engine.detached:
             self.engine.sync_buffers()
         # DDP broadcasts buffers before the forward that follows one whose gradients it synchronises.
         self._buffers_due = torch.is_grad_enabled() and self.engine.reducer.ends_window
@@ -89,6 +106,11 @@ class ShardedModule(nn.Module):
                 for advice in self._adviser.in_batch(self.engine):
                     rank_zero_info(advice)
             return batch.pop_all()
+
+    @never_compiled
+    def _arm(self, output: Any) -> None:
+        for wrapper in (self, *self._lenders):
+            wrapper.engine.reducer.arming.after_forward(output)
 
     @never_compiled
     def _end(self, batch: ExitStack) -> None:
@@ -147,10 +169,13 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         process_group: Any = None,
         ignored_states: Any = None,
         param_init_fn: Any = None,
+        broadcast_buffers: bool = True,
+        forward_sync_buffers: bool | None = None,
         find_unused_parameters: bool | None = None,
         gradient_as_bucket_view: bool | None = None,
         static_graph: bool | None = None,
         bucket_cap_mb: float | None = None,
+        **ddp_arguments: Any,
     ) -> None:
         self._take(locals())
         if self._config.step_in_backward:
@@ -191,7 +216,7 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
             super().module_to_device(module)
 
     def setup_module(self, module: nn.Module) -> ShardedModule:  # type: ignore[override]
-        wrapper = ShardedModule(module, self._shard)
+        wrapper = ShardedModule(module, self._shard, self._config.syncs_buffers)
         self._report(wrapper.engine, is_first=True)
         return wrapper
 
@@ -200,11 +225,6 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         if all(param.device == self.root_device for param in optimizer.state if isinstance(param, Tensor)):
             companions.place_optimizer(optimizer, self.root_device)
         return optimizer
-
-    def backward(self, *args: Any, **kwargs: Any) -> None:
-        world = open_world()
-        with world.schedule.noting_out_of_memory() if world else nullcontext():
-            super().backward(*args, **kwargs)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         return super().get_module_state_dict(_inner(module))
@@ -244,7 +264,7 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         (state or {}).update(values)
         return rest
 
-    def _shard(self, module: nn.Module) -> ShardedModel:
+    def _shard(self, module: nn.Module, borrowed: set[Tensor]) -> ShardedModel:
         settings = self._config.settings(
             module, precisions.mode(self.precision, fabric_precision), self.num_processes, None
         )
@@ -252,7 +272,7 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         self._setups += 1
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(int(torch.randint(2**31, (), device="cpu")) + self._setups)
-            return shard(module, World.get(self._timeout), self.root_device, settings)
+            return shard(module, World.get(self._timeout), self.root_device, settings, borrowed)
 
     def _own_plugin(self, method: str) -> CheckpointIO | None:
         """The user's plugin, if it has its own way to do this."""

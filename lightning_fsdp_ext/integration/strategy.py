@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +19,12 @@ from lightning_fsdp_ext.config.dtypes import dtypes
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics.advice import Adviser
+from lightning_fsdp_ext.engine.alerts import Unsupported
 from lightning_fsdp_ext.engine.comm.schedule import Pause
 from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.model import move_model_to_host, shard
 from lightning_fsdp_ext.engine.optim import step as optim
-from lightning_fsdp_ext.engine.runtime.model import ShardedModel
+from lightning_fsdp_ext.engine.runtime.model import ShardedModel, models_of
 
 from .._lightning import (
     Accelerator,
@@ -37,6 +40,7 @@ from .._lightning import (
 )
 from . import arguments, building, clipping, companions, launch, placing, precision, unpickling
 from .checkpointing import CheckpointingStrategy
+from .wrapper import Wrapper
 
 
 class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
@@ -72,14 +76,19 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         process_group: Likewise, but None. Use device_mesh.
         ignored_states: Likewise None. Use ignored_modules.
         param_init_fn: Likewise None. Give modules a reset_parameters method.
+        broadcast_buffers: As for DDPStrategy. With False, each rank keeps its own buffers.
+        forward_sync_buffers: As for DDPStrategy. With False, buffers are broadcast only at the start.
         find_unused_parameters: For programs written for DDPStrategy. It is not needed, and has no effect.
         gradient_as_bucket_view: Likewise.
         static_graph: Likewise.
         bucket_cap_mb: Likewise.
+        ddp_comm_hook: Only None or torch's allreduce_hook. To send fewer bytes, use mixed_precision.
+        ddp_arguments: DDPStrategy's other arguments. Each has no effect on the numbers, or is refused.
     """
 
     strategy_name = "fsdp_ext"
     _adviser: Adviser | None = None
+    _is_wrapped = False  # `configure_ddp` has run in this Trainer call
 
     def __init__(
         self,
@@ -112,10 +121,14 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         process_group: Any = None,
         ignored_states: Any = None,
         param_init_fn: Any = None,
+        broadcast_buffers: bool = True,
+        forward_sync_buffers: bool | None = None,
         find_unused_parameters: bool | None = None,
         gradient_as_bucket_view: bool | None = None,
         static_graph: bool | None = None,
         bucket_cap_mb: float | None = None,
+        ddp_comm_hook: Any = None,
+        **ddp_arguments: Any,
     ) -> None:
         self._take(locals())
         super().__init__(
@@ -173,14 +186,23 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         self._take_over_links(trainer)
         self._report(engine, is_first=not self._reported)
         self._reported = True
-        self._buffers_due = False
+        self._buffers_due = fitting
         if fitting:
             with reading_together():
                 companions.shard_averages(trainer, trainer.lightning_module)
-            stock.lend_methods(self.model)
+            self.configure_ddp()
             self.setup_optimizers(trainer)
             clipping.allow(self.precision_plugin, trainer.lightning_module)
         self.setup_precision_plugin()
+
+    def configure_ddp(self) -> None:
+        """A program calls this again after it has changed the module's layers."""
+        assert self.lightning_module is not None
+        if self._is_wrapped or not self._engine:
+            self._shard()
+            self._buffers_due = True
+        self._is_wrapped = True
+        self.model = Wrapper(self.lightning_module)  # type: ignore[assignment]
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
@@ -193,10 +215,13 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)
         for optimizer in self.optimizers:
-            companions.place_optimizer(optimizer, self.root_device)
+            companions.place_optimizer(optimizer, self.root_device, was_loaded=True)
 
     def model_to_device(self) -> None:
-        """Sharding places the model, one parameter at a time."""
+        """Sharding places the model, one parameter at a time. After that, this moves pieces and new layers."""
+        module = self.lightning_module
+        if module is not None and models_of(module):
+            module.to(self.root_device)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if args == ("run-stage",) and self._engine and self.lightning_module is not None:
@@ -217,8 +242,6 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         with self._batch():
             output = super().training_step(*args, **kwargs)
         self._refuse_unsharded()
-        # DDP broadcasts buffers before the step that follows one whose gradients it synchronised.
-        self._buffers_due = self._engine.reducer.ends_window and self.lightning_module.automatic_optimization
         return output
 
     def on_validation_start(self) -> None:
@@ -237,9 +260,18 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         with self._batch():
             return super().predict_step(*args, **kwargs)
 
-    def backward(self, *args: Any, **kwargs: Any) -> Tensor:
-        with self._engine.world.schedule.noting_out_of_memory() if self._engine else nullcontext():
-            return super().backward(*args, **kwargs)
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Lightning's own steps. As under DDP, a backward in `on_after_backward` is no longer armed."""
+        engine, module = self._engine, self.lightning_module
+        if not (engine and engine.settings.trains and module is not None):
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        with engine.reducer.arming.held():
+            self.pre_backward(closure_loss)
+            closure_loss = self.precision_plugin.pre_backward(closure_loss, module)
+            self.precision_plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
+        closure_loss = self.precision_plugin.post_backward(closure_loss, module)
+        self.post_backward(closure_loss)
+        return closure_loss
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         if self._engine:
@@ -250,9 +282,9 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
+        if self._engine and self.lightning_module.automatic_optimization:
+            closure = partial(self._ending_window, closure)
         closure = clipping.unscaling(closure, optimizer, self.lightning_module)
-        if self._engine and self._config.cpu_offload:
-            self._engine.may_step_early = companions.allows_early_updates(self.lightning_module.trainer)
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
@@ -278,14 +310,15 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
             is_device_free = not world.schedule.failed or world.unblock_device()
             world.monitor.failures.stop()
         self._engine = self._signals = None
+        self._is_wrapped = False
         self._take_over_links(trainer, undo=True)
         if engine:
             engine.release()
         if engine and self._adviser:
             self._adviser.stop(engine)
         clipping.undo(self.precision_plugin)
-        if module is not None:
-            stock.take_back_methods(module)
+        if module is not None and type(self.model) is Wrapper:
+            self.model = module
         if self._layer_sync and module is not None and trainer and trainer.state.fn == TrainerFn.FITTING:
             self.model = self._layer_sync.revert(module)
         if engine and module is not None and is_device_free:
@@ -298,6 +331,12 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         if is_stopped:  # the signal came in the last batch
             raise SIGTERMException
 
+    def _ending_window(self, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        assert self._engine is not None
+        self._engine.end_window()
+        return loss
+
     def _leave_gpu(self, engine: ShardedModel, module: LightningModule) -> None:
         if engine.mesh.backend.is_gpu:
             for optimizer in self.optimizers:
@@ -309,12 +348,14 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         assert module is not None
         mode = precision.mode(self.precision_plugin)
         settings = self._config.settings(module, mode, self.num_processes, module.trainer.gradient_clip_val)
+        if module.trainer.state.fn != TrainerFn.FITTING:  # Lightning then broadcasts buffers whatever DDP is told
+            settings = replace(settings, trains=False, broadcast_buffers=True)
         self._engine = shard(module, World.get(self._timeout), self.root_device, settings)
         return self._engine
 
     def _refuse_unsharded(self) -> None:
         if self._engine and self._engine.detached:
-            raise RuntimeError(
+            raise Unsupported(
                 "unshard() was called inside a training step, whose gradients then cannot be averaged. Use "
                 "summon_full_params(), or call unshard() between batches: the next one shards the model again."
             )
@@ -324,11 +365,13 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         assert self._engine is not None and self.lightning_module is not None
         if self._signals and not self.lightning_module.trainer.training:
             self._signals.before_batch()
-        if self._buffers_due:
-            self._buffers_due = False
+        if self._buffers_due and self._config.syncs_buffers:
             self._engine.sync_buffers()
         self._adviser = self._adviser or Adviser()
         with self._engine.batch():
             for advice in () if self.lightning_module.trainer.sanity_checking else self._adviser.in_batch(self._engine):
                 rank_zero_info(advice)
             yield
+        # DDP broadcasts buffers before its first step, and before each that follows one whose backward it averages.
+        is_armed = self._is_wrapped and torch.is_grad_enabled() and self._engine.reducer.ends_window
+        self._buffers_due = is_armed and self.lightning_module.automatic_optimization

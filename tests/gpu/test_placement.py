@@ -110,16 +110,17 @@ def test_a_model_that_does_not_fit_moves_to_the_host_as_it_is_built():
     limit_memory(0.7 * WIDE_BYTES)
     with fabric.init_module():
         module = Wide()
-        module[2].up.weight.data = module[1].up.weight.data
+        module[12].up.weight.data = module[12].down.weight.data.view(203, 100)
         module[0].weight.data.mul_(torch.zeros(100, 5))
         with torch.no_grad():
             expected = module(torch.ones(2, 5))
-    assert {param.device.type for param in module.parameters()} == {"cpu"}
-    assert module[2].up.weight.data_ptr() == module[1].up.weight.data_ptr()
+    tied = module[12].up.weight, module[12].down.weight
+    assert {param.device.type for param in set(module.parameters()) - set(tied)} == {"cpu"}
     assert not module[0].weight.any()
     with torch.no_grad():
         actual = fabric.setup(module)(torch.ones(2, 5, device=device()))
     assert_close(actual, fabric.broadcast(expected.cpu()).to(device()))
+    assert tied[0].data_ptr() == tied[1].data_ptr()
 
 
 class Kept(Task):

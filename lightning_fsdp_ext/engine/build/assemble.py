@@ -96,6 +96,8 @@ class Assembly:
                 self._bindings[slot.param], slot.shows_low = binding, slot.param in self._shown_low
                 origin.copies, origin.bulk = [(unit, weights)], self._bulks[slot.param.requires_grad]
                 origin.bulk.nbytes += slot.param.nbytes
+                origin.of_gradient = bucket.sync if slot.param.requires_grad else None
+                origin.may_differ = not self._settings.trains
         self.parts.origins += [self._origins[param] for param in plan.params]
         self.parts.origins += [origin for each in bucket.gradients for origin in each.origins]
         self.parts.units.append(unit)
@@ -133,7 +135,7 @@ class Assembly:
             if param in self._packed and param not in self._layers and param.device != self._mesh.device:
                 become(param, param.to(self._mesh.device))  # the root's move would replace it by another object
         root.to(self._mesh.device)
-        self._mesh.everyone.broadcast([*params, *shared_buffers(root)])
+        self._mesh.everyone.broadcast([*params, *(shared_buffers(root) if self._settings.broadcast_buffers else ())])
         groups: dict[tuple[Dtypes, bool, int], dict[str, Tensor]] = defaultdict(dict)
         for param, end in zip(params, itertools.accumulate(param.nbytes for param in params), strict=True):
             if param.numel():

@@ -24,7 +24,7 @@ def attach(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked: lis
         return HookedModule(model.forward, list(dict.fromkeys(below(module, boundaries))))
 
     for module in root.modules():
-        if bindings := assembly.bindings_of(module):
+        if (bindings := assembly.bindings_of(module)) and not isinstance(own_parameters(module), Parameters):
             setattr(module, PARAMETERS, Parameters(module, model.forward, bindings))
             on_detach(module, lambda module: setattr(module, PARAMETERS, dict(own_parameters(module).items())))
         if isinstance(module, nn.RNNBase) and any(map(assembly.bindings_of, module.modules())):
@@ -39,6 +39,8 @@ def attach(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked: lis
     wrappers = [m for m in root.modules() if any(map(quantised.is_wrapper, m.parameters(recurse=False)))]
     leaves = [module for module in wrappers if not model.settings.replicate and next(module.children(), None) is None]
     for module in dict.fromkeys([*map(root.get_submodule, model.settings.checkpointed), *leaves]):
+        if isinstance(vars(module).get("forward"), Checkpointed):  # by another model that shares it
+            continue
         vars(module)["forward"] = Checkpointed(module, with_weights(module), model.mesh.device)
         on_detach(module, _restore_forward)
 

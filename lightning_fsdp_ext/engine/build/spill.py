@@ -1,6 +1,5 @@
 """Moves the parameters of a model that is not sharded yet to the host, when the GPU has no memory to spare."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -13,21 +12,17 @@ _HEADROOM = 0.1  # of the GPU, for NCCL and for the first shards
 
 
 def spill(params: Iterable[Tensor], device: torch.device) -> list[Tensor]:
-    """Move those on `device`, and return them. Parameters that share a storage go on sharing one."""
-    by_storage: dict[torch.UntypedStorage, list[Tensor]] = defaultdict(list)
-    for param in params:
-        if param.device == device and param.layout is torch.strided and not has_python_dispatch(param):
-            by_storage[param.untyped_storage()].append(param)
+    """Move those on `device`, and return them.
+
+    One whose storage has another user stays. That would keep the memory anyway, and must go on following the parameter.
+    """
     moved: list[Tensor] = []
-    while by_storage:
-        storage, sharers = by_storage.popitem()
-        # Any other tensor in the storage would keep its memory, and would no longer follow the parameter.
-        if storage.nbytes() and storage_users(storage) == len(sharers):
-            on_host = storage.cpu()
-            for param in sharers:
-                values = torch.empty(0, dtype=param.dtype, device=HOST)
-                param.data = values.set_(on_host, param.storage_offset(), param.shape, param.stride())  # type: ignore[call-overload]
-            moved += sharers
+    for param in list(params):
+        if param.device == device and param.layout is torch.strided and not has_python_dispatch(param):
+            storage = param.untyped_storage()
+            if storage.nbytes() and storage_users(storage) == 1:
+                param.data = param.data.to(HOST)
+                moved.append(param)
     return moved
 
 

@@ -1,20 +1,19 @@
 """Looks over a module before it is sharded: what is refused, what stays whole, and what gathers in low precision."""
 
-import itertools
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..layout import extent
 from ..settings import Settings
 from ..tensor.contents import Deferred
 from ..tensor.sharded import ShardedTensor
-from ..torch_compat import REPARAMETRIZED, NormBase, has_python_dispatch, ignored_by_ddp, storage_users
+from ..torch_compat import NormBase, has_python_dispatch, ignored_by_ddp
 from . import quantised
+from .sharing import Links
 
 # Autocast casts all the weights of these layers before it uses them, so gathering them low changes no number.
 _CAST_LAYERS = (
@@ -38,15 +37,18 @@ class Survey:
     warnings: list[str] = field(default_factory=list)
 
 
-def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
+def survey(root: nn.Module, settings: Settings, borrowed: Set[Tensor], linked: Links) -> Survey:
     _refuse_unsupported(root)
     result = Survey()
     local = ignored_by_ddp(root)
-    result.names = {param: name for param, name in quantised.weights_of(root).items() if name not in local}
+    weights = quantised.weights_of(root).items()
+    result.names = {param: name for param, name in weights if name not in local and param not in borrowed}
     whole: set[Tensor] = {param for name in settings.ignored for param in root.get_submodule(name).parameters()}
     reasons: dict[str, list[str]] = defaultdict(list)
-    if sharing := [param for param in _sharing_memory([*result.names, *root.buffers()]) if param in result.names]:
-        whole.update(sharing)
+    sharing = [param for param, name in result.names.items() if name in linked.inside]
+    aliased = [param for param, name in result.names.items() if name in linked.outside and param not in whole]
+    whole.update(sharing, aliased)
+    if sharing:
         reasons["parameters that share memory with another, or with a buffer"] = [result.names[p] for p in sharing]
     exact: set[Tensor] = set()
     for module in root.modules():
@@ -69,44 +71,16 @@ def survey(root: nn.Module, settings: Settings, device: torch.device) -> Survey:
     if not settings.replicate:
         result.sharded = {param for param in result.names if param not in whole and param.numel() > 1}
         result.notices = [f"Not sharded, as {why}: {_some(names)}" for why, names in reasons.items()]
-    # Moving to another device ends an alias under DDP too. spectral_norm renews its alias of `weight_orig`.
-    packed = {part for _, parts in result.quantised.values() for part in parts}
-    aliased = [
-        result.names[p]
-        for p in _aliased(result.names)
-        if p in result.sharded and p not in packed and p.device == device
-    ]
-    if aliased := [name for name in aliased if not name.endswith(REPARAMETRIZED)]:
-        result.warnings.append(
-            f"Other tensors share the memory of {_some(aliased)}, as those from .data, detach() or state_dict() do. "
-            "Under DDP they would follow training, but sharding leaves them with today's values. Keep the parameter "
-            "itself, or take the alias in on_fit_start. If you want a snapshot, clone() it."
-        )
+        if aliased := [param for param in aliased if param.numel() > 1]:
+            result.warnings.append(
+                f"Other tensors share the memory of {_some([result.names[param] for param in aliased])}, as those from "
+                ".data, detach() or state_dict() do. So that they follow training as under DDP, these parameters are "
+                "not sharded. To shard them, delete or clone() those tensors first, or take them after the setup."
+            )
     if settings.compute_dtype:
         castable = _FLOATS if settings.cast_all else (torch.float32,)
         result.cast = {param for param in result.sharded - exact if param.dtype in castable}
     return result
-
-
-def _with_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
-    plain = (t for t in tensors if type(t) in (Tensor, nn.Parameter) and t.layout is torch.strided)
-    return [tensor for tensor in plain if not tensor.is_meta and tensor.numel()]
-
-
-def _aliased(params: Iterable[Tensor]) -> list[Tensor]:
-    """Those whose storage has more users than the parameters that lie in it."""
-    storages = {param: param.untyped_storage() for param in _with_memory(params)}
-    counts = Counter(storage.data_ptr() for storage in storages.values())
-    return [param for param, storage in storages.items() if storage_users(storage) > counts[storage.data_ptr()]]
-
-
-def _sharing_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Such as the two sides of `a.weight = nn.Parameter(b.weight.t())`. Sharding would untie them."""
-    real = _with_memory(tensors)
-    pairs = itertools.pairwise(sorted(real, key=Tensor.data_ptr))
-    ends = {t: t.data_ptr() + extent(t.shape, t.stride()) * t.itemsize for t in real}
-    overlapping = {tensor for a, b in pairs if b.data_ptr() < ends[a] for tensor in (a, b)}
-    return [tensor for tensor in real if tensor in overlapping]
 
 
 def is_cast_use(module: nn.Module, name: str) -> bool:

@@ -19,13 +19,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..alerts import warn
+from ..alerts import Unsupported, warn
 from ..comm.copier import Transfer
 from ..comm.mesh import Mesh
 from ..comm.world import World
+from ..runtime.early_step import EarlyStep
 from ..runtime.model import live_models
 from ..state import STEPPING
-from ..tensor.agreement import fingerprint, warn_if_ranks_differ
+from ..tensor.agreement import ONE_COPY, fingerprint, ranks_agree, rounded
 from ..tensor.contents import Deferred
 from ..tensor.pieces import (
     cut_like,
@@ -42,16 +43,12 @@ from ..tensor.pieces import (
 )
 from ..tensor.sharded import ShardedTensor
 from ..tensor.storage import after_update
-from ..torch_compat import foreach_add_, has_step_hooks, is_initialised, version
+from ..torch_compat import foreach_add_, has_load_hooks, has_step_hooks, version
 from . import muon
+from .known import INNER, author, can_step_in_parts, is_elementwise, runs_torchs_kernels
 
-# By the package and the name of the class that defines `step`.
-_ELEMENTWISE = {
-    "torch": {"SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD"},
-    "deepspeed": {"FusedAdam", "DeepSpeedCPUAdam"},
-    "apex": {"FusedAdam"},
-}
 _STEP = "an optimizer step"
+_HAS_OWN = 2**60  # in place of a fingerprint, and above any: this rank has a whole gradient of its own
 _UPCAST_BYTES = 2**24  # low-precision gradients are upcast about this much at a time
 _LOADED = WeakIdKeyDictionary()  # whole tensors that torch would have taken as an optimizer's state, uncopied
 
@@ -59,7 +56,7 @@ _LOADED = WeakIdKeyDictionary()  # whole tensors that torch would have taken as 
 def adapt(optimizer: Optimizer, world: World) -> None:
     """Replace the instance's `step`, as learning-rate schedulers do."""
     inner = optimizer.step
-    if getattr(inner, "_sharded", False):
+    if hasattr(inner, INNER):
         return
     if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
         raise ValueError(_divides_work(optimizer))
@@ -72,28 +69,25 @@ def adapt(optimizer: Optimizer, world: World) -> None:
         return loss
 
     del step.__wrapped__
-    step._sharded = True  # type: ignore[attr-defined]
+    setattr(step, INNER, inner)
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
-    if _author(optimizer) == ("torch", "Muon"):
+    if author(optimizer) == ("torch", "Muon"):
         for mesh in dict.fromkeys(mesh_of(param) for param in _params(optimizer) if has_piece(param)):
             mesh.shards.connect(all_to_all=True)
     # A wrapper that never called Optimizer.__init__ has no hooks, and leaves its state to the one inside.
     for each in (optimizer, *vars(optimizer).values()):
-        if isinstance(each, Optimizer) and is_initialised(each):
+        if isinstance(each, Optimizer) and has_load_hooks(each):
             each.register_load_state_dict_pre_hook(_cut_loaded_state)
 
 
 def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure: Any, kwargs: dict[str, Any]) -> Any:
-    package, name = _author(optimizer)
+    package, name = author(optimizer)
     on_pieces = is_elementwise(optimizer)
     # torch's own code wants gradients in their parameters' dtype. Other optimizers get them as they are.
-    upcast = package == "torch" or (
-        any(kind.__module__.startswith("torch.") for kind in type(optimizer).__mro__[:-2])
-        and any(group.get("fused") or group.get("foreach") for group in optimizer.param_groups)
-    )
+    upcast = runs_torchs_kernels(optimizer)
 
     models = [model for model in live_models() if model.owns_any(_params(optimizer))]
-    released = bool(models) and all(model.reducer.released for model in models)  # each rank may step as it likes
+    released = bool(models) and all(m.reducer.released or not m.settings.trains for m in models)  # ranks may differ
 
     # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
     closure_first = (on_pieces or (package == "torch" and name != "LBFGS")) and not has_step_hooks(optimizer)
@@ -124,13 +118,14 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
     def run_closure() -> Any:
         with torch.enable_grad(), ExitStack() as stack:
             for model in models:
-                if model.steps_early and can_step_in_parts(optimizer):
-                    stack.enter_context(model.stepping_early(partial(update_early, model.settings.clip_value)))
+                if model.settings.step_in_backward and can_step_in_parts(optimizer):
+                    early_step = EarlyStep(partial(update_early, model.settings.clip_value))
+                    stack.enter_context(model.reducer.overlapping_step(early_step))
                 elif fused and closure_first:
                     stack.enter_context(model.reducer.overlapping_step(early_step=None))
             loss = closure() if closure else None
         for model in models:
-            model.before_update()
+            model.before_update(_params(optimizer))
         return loss
 
     if released:
@@ -153,10 +148,14 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         world.schedule.number_newcomers()
         return loss
 
+    same_options = True
+
     def paused() -> Any:
+        nonlocal same_options
         world.writes.is_torn = bool(world.writes.checksum)  # whether the optimizer has written anything yet
         with world.writes.paused(_STEP):
             loss = run_closure()
+        same_options = _compare_inputs(optimizer, _params(optimizer), world)
         world.writes.is_torn = True
         if upcast:
             _upcast_gradients(_params(optimizer))
@@ -177,10 +176,11 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
         writes.inputs = outer
     spread = world.schedule.rendezvous(f"the end of {_STEP}", writes.checksum)
     if spread.least != spread.greatest:
-        raise RuntimeError(_divides_work(optimizer))
-    if writes.checksum:  # it has written to shards
-        where = f"in {type(optimizer).__name__}.step()"
-        warn_if_ranks_differ(_mesh(world), f"the inputs of {_STEP}", inputs, where)
+        raise Unsupported(_divides_work(optimizer))
+    if writes.checksum and same_options:  # it has written to shards
+        message = f"The ranks write different values in {type(optimizer).__name__}.step(). {ONE_COPY}"
+        if not ranks_agree(_mesh(world), f"the inputs of {_STEP}", inputs, message, message):
+            raise Unsupported(message)
     return loss
 
 
@@ -189,14 +189,31 @@ def _mesh(world: World) -> Mesh:
     return next(mesh for mesh in world.meshes.values() if mesh.backend is world.schedule.backend)
 
 
-def _compare_inputs(optimizer: Optimizer, params: list[Tensor], world: World) -> None:
-    """The rendezvous before an update. Ranks may differ in a learning rate, or in a gradient that they assigned."""
+def _compare_inputs(optimizer: Optimizer, params: Iterable[Tensor], world: World) -> bool:
+    """The rendezvous before an update. It returns whether the ranks agree on the optimizer's options."""
     options = [value for group in optimizer.param_groups for value in group.values() if type(value) is float]
-    own = [p.grad for p in params if not is_shared(p.grad) and is_shared(p)]
-    total = fingerprint(options, limit=None) + fingerprint(map(full_tensor, own), limit=None)  # type: ignore[arg-type]
-    if world.meshes:
-        where = f"in {type(optimizer).__name__}.step(), from learning rates or assigned gradients that differ"
-        warn_if_ranks_differ(_mesh(world), _STEP, total, where)
+    own = [p.grad for p in params if p.grad is not None and not is_shared(p.grad) and is_shared(p)]
+    spread = world.writes.before_one(_STEP, _HAS_OWN if own else rounded(fingerprint(options)))
+    if spread.greatest == _HAS_OWN:
+        message = (
+            f"{type(optimizer).__name__} steps on gradients that differ from rank to rank. They were assigned or "
+            "changed on each rank, or come from a backward that DDP would not average either. Under DDP the ranks' "
+            "weights would drift apart, but sharded ranks share one copy. Use self.manual_backward(loss), or under "
+            "Fabric call the module that setup() returned, or all-reduce the gradients before the step. If each rank "
+            "is to take a step of its own, list those modules in ignored_modules."
+        )
+        total = fingerprint(map(full_tensor, own))
+        if not ranks_agree(_mesh(world), f"the gradients of {_STEP}", total, message, message):
+            raise Unsupported(message)
+        spread = world.writes.before_one(_STEP, rounded(fingerprint(options)))
+    if spread.greatest - spread.least <= 1:
+        return True
+    warn(
+        f"The ranks give {type(optimizer).__name__} different learning rates or other options. Under DDP their weights "
+        "would drift apart. Here each rank updates its piece with its own. If a scheduler follows a metric, log that "
+        "with sync_dist=True."
+    )
+    return False
 
 
 def _muon_on_pieces(optimizer: Optimizer, params: list[Tensor], mesh: Mesh) -> list[Tensor]:
@@ -205,7 +222,7 @@ def _muon_on_pieces(optimizer: Optimizer, params: list[Tensor], mesh: Mesh) -> l
     with _as_pieces(optimizer, matrices, upcast=False) as shown:
         spread = mesh.schedule.rendezvous("a step of Muon", zlib.crc32(repr(list(map(number_of, matrices))).encode()))
         if spread.least != spread.greatest:
-            raise RuntimeError(_divides_work(optimizer))
+            raise Unsupported(_divides_work(optimizer))
         if matrices:
             muon.step(optimizer, {piece: param for param, piece in shown.items()}, mesh.shards)
     return [param for param in params if param not in shown]
@@ -238,24 +255,6 @@ def _divides_work(optimizer: Optimizer) -> str:
         f"{type(optimizer).__name__} updates different tensors on each rank, but under fsdp_ext every rank holds a "
         "piece of each. Use its single-device form, or the optimizer that it wraps: the state is sharded anyway."
     )
-
-
-def is_elementwise(optimizer: Optimizer) -> bool:
-    package, name = _author(optimizer)
-    return name in _ELEMENTWISE.get(package, ())
-
-
-def can_step_in_parts(optimizer: Optimizer) -> bool:
-    """Whether stepping some parameters now and the rest later is known to equal one step."""
-    return _author(optimizer)[0] == "torch" and is_elementwise(optimizer) and not has_step_hooks(optimizer)
-
-
-def _author(optimizer: Optimizer) -> tuple[str, str]:
-    """The package and the class in which the optimizer's `step` was written."""
-    step = type(optimizer).step
-    package = step.__module__.partition(".")[0]
-    is_wrapper = package == "torch" and not step.__module__.startswith("torch.optim.")  # as in torch.distributed
-    return step.__module__ if is_wrapper else package, step.__qualname__.partition(".")[0]
 
 
 def _params(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -328,7 +327,7 @@ def _as_they_are(optimizer: Optimizer, params: list[Tensor]) -> Iterator[None]:
 def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iterator[dict[Tensor, Tensor]]:
     """Show the optimizer a plain piece instead of each sharded tensor."""
     state = optimizer.state
-    pad = _author(optimizer)[0] != "torch"  # the others' kernels drop updates from a list with an empty tensor
+    pad = author(optimizer)[0] != "torch"  # the others' kernels drop updates from a list with an empty tensor
     shown: dict[Tensor, Tensor] = {}
     local: defaultdict[Tensor, Any] = defaultdict(dict)
     for param in params:

@@ -31,11 +31,16 @@ class Bucket(ABC):
 
     def close(self, reduced: bool, ends_window: bool) -> None:
         """That backward has ended on all ranks."""
-        self.sync.is_early = not ends_window
         if self.sync.state is COLLECTING:
             self.sync.move_to(UNAVERAGED if reduced else HELD)
             if reduced and (ends_window or not self.mesh.replicas):
                 self.average()
+
+    def show_own(self, present: Iterator[int]) -> None:
+        """In place of `publish` and `close`, where a backward has reduced nothing and `.grad` is to show that."""
+        for _ in self.slots:
+            next(present)
+        self.sync.move_to(COMPLETE)
 
     def average(self) -> None:
         """Launch the average over replicas, if reducing did not include it."""

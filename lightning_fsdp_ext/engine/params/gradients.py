@@ -1,17 +1,26 @@
 """A flat buffer's gradients: this rank's whole ones until they are reduced, and its shard of their average."""
 
+import enum
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from ..tensor.origin import Origin
-from ..tensor.pieces import own_piece, piece_of
+from ..tensor.pieces import is_shared, make_rank_local, own_piece, piece_of
 from ..tensor.sharded import GradientTensor
 from ..torch_compat import alias, foreach_copy_, foreach_zero_
 from ..units.gradient_sync import GradientSync
 from .flat import FlatBuffer, Slot, dense
 from .memory import ShardMemory
+
+
+class Holder(enum.IntEnum):
+    """Where a parameter's `.grad` is, between backwards."""
+
+    NOWHERE = 0
+    SHARDS = 1  # a piece on each rank
+    THIS_RANK = 2  # whole, and not averaged yet
 
 
 class Gradients:
@@ -26,6 +35,7 @@ class Gradients:
         self._memory = memory
         self._summed: set[Slot] = set()  # held in memory of our own, and not in autograd's tensor
         self._touched: set[Slot] = set()
+        self._published: set[Slot] = set()  # those whose `.grad` the latest backward left in the shard
         self._nothing = torch.empty(0, dtype=flat.dtypes.gradient, device=mesh.device)
         self.origins = [Origin(f"the gradient of {slot.name}", sync=sync) for slot in flat.slots]
         pairs = zip(flat.slots, self.origins, strict=True)
@@ -104,6 +114,13 @@ class Gradients:
                     self.claim()[0].zero_()
                 if slot.param.grad is None:
                     slot.param.grad = shown.tensor
+                self._published.add(slot)
+
+    def show_own(self) -> None:
+        """Make what is held the parameters' `.grad`. The next `open` takes it back."""
+        for slot, grad in self.unreduced.items():
+            slot.param.grad = grad
+        self._forget()
 
     # What the user does to them.
 
@@ -111,12 +128,37 @@ class Gradients:
     def are_cleared(self) -> bool:
         return all(slot.param.grad is None for slot in self._slots)
 
+    def holder(self, slot: Slot) -> Holder:
+        grad = slot.param.grad
+        return Holder.NOWHERE if grad is None else Holder.SHARDS if is_shared(grad) else Holder.THIS_RANK
+
+    def replaced(self) -> Slot | None:
+        """A parameter whose `.grad` is no longer the one that backward gave it."""
+        pairs = zip(self._slots, self._shown, strict=True)
+        return next((s for s, shown in pairs if s in self._published and s.param.grad is not shown.tensor), None)
+
+    def make_own(self, slot: Slot) -> None:
+        """If `.grad` is sharded, make it whole on this rank alone. The other ranks serve that gather."""
+        if is_shared(slot.param.grad):
+            make_rank_local(slot.param.grad)
+
     def open(self) -> None:
         """Take up the gradients as the user left them. All ranks are here, and no reduce is in flight."""
         self._touched.clear()
+        self._published.clear()
+        own = {slot: slot.param.grad for slot in self._slots if self.holder(slot) is Holder.THIS_RANK}
+        for slot in own:
+            slot.param.grad = None
         if self.are_cleared:
             self._free()
-            return
+        else:
+            self._open_shard()
+        for slot, grad in own.items():  # they are averaged along with this backward's
+            self.unreduced[slot] = dense(slot, grad).detach()  # type: ignore[arg-type]
+            self._summed.add(slot)
+            self._touched.add(slot)
+
+    def _open_shard(self) -> None:
         for slot, shown in zip(self._slots, self._shown, strict=True):
             grad = slot.param.grad
             if grad is shown.tensor:

@@ -77,6 +77,9 @@ class ShardedBucket(Bucket):
 
     def open(self) -> None:
         self.sync.wait()
+        self.sync.was_read = False
+        if all(each.are_cleared for each in self.gradients):
+            self.sync.early = None
         self._replicas_differ = True
         self._trainable = sum(bit for each, bit in self._bits.items() if each.flat.is_trainable)
         self._ever_trainable |= self._trainable
@@ -90,6 +93,17 @@ class ShardedBucket(Bucket):
     def publish(self, present: Iterator[int]) -> None:
         for each in self.gradients:
             each.publish(present)
+
+    def show_own(self, present: Iterator[int]) -> None:
+        super().show_own(present)
+        for each in self.gradients:
+            each.show_own()
+
+    def refuse_replaced_gradients(self) -> None:
+        """No hook sees `p.grad = ...`, so that is refused when the gradients are next needed."""
+        if self.sync.was_read and (slot := next(filter(None, (each.replaced() for each in self.gradients)), None)):
+            self.sync.was_read = False
+            raise self.sync.refusal(f"The gradient of {slot.name} was read, and then cleared or replaced,")
 
     def average(self) -> None:
         self._average()

@@ -75,7 +75,7 @@ class _Gathered(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, reducer: Reducer, bindings: list[Binding], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.engine = reducer, bindings
+        ctx.function, ctx.reducer, ctx.bindings = _Gathered, reducer, bindings
         if not in_backward():  # the graph of a recompute is seldom run
             for binding in bindings:
                 binding.bucket.promised += 1
@@ -83,25 +83,28 @@ class _Gathered(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        reducer, bindings = ctx.engine
+        reducer, bindings = ctx.reducer, ctx.bindings
+        is_armed = reducer.takes_gradients
         passed: list[Tensor | None] = [None] * len(grads)
         taken: dict[ShardedBucket, list[tuple[Slot, Tensor]]] = {}
         for index, ((_, weights, _, slot, bucket, _, _, _), grad) in enumerate(zip(bindings, grads, strict=True)):
             if grad is None:
                 continue
             # Where nobody else is to see a gradient, it goes to the reduce in the dtype that it has.
-            if (
-                not reducer.released
-                and slot.param.requires_grad
-                and not gradient_hooks(slot.param)
-                and will_accumulate(slot)
-            ):
+            if is_armed and slot.param.requires_grad and not gradient_hooks(slot.param) and will_accumulate(slot):
                 taken.setdefault(bucket, []).append((slot, grad))
             else:
                 passed[index] = grad.to(weights.shard.dtype)
+                if not is_armed:
+                    bucket.promised -= 1
         for bucket, values in taken.items():
             reducer.add(bucket, values)
         return None, None, *passed
+
+
+def parameter_of_alias(node: Any, output: int) -> Tensor | None:
+    """If the autograd node made aliases, the parameter behind one of them."""
+    return node.bindings[output].slot.param if getattr(node, "function", None) is _Gathered else None
 
 
 def aliases_of(reducer: Reducer, bindings: list[Binding]) -> dict[Slot, Tensor]:

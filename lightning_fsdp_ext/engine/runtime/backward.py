@@ -7,7 +7,7 @@ see, come through the parameter's accumulation node. A hook there calls `arrived
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,16 +15,19 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from ..alerts import warn
+from ..alerts import Unsupported, warn
 from ..comm.mesh import Mesh
 from ..comm.transport import DONE
 from ..params.bucket import Bucket, ReplicatedBucket
 from ..params.flat import Slot
+from ..params.gradients import Holder
 from ..params.sharded_bucket import ShardedBucket
 from ..settings import Settings
+from ..state import Averaging
 from ..torch_compat import backward_id, backward_will_run, post_accumulate_hooks
 from ..units.residency import Residency
 from ..units.valley import Activations
+from .arming import Arming
 from .early_step import EarlyStep
 
 _EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
@@ -37,11 +40,14 @@ class Reducer:
         self.buckets = buckets
         self.residency = residency
         self.mesh = mesh
-        self.ends_window = True  # False for the micro-batches before an accumulation window's last
+        self.arming = Arming(settings.arms_itself)
+        self.averaging = Averaging.NOW  # of the running backward, or else of the latest one that was armed
         self.released = False  # after a Trainer call, a backward is this rank's own, as under DDP
         self.early_step: EarlyStep | None = None
         self.handles: list[RemovableHandle] = []
-        self.accumulates_locally = settings.accumulate_locally
+        self.accumulates_locally = settings.accumulate_locally  # a gather budget may choose that too
+        self._shows_own = settings.accumulate_locally  # only if the user chose it does `.grad` show it
+        self._reached: set[Bucket] = set()  # by the running backward
         self.is_followed = True  # by another step's forward, with nothing between that needs room
         self._lag = 1 + settings.offload  # units by which work on a gradient trails the launch of what it waits for
         self._since_update, self._accumulates_by_hand = 0, False
@@ -62,14 +68,25 @@ class Reducer:
         running = self.mesh.phases.running_pass
         return running is not None and self._close in running.due
 
+    @property
+    def ends_window(self) -> bool:
+        """False for the micro-batches before an accumulation window's last."""
+        return (self.averaging if self.is_open else self.arming.wanted) is Averaging.NOW
+
+    @property
+    def takes_gradients(self) -> bool:
+        """Whether the running backward is armed. If not, autograd stores this rank's own gradients as usual."""
+        return not self.released and self.arming.current is not None
+
     def open(self) -> None:
         """Wait for the other ranks before the first gradient is taken, and arrange for `_close`."""
         if self.is_open:
             return
-        cleared = zlib.crc32(bytes([slot.param.grad is None for slot in self._gradients]))
-        spread = self.mesh.schedule.rendezvous("the start of backward", cleared, remedy=_EQUAL_COUNTS)
-        if spread.least != spread.greatest:
-            raise RuntimeError("Some ranks cleared gradients that others kept. Call zero_grad() alike on all ranks.")
+        self.averaging = self.arming.current or Averaging.NOW
+        self.residency.ends_window = self.averaging is Averaging.NOW
+        self._refuse_replaced_gradients()
+        self._agree_on_holders()
+        self._reached = set()
         self.mesh.phases.after_backward(self.residency.reshard_all)
         self.mesh.phases.after_backward(self._close)
         self._awaited, self._last, self._reducing, self._done = {}, None, None, []
@@ -95,21 +112,16 @@ class Reducer:
     def free_cleared(self) -> None:
         """Free the shards of gradients that were set to None, once no other rank can be about to read them."""
         every = (each for bucket in self._sharded for each in bucket.gradients)
+        self._refuse_replaced_gradients()
         cleared = [each for each in every if each.shard is not None and each.are_cleared]
         if cleared and self.mesh.schedule.try_rendezvous(f"freeing the gradients of {len(cleared)} flat buffers"):
             self.mesh.wait()
             for each in cleared:
                 each.drop()
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         """Around the micro-batches before an accumulation window's last."""
-        outer = self.ends_window
-        self.ends_window = self.residency.ends_window = False
-        try:
-            yield
-        finally:
-            self.ends_window = self.residency.ends_window = outer
+        return self.arming.putting_off(Averaging.ACCUMULATING)
 
     @contextmanager
     def overlapping_step(self, early_step: EarlyStep | None) -> Iterator[None]:
@@ -148,7 +160,7 @@ class Reducer:
             if slot.param.grad is not None:
                 self.mesh.backend.adopt(slot.param.grad)
         elif post_accumulate_hooks(slot.param):
-            raise RuntimeError(
+            raise Unsupported(
                 f"{slot.name} has a post-accumulate-grad hook, but a sharded parameter never accumulates this rank's "
                 "own gradient. Use register_hook for that gradient, or on_after_backward for the averaged one."
             )
@@ -158,6 +170,35 @@ class Reducer:
         awaited.discard(slot)
         if not awaited:
             self._all_arrived(bucket)
+
+    def _refuse_replaced_gradients(self) -> None:
+        for bucket in self._sharded:
+            bucket.refuse_replaced_gradients()
+
+    def _agree_on_holders(self) -> None:
+        """The rendezvous at the start of backward. Afterwards a gradient is in the shards on all ranks, or on none."""
+        schedule = self.mesh.schedule
+        holders = [each.holder(slot) for slot, each in self._gradients.items()]
+        spread = schedule.rendezvous("the start of backward", zlib.crc32(bytes(holders)), remedy=_EQUAL_COUNTS)
+        is_sharded = [holder is Holder.SHARDS for holder in holders]
+        if self._shows_own and self.averaging is not Averaging.NOW:
+            leaving = is_sharded
+            if spread.least == spread.greatest and not any(leaving):
+                return
+        elif spread.least != spread.greatest:
+            elsewhere = schedule.control.all_reduce_max([not each for each in is_sharded])
+            leaving = [here and bool(there) for here, there in zip(is_sharded, elsewhere, strict=True)]
+        else:
+            return
+        for (slot, gradients), leaves in zip(self._gradients.items(), leaving, strict=True):
+            if leaves:
+                gradients.make_own(slot)
+        schedule.rendezvous("the start of backward, with whole gradients")
+
+    def leave_to_autograd(self, slot: Slot) -> None:
+        """A backward that is not armed is about to add this rank's own gradient to `.grad`."""
+        if not self.released and slot in self._gradients:
+            self._gradients[slot].make_own(slot)
 
     def _take(self, slot: Slot, grad: Tensor, for_long: bool) -> None:
         """Autograd makes a gradient on the stream on which its forward ran."""
@@ -213,6 +254,7 @@ class Reducer:
 
     def _turn_to(self, bucket: Bucket) -> None:
         self.open()
+        self._reached.add(bucket)
         if self.early_step:
             self.early_step.refuse_updated([bucket])
         # Unused parameters never arrive. Once backward moves on, their unit does not wait for them.
@@ -242,7 +284,7 @@ class Reducer:
         if self.mesh.replicas and len(done) > lag:
             self._launch(done[-1 - lag][0].average_request)  # ShardedBucket._average
         lag *= 2 if self.mesh.replicas else 1
-        if (early := self.early_step) and early.is_armed and len(done) > lag:
+        if (early := self.early_step) and len(done) > lag:
             bucket, is_final = done[-1 - lag]
             if is_final and bucket not in self._awaited and all(later is not bucket for later, _ in done[-lag:]):
                 early.step(bucket)
@@ -272,23 +314,29 @@ class Reducer:
     def _finish_backward(self) -> None:
         """Reduce what is left, and learn which parameters got a gradient on any rank, and which units all have kept."""
         mesh = self.mesh
+        self.arming.after_backward()
         for bucket in reversed(self.buckets):
             self._ask_for_reduce(bucket)
-        units, valley, early = self.residency.units, self.residency.valley, self.early_step
+        units, valley = self.residency.units, self.residency.valley
         present = [flag for bucket in self.buckets for flag in bucket.present()]
-        present += [unit not in valley.kept for unit in units] + [early is not None and early.is_refused]
+        present += [unit not in valley.kept for unit in units]
         spread = mesh.schedule.rendezvous("the end of backward", zlib.crc32(bytes(present)), remedy=_EQUAL_COUNTS)
         anywhere = iter(present if spread.least == spread.greatest else mesh.schedule.control.all_reduce_max(present))
         # Inside a window, a forward that finds its weights in the valley can run beside the final reduce.
         if mesh.replicas or not (self._leave_final_reduce or (valley.kept and not self.ends_window)):
             mesh.wait()
         for bucket in self.buckets:
+            if self._shows_own and not self.ends_window:
+                bucket.show_own(anywhere)
+                continue
             bucket.publish(anywhere)
             bucket.close(self._reduces(bucket), self.ends_window)
+            if self.ends_window:
+                bucket.sync.early = None
+            elif bucket in self._reached:
+                bucket.sync.early = self.averaging
         self.residency.final_reduce = self._reducing.sync.handle if self._reducing else DONE
         valley.agree(units, anywhere)
-        if early:
-            early.is_refused = bool(next(anywhere))
         for bucket in self._sharded:
             bucket.promised = 0
         if mesh.replicas:
@@ -305,8 +353,11 @@ def will_accumulate(slot: Slot) -> bool:
 
 def _on_gradient(owner: "weakref.ref[Reducer]", number: int, index: int, *grads: Any) -> tuple[None] | None:
     reducer = owner()
-    if reducer is None or reducer.released:
+    if reducer is None:
         return None
     bucket = reducer.buckets[number]
+    if not reducer.takes_gradients:
+        reducer.leave_to_autograd(bucket.slots[index])
+        return None
     reducer.arrived(bucket, bucket.slots[index], grads[-1][0])
     return (None,) if len(grads) == 1 else None  # the pre-hook has one argument, and leaves autograd nothing to store

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..alerts import Unsupported
 from ..params.bucket import Bucket
 from ..params.sharded_bucket import ShardedBucket
 from ..tensor.origin import Origin
@@ -15,13 +16,6 @@ from ..tensor.sharded import origin_of
 
 class EarlyStep:
     """`step_in_backward`, which also frees those gradients. It lasts for one call of an optimizer's closure."""
-
-    is_armed = True
-    is_refused = False
-    _ERROR = (
-        "step_in_backward has updated {}, but the step uses it again, in a hook, a second backward or a reentrant "
-        "checkpoint. Use one backward with use_reentrant=False, or turn step_in_backward off."
-    )
 
     def __init__(self, update: Callable[[list[Tensor]], None]) -> None:
         self._update = update
@@ -53,9 +47,6 @@ class EarlyStep:
     def _after_update(self, bucket: ShardedBucket) -> None:
         for each in bucket.gradients:
             each.drop()
-        self._guard(bucket)
-
-    def _guard(self, bucket: ShardedBucket) -> None:
         self._updated.add(bucket)
         for slot in bucket.slots:
             if slot.param.requires_grad and (origin := origin_of(slot.param)):
@@ -63,32 +54,7 @@ class EarlyStep:
                 self._guarded.append(origin)
 
     def _refuse(self, name: str) -> None:
-        raise RuntimeError(self._ERROR.format(name))
-
-
-class HostStep(EarlyStep):
-    """The host's update of offloaded shards, which nobody asked for: it keeps gradients, and takes no chances."""
-
-    is_armed = False  # until the Trainer's own backward, which is the closure's last
-    _ERROR = (
-        "Under cpu_offload, {} was updated while backward went on, but this step uses it again, as the first did "
-        "not. Define on_after_backward in the module or a callback, which makes the update wait for backward."
-    )
-
-    def step(self, bucket: ShardedBucket) -> None:
-        if not bucket.promised:
-            super().step(bucket)
-
-    def _after_update(self, bucket: ShardedBucket) -> None:
-        self._guard(bucket)
-
-
-class Rehearsal(HostStep):
-    """A run's first step updates nothing early. It finds out whether any weight would be used after its update."""
-
-    def step(self, bucket: ShardedBucket) -> None:
-        if not bucket.promised:
-            self._guard(bucket)
-
-    def _refuse(self, name: str) -> None:
-        self.is_refused = True
+        raise Unsupported(
+            f"step_in_backward has updated {name}, but the step uses it again, in a hook, a second backward or a "
+            "reentrant checkpoint. Use one backward with use_reentrant=False, or turn step_in_backward off."
+        )

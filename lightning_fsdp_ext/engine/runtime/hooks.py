@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..alerts import warn
 from ..params.flat import Slot
 from ..state import FORWARD
 from ..tensor.sharded import ShardedTensor
@@ -28,6 +27,7 @@ from ..torch_compat import (
 )
 from ..units.unit import Unit, write_refused
 from .aliases import Binding, aliases_of, saving
+from .snapshot import Snapshot
 from .uses import Forward, InCall, Use, refuse_write_later
 
 # torch's fused inference kernels are chosen only for weights that override no function.
@@ -44,7 +44,7 @@ class Parameters(dict[str, Any]):
     def __init__(self, module: nn.Module, forward: Forward, bindings: dict[str, Binding]) -> None:
         super().__init__(own_parameters(module))
         self.bindings = bindings
-        self._forward = forward
+        self.forward = forward
         self._code, self._casts = _STOCK.get(type(module).forward, (None, False))
 
     def __getitem__(self, name: str) -> Any:
@@ -58,8 +58,8 @@ class Parameters(dict[str, Any]):
         if type(param) is ShardedTensor and in_backward():
             binding = self.bindings.get(name)
             if binding and binding.slot.param is param and torch.is_grad_enabled():
-                _enter(param, Use(self._forward, binding, None))
-                self._forward.reducer.mesh.phases.after_backward(partial(_leave, param, None))
+                _enter(param, Use(self.forward, binding, None))
+                self.forward.reducer.mesh.phases.after_backward(partial(_leave, param, None))
         return param
 
     @never_compiled
@@ -88,8 +88,8 @@ class HookedModule:
     def __init__(self, forward: Forward, modules: list[nn.Module]) -> None:
         self.forward = forward
         tables = {module: table for module in modules if isinstance(table := own_parameters(module), Parameters)}
+        tables = {module: table for module, table in tables.items() if table.forward is forward}  # and no other model's
         self._bindings = list(dict.fromkeys(b for table in tables.values() for b in table.bindings.values()))
-        self._firsts = list({binding.weights: binding for binding in reversed(self._bindings)}.values())
         self._first = weakref.ref(modules[0]) if modules else lambda: None
         self._fused = [weakref.ref(m) for m in modules if type(m).forward in _FUSED and _is_batch_first(m)]
         # A module of the user's may hand its own weight straight to C++, so for the call that gets real memory.
@@ -101,7 +101,6 @@ class HookedModule:
             and binding.weights.dtype == binding.weights.shard.dtype
         }
         self._compared: set[tuple[bool, bool]] = set()
-        self._earlier: list[tuple[weakref.ref[torch.UntypedStorage], Binding, int]] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -137,8 +136,6 @@ class HookedModule:
             _set_memory(lent, self._hollow)
             for param, outer in reversed(entered):
                 _leave(param, outer)
-        if self._firsts:
-            self._look_for_kept_views(bindings)
 
     def _aliases(self, bindings: list[Binding], units: list[Unit]) -> dict[Slot, Tensor]:
         """Generation calls a module for every token, so calls without gradients share theirs."""
@@ -187,21 +184,6 @@ class HookedModule:
             return bool(differs)
         refuse_write_later(self.forward.reducer.mesh, differs, binding.slot.name)
         return False
-
-    def _look_for_kept_views(self, bindings: list[Binding]) -> None:
-        """A view that outlasts an update and the next call would have followed its weight under DDP."""
-        alive = [entry for entry in self._earlier if entry[0]() is not None]
-        if stale := [binding for _, binding, writes in alive if binding.weights.writes != writes]:
-            warn(
-                f"A view of {stale[0].slot.name}, or of a weight beside it, was taken inside a forward and is still "
-                "kept. Under DDP it would follow training, but here it keeps that step's values. Take it anew in "
-                "each call, take it from weight.detach(), or clone() it if you want a snapshot."
-            )
-            alive = []
-        gathered = (binding for binding in self._firsts if bindings and binding.weights.buffer is not None)
-        self._earlier = alive or [
-            (weakref.ref(b.weights.buffer.untyped_storage()), b, b.weights.writes) for b in gathered
-        ]
 
 
 def _set_memory(slots: list[Slot], tensors: dict[Slot, Tensor]) -> None:
@@ -268,14 +250,27 @@ class Checkpointed:
         return self.replaced or type(module).forward.__get__(module)  # type: ignore[union-attr]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        def run(marker: Tensor, *args: Any) -> Any:
-            with self._hooked.running():
-                return self.__wrapped__(*args, **kwargs)
-
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
+        snapshot, is_recompute = self._snapshot(), False
+
+        def run(marker: Tensor, *args: Any) -> Any:
+            with snapshot.restored() if is_recompute else nullcontext(), self._hooked.running():
+                return self.__wrapped__(*args, **kwargs)
+
         # torch restores the random state of the devices of its positional tensors, and a call may have none.
-        return checkpoint(run, self._marker, *args, use_reentrant=False)
+        output = checkpoint(run, self._marker, *args, use_reentrant=False)
+        is_recompute = True
+        self._after_forward(snapshot)
+        return output
+
+    @never_compiled
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._module())  # type: ignore[arg-type]
+
+    @never_compiled
+    def _after_forward(self, snapshot: Snapshot) -> None:
+        snapshot.after_forward(self._hooked.forward.reducer.mesh.checks)
 
     def __reduce__(self) -> Any:
         return (getattr, (self._module(), "forward")) if self.replaced is None else (next, (iter([self.replaced]),))

@@ -8,23 +8,28 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from ..alerts import warn
 from ..comm.mesh import Mesh
 from ..comm.schedule import MOST_PATIENT
 from ..comm.world import World
 from ..params.bucket import Bucket
 from ..settings import Settings
-from ..state import FORWARD
+from ..state import FORWARD, Averaging
 from ..tensor.contents import unshard_parameter
 from ..tensor.origin import Origin
+from ..tensor.sharded import origin_of
 from ..tensor.storage import check_copies
 from ..torch_compat import ignored_by_ddp, own_buffers
 from ..units.residency import Residency
 from ..units.unit import Unit
 from .backward import Reducer
 from .budget import AutoBudget
-from .early_step import EarlyStep, HostStep, Rehearsal
 from .uses import Forward
 
+_STEP_IN_WINDOW = (
+    "Let the last backward before the step average its gradients. If you average them yourself, give FSDPExtStrategy "
+    "accumulation='local'. If each rank is to take a step of its own, use sharding_strategy='NO_SHARD'."
+)
 _MODELS: "weakref.WeakKeyDictionary[ShardedModel, None]" = weakref.WeakKeyDictionary()
 
 
@@ -49,8 +54,6 @@ class ShardedModel:
         self.world, self.mesh, self.settings = world, mesh, settings
         self.detached = False
         self.steps = 0  # that are complete: updates, or until a batch trains, batches
-        self.may_step_early = False  # nothing looks at gradients between the end of backward and the update
-        self._host_step: type[HostStep] | None = Rehearsal if settings.offload else None
         self.trains = self._step_ended = False
         self.undo: list[Callable[[], object]] = []  # what takes the hooks off
         self.notices: list[str] = []
@@ -93,36 +96,40 @@ class ShardedModel:
 
     def expect_backward(self, loss: Tensor) -> None:
         """Join the other ranks in the backward of `loss`, even if it reaches no parameter on this one."""
-        if self.reducer.early_step:
-            self.reducer.early_step.is_armed = True
         if loss.requires_grad and self.parts.buckets:
-            loss.register_hook(lambda _: None if self.detached else self.reducer.open())
+            loss.register_hook(self._join_backward)
+
+    def end_window(self) -> None:
+        """Average what an accumulation window has collected, if its last micro-batch had no backward."""
+        if self.reducer.averaging is Averaging.NOW:
+            return
+        if self.world.size > 1:
+            warn(
+                "The last micro-batch of an accumulation window had no backward. The window's gradients are averaged "
+                "all the same, which DDP would not do: there the ranks' weights would drift apart."
+            )
+        with torch.enable_grad(), self.reducer.arming.held():
+            nothing = torch.zeros((), device=self.mesh.device, requires_grad=True)
+            self.expect_backward(nothing)
+            nothing.backward()
+
+    def _join_backward(self, grad: Tensor) -> None:
+        if not self.detached and self.reducer.takes_gradients:
+            self.reducer.open()
 
     def finish_reduce(self) -> None:
         """Finish the reduces that an accumulation window has put off."""
         for bucket in self.parts.buckets:
             bucket.sync.finish()
 
-    @contextmanager
-    def stepping_early(self, update: Callable[[list[Tensor]], None]) -> Iterator[None]:
-        """Around an optimizer's closure, if `steps_early`."""
-        early = (EarlyStep if self.settings.step_in_backward or not self._host_step else self._host_step)(update)
-        with self.reducer.overlapping_step(early):
-            yield
-        if type(early) is Rehearsal and early.is_armed:
-            self._host_step = None if early.is_refused else HostStep
-
-    @property
-    def steps_early(self) -> bool:
-        return self.settings.step_in_backward or (self.may_step_early and self._host_step is not None)
-
-    def before_update(self) -> None:
+    def before_update(self, params: Iterable[Tensor]) -> None:
+        """`params` are the optimizer's."""
         self._step_ended = True
         self.reducer.before_update()
-        for bucket in self.parts.buckets[:1]:
-            bucket.sync.warn_if_early("An optimizer steps")
-        for bucket in self.parts.buckets:
-            bucket.sync.is_early = False
+        if any(bucket.sync.early for bucket in self.parts.buckets):
+            for origin in filter(None, (origin_of(param.grad) for param in params)):
+                if origin.sync and origin.sync.is_early:
+                    raise origin.sync.refusal(f"An optimizer steps on {origin.label}", _STEP_IN_WINDOW)
         self.finish_reduce()
 
     def sync_buffers(self) -> None:

@@ -20,7 +20,7 @@ from ..comm.mesh import Mesh
 from ..params.flat import Slot
 from ..tensor.contents import user_attributes
 from ..tensor.pieces import copy_of, has_piece, mesh_of, piece_differs, piece_of
-from ..tensor.sharded import ShardedTensor, origin_of, plain_weight
+from ..tensor.sharded import ShardedTensor, origin_of, parameter_of_copy, plain_weight
 from ..torch_compat import (
     apply_function,
     break_graph,
@@ -36,7 +36,7 @@ from ..torch_compat import (
     without_torch_function,
 )
 from ..units.unit import Unit, write_refused
-from .aliases import Binding, Position, aliases_of, within
+from .aliases import Binding, Position, aliases_of, parameter_of_alias, within
 from .backward import Reducer
 from .budget import AutoBudget
 from .promoting import Promoting
@@ -194,6 +194,35 @@ class InCall(ShardedTensor):
         is_low = use.forward.cast_all or (use.binding.slot.shows_low and use.casts(True))
         return use.binding.weights.dtype if is_low else use.binding.weights.shard.dtype
 
+    @property
+    def itemsize(self) -> int:  # type: ignore[override]
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.numel() * self.itemsize
+
+    def element_size(self) -> int:
+        return self.itemsize
+
+    def data_ptr(self) -> int:
+        """It points at values of the dtype that the weight shows."""
+        alias = self._shown_alias()
+        return super().data_ptr() if alias is None else alias.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        if (alias := self._shown_alias()) is None:
+            return super().untyped_storage()
+        start = int(alias.storage_offset()) * alias.itemsize
+        return alias.untyped_storage()[start : start + alias.nbytes]
+
+    def _shown_alias(self) -> Tensor | None:
+        use = self._use
+        if use.alias is None or use.alias.dtype != self.dtype:
+            return None
+        use.note_result(use.alias)
+        return use.alias
+
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
@@ -258,10 +287,26 @@ def refuse_write_later(mesh: Mesh, is_written: Tensor, name: str) -> None:
 
 
 def _may_recompute(function: Any, args: tuple[Any, ...]) -> bool:
-    """Whether it may run a module again, and ask autograd for the gradients of the very parameters that it got."""
+    """Whether it may run a module again, and so would hold its gathered weights until backward for nothing.
+
+    This is a guess that only saves memory. `parameter_behind` gives the same gradients if it is wrong.
+    """
     code = getattr(inspect.unwrap(function.backward), "__code__", None)
     differentiates = code is not None and {"autograd", "grad"} <= set(code.co_names)
     return differentiates or any(callable(arg) and not isinstance(arg, type) for arg in args)
+
+
+def parameter_behind(value: Any) -> Any:
+    """For the `inputs` of a backward: the weight for which a plain tensor stands, or else that very value.
+
+    To the user's code the two are one tensor, so its gradient includes every use of the weight.
+    """
+    if type(value) is not Tensor or (node := value.grad_fn) is None:
+        return value
+    param = parameter_of_alias(node, value.output_nr)
+    if param is None:
+        param = parameter_of_copy(node)
+    return value if param is None else param
 
 
 @never_traced

@@ -1,6 +1,5 @@
 """Whether all ranks do the same to a sharded tensor. Only then may each work on its piece alone."""
 
-import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from ..alerts import users_line, warning_from_here
+from ..alerts import Unsupported, users_line
 from ..comm.late_checks import refusal
 from ..comm.mesh import Mesh
 from ..device import HOST
@@ -18,7 +17,10 @@ from ..state import STEPPING
 from .storage import ShardedStorage, checksum
 
 Inputs = Iterable[Tensor | float]  # what decides a result and may differ between ranks
-_COMPARED = 6  # inputs of a write that the ranks compare; a list operator has thousands
+ONE_COPY = (
+    "Under DDP each rank would keep its own, but sharded ranks share one copy. Broadcast or reduce the values first, "
+    "seed random fills alike, or list the module in ignored_modules, which keeps a copy on each rank."
+)
 _ON_GPU = 2**61  # stands for a fingerprint that the host does not know. It is above any real one
 _TRIALS = 2  # times that the host reads the scalars with which an operation scales gradients
 _NAN = 1.2345e300  # stands for NaN, which a collective's maximum may drop
@@ -57,16 +59,24 @@ def is_alike(
     return agreed
 
 
-def warn_if_ranks_differ(mesh: Mesh, name: str, total: Any, where: str) -> None:
-    """The rendezvous before a write. `total` is the fingerprint of what goes into that write."""
-    spread = mesh.writes.before_one(name, _ON_GPU if _is_on_gpu(total) else rounded(total))
+def ranks_agree(mesh: Mesh, name: str, total: Any, kind: str | None, message: str) -> bool:
+    """The rendezvous before a write. `total` is the fingerprint of what goes into that write.
+
+    Once the ranks have agreed on writes of this `kind` a few times, a fingerprint on the GPU is compared there, so that
+    the host does not wait. If they differ after all, the error with this message comes later.
+    """
+    agreements = mesh.writes.agreements
+    compares_later = kind is not None and _is_on_gpu(total) and agreements.get(kind, 0) >= _TRIALS
+    spread = mesh.writes.before_one(name, _ON_GPU if compares_later else rounded(total))
     if spread.least == _ON_GPU:
-        _compare_on_gpu(mesh, [total], 1, _mixing_warning(where))
-        return
+        _compare_on_gpu(mesh, [total], 1, refusal(f"At {users_line()}: {message}"))
+        return True
     if spread.greatest == _ON_GPU:  # only on some ranks
         spread = mesh.writes.before_one(name, rounded(total))
-    if spread.greatest - spread.least > 1:
-        _mixing_warning(where)()
+    agreed = spread.greatest - spread.least <= 1
+    if kind is not None and (_is_on_gpu(total) or not agreed):
+        agreements[kind] = agreements.get(kind, 0) + 1 if agreed else -math.inf
+    return agreed
 
 
 def _compare_on_gpu(mesh: Mesh, scalars: list[Any], tolerance: float, if_different: Callable[[], object]) -> None:
@@ -103,8 +113,7 @@ def before_writes(
         for each in targets:
             each.keep_for_backward(rebinding)
         if bound:
-            label = bound[0].label
-            warn_if_ranks_differ(mesh, f"a write to {label}", fingerprint(inputs), f"to {label}, which is sharded")
+            _agree_on_bound(bound, targets, fingerprint(inputs), action)
         elif not is_alike(action, targets + sources, inputs, writes=True):
             for each in targets:
                 each.make_local()
@@ -112,25 +121,58 @@ def before_writes(
         each.before_write(in_call=True)
 
 
-def _mixing_warning(where: str) -> Callable[[], None]:
-    return warning_from_here(
-        f"The ranks wrote different values {where}. Under DDP each would keep its own, but here each keeps only its "
-        "piece of them. Broadcast or reduce the values first, seed random fills alike, or list the module in "
-        "ignored_modules."
-    )
+def _agree_on_bound(bound: list[ShardedStorage], targets: list[ShardedStorage], total: Any, action: object) -> None:
+    """If the ranks differ, a gradient becomes this rank's own, as under DDP. So does a weight that nothing trains."""
+    mesh, label = bound[0].mesh, bound[0].label
+    origins = [each.origin for each in bound if each.origin]
+    name, message = f"a write to {label}", f"The ranks write different values to {label}. {ONE_COPY}"
+    is_evaluated = any(origin.may_differ for origin in origins)
+    if ranks_agree(mesh, name, total, None if is_evaluated else f"{name} {action}", message):
+        return
+    for origin in origins:
+        if origin.sync and origin.sync.is_early:
+            raise origin.sync.refusal(f"The ranks write different values to {origin.label}")
+        if not origin.sync and (not origin.may_differ or any(unit.running for unit, _ in origin.copies)):
+            raise Unsupported(message)
+    for each in targets:
+        each.make_local(each.device)
 
 
-def fingerprint(inputs: Inputs, limit: int | None = _COMPARED) -> Any:
+def refuse_write_in_window(target: ShardedStorage, keeps_average: bool, has_input: bool) -> None:
+    """Refuse a write whose result under DDP would depend on this rank's own gradient, where only an average is left."""
+    if not (target.origin and target.is_bound):
+        return
+    sync, of_gradient = target.origin.sync, target.origin.of_gradient
+    if sync and sync.is_early and (sync.was_read or not keeps_average):
+        raise sync.refusal(f"The program changes {target.label}")
+    if of_gradient and of_gradient.was_read and of_gradient.is_early and has_input:
+        remedy = (
+            "If all ranks are to make the same change, give FSDPExtStrategy accumulation='local'. If each makes its "
+            "own, as SAM does, use sharding_strategy='NO_SHARD', or let that backward average its gradients."
+        )
+        raise of_gradient.refusal(f"The program changes {target.label} after it has read its gradient", remedy)
+
+
+def fingerprint(inputs: Inputs) -> Any:
     """A number that rounding errors change by under one, and other values by more. It stays on their device."""
     total: Any = 0.0
-    for value in itertools.islice(inputs, limit):
+    for value in inputs:
         if not isinstance(value, Tensor):
             total += zlib.crc32(repr(value).encode()) if isinstance(value, int) else 1e3 * math.asinh(1e4 * value)
         elif not value.is_meta:
-            values = (torch.view_as_real(value) if value.is_complex() else value).detach().float()
+            values = (torch.view_as_real(value) if value.is_complex() else value).detach().float().flatten()
             norm = values.norm()
-            total = total + (1e3 * (values.sum() / norm + torch.asinh(1e4 * norm))).nan_to_num(0, 0, 0).double()
+            summary = torch.asinh(1e4 * norm) + _along_a_wave(values) / norm
+            total = total + (1e3 * summary).nan_to_num(0, 0, 0).double()
     return total
+
+
+def _along_a_wave(values: Tensor) -> Tensor:
+    """A sum in which each position has a weight of its own, so that the same values in another order differ."""
+    if len(values) == 1:
+        return values[0]
+    weights = torch.arange(len(values), dtype=values.dtype, device=values.device).cos_()
+    return weights.mul_(values).sum()
 
 
 def rounded(total: Any) -> int:

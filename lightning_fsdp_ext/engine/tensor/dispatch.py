@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.distributed import ReduceOp, Work
 from torch.overrides import enable_reentrant_dispatch
 
+from ..alerts import Unsupported
 from ..device import HOST, backend_of
 from ..state import STEPPING
 from ..torch_compat import FOREACH, TO_COPY, UNSCALE
 from . import ops
-from .agreement import before_writes, fingerprint, is_alike
+from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_window
 from .ops import Kind, Op
 from .pieces import (
     StorageView,
@@ -30,6 +31,8 @@ from .storage import ALONE, ShardedStorage
 
 Call = Callable[[dict[str, Any]], Any]  # runs the operator with these arguments, by name
 _BLIND = {"zero_", "fill_", f"{FOREACH}zero_", "empty_like", "zeros_like", "ones_like", "full_like"}  # to the values
+# These do to an average what they would do to each of its terms.
+_KEEP_AVERAGE = {"zero_", "fill_", "copy_", "neg_", "add_", "sub_", "mul_", "div_", UNSCALE}
 _UNIFORM = {"c10d::allreduce_", "c10d::broadcast_"}  # the collectives that give all ranks the same
 
 
@@ -48,14 +51,14 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
     operands = _sharded(named.values())
     if op.kind is Kind.RESHAPE:
-        raise RuntimeError(f"{op.name}() cannot change a sharded tensor's layout. Call unshard(model) first.")
+        raise Unsupported(f"{op.name}() cannot change a sharded tensor's layout. Call unshard(model) first.")
     mesh = operands[0]._storage.mesh
     for operand in operands:
         if not (storage := operand._storage).is_local:
             mesh.schedule.callers.admit(storage.label)
         if storage.origin and storage.origin.sync:
-            if op.name not in _BLIND:
-                warn_if_early(storage)
+            if op.name not in _BLIND and storage.origin.sync.early and not _is_written(operand, op, named):
+                storage.note_read()
             storage.finish_reduce()
 
     def call(values: dict[str, Any]) -> Any:
@@ -81,6 +84,8 @@ def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[St
     if stepping and mesh.writes.inputs is not None:
         mesh.writes.inputs += [fingerprint(inputs(plain=bool(written)))]
     if written:
+        if not stepping:
+            _refuse_in_window(op, named, written)
         for target, plain in () if stepping else _plain_sources(op, named):
             # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
             if not target._storage.origin and (plain.ndim or computing):
@@ -115,9 +120,15 @@ def _scales(op: Op, sources: list[ShardedStorage]) -> bool:
     return op.name.removeprefix(FOREACH) in ("mul", "div") and all(each.origin and each.origin.sync for each in sources)
 
 
-def warn_if_early(storage: ShardedStorage) -> None:
-    if storage.origin and storage.origin.sync:
-        storage.origin.sync.warn_if_early("A gradient is used")
+def _refuse_in_window(op: Op, named: dict[str, Any], written: list[StorageView]) -> None:
+    keeps_average = op.name.removeprefix(FOREACH) in _KEEP_AVERAGE
+    has_input = len(_tensors(named.values())) > len(written)
+    for tensor in written:
+        refuse_write_in_window(tensor._storage, keeps_average, has_input)
+
+
+def _is_written(tensor: StorageView, op: Op, named: dict[str, Any]) -> bool:
+    return any(tensor is each for each in _sharded(named.get(name) for name in op.written))
 
 
 def _action(func: Any, named: dict[str, Any], operands: list[StorageView]) -> tuple[Any, ...]:
@@ -138,6 +149,8 @@ def _plain_sources(op: Op, named: dict[str, Any]) -> Iterable[tuple[StorageView,
 def _inputs(func: Any, op: Op, named: dict[str, Any], first: StorageView, plain: bool = True) -> Iterable[Any]:
     """What decides a result and may differ between ranks: plain tensors, an offset, scalars and the random state."""
     yield from (full_tensor(source) for _, source in _plain_sources(op, named) if plain or not source.ndim)
+    if op.on_lists:  # a tensor that stands beside the lists is a scalar for all their rows
+        yield from (value for key, value in named.items() if type(value) is Tensor and key not in op.written)
     yield int(first.storage_offset())
     if torch.Tag.nondeterministic_seeded in func.tags and op.written:
         default = backend_of(first.device).generator

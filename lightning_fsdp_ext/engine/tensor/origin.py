@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
@@ -35,13 +36,16 @@ class Origin:
     anchor: int = 0  # id() of the parameter or gradient itself, as opposed to its aliases; 0 once it is not sharded
     sync: GradientSync | None = None  # a gradient has this,
     copies: Sequence[tuple[Unit, Weights]] = ()  # and a weight these, in which it is gathered
+    disown: Callable[[], Callable[[], None] | None] = lambda: None  # weak: makes a gradient's storage a temporary
+    of_gradient: GradientSync | None = None  # for a weight that was trainable when it was sharded
+    may_differ: bool = False  # nothing trains this weight, so each rank may give it values of its own
     residency: Callable[[], Residency | None] = lambda: None  # weak: a tensor does not keep its whole model alive
     refusal: RemovableHandle | None = None  # the hook on a weight that was converted
     is_quantised: bool = False
     bulk: Bulk | None = None
     released: bool = False  # the Trainer call is over, so a rank may do with it as it likes
     saved: Callable[[], Saved | None] = lambda: None
-    untied: Callable[[], None] | None = None  # warns that another weight took its `.data`, and will not follow it
+    tie: "Tie | None" = None
     on_use: Callable[[], None] | None = None  # it was updated in the backward that is still running
     given: Callable[[], Tensor | None] = lambda: None  # `t` of `p.data = t`, flattened, while the user has it
 
@@ -59,3 +63,14 @@ class Origin:
             self.saved = weakref.ref(saved := Saved())
         saved.is_copy |= is_copy
         return saved
+
+
+class Tie(NamedTuple):
+    """Two weights that share their memory under DDP, since one was given the other's `.data`, and do not here."""
+
+    first: Origin
+    second: Origin
+    message: str  # for a write to either
+
+    def end(self) -> None:
+        self.first.tie = self.second.tie = None

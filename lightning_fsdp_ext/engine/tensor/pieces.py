@@ -101,6 +101,11 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return values if tensor._dense else values.clone()
 
 
+def make_rank_local(tensor: Any) -> None:
+    """The tensor and its views become whole, and this rank's own."""
+    tensor._storage.make_local(tensor.device)
+
+
 def piece_of(tensor: Any, like: Any) -> Tensor:
     """The part of `tensor` that matches the piece of `like`. It is free if the two are cut alike."""
     if not is_cut_like(tensor, like):

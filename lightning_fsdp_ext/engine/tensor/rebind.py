@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..alerts import warning_from_here
+from ..alerts import Unsupported, users_line
 from ..device import HOST
 from ..state import STEPPING
 from ..torch_compat import set_data
 from ..units.unit import write_refused
-from .agreement import before_writes, fingerprint, is_alike
+from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_window
 from .contents import as_plain, made_whole, swap_contents
+from .origin import Origin, Tie
 from .pieces import StorageView, cut_like, full_tensor, has_piece, is_cut_like, view_of, wrap
 from .storage import ShardedStorage
 
@@ -31,9 +32,12 @@ def rebind(tensor: StorageView, value: Tensor) -> None:
     together = mesh.phases.current is not STEPPING  # at a rendezvous
     if origin and old.is_bound:
         if not fits:
-            raise RuntimeError(f"Cannot give {old.label} another shape during training. Call unshard(model) first.")
+            raise Unsupported(f"Cannot give {old.label} another shape during training. Call unshard(model) first.")
         if (converted or reordered) and any(unit.running for unit, _ in origin.copies):
             raise write_refused(old.label)
+        if together:
+            refuse_write_in_window(old, keeps_average=True, has_input=True)
+        _untie(origin, source)
         inputs = [] if source else [full_tensor(value)]
         if mesh.phases.current is STEPPING and mesh.writes.inputs is not None:
             mesh.writes.inputs.append(fingerprint(inputs))
@@ -41,11 +45,11 @@ def rebind(tensor: StorageView, value: Tensor) -> None:
             together = False
         else:
             before_writes([old], inputs, "", [], rebinding=True)
-        if source and source.origin and source.is_weight:
-            source.origin.untied = warning_from_here(
-                f"{old.label} was given the .data of {source.label}. Under DDP that ties them, but sharded weights are "
-                "copied, and now go apart. Tie them before the Trainer call, or use copy_() if a copy is meant."
-            )
+        if old.is_local:  # the ranks gave it different values
+            rebind(tensor, value)
+            return
+        if source and source.origin and source.is_weight and old.is_weight:
+            origin.tie = source.origin.tie = Tie(origin, source.origin, _tie_message(old, source))
     elif not (fits and _stays_sharded(tensor, value, source)):
         plain = as_plain(tensor, made_whole(value, value.device))
         if tensor.is_leaf and tensor.grad is not None and plain.shape == tensor.shape:
@@ -75,6 +79,25 @@ def rebind(tensor: StorageView, value: Tensor) -> None:
         source.after_write()
         if type(value) in (Tensor, nn.Parameter) and source.is_weight and value.stride() == tensor.stride():
             source.share_with(value)
+
+
+def _untie(origin: Origin, source: ShardedStorage | None) -> None:
+    """`a.data = b.data` ties two weights under DDP, where sharded ones are copied.
+
+    That does no harm until one of them is written, and swapping averaged weights in for an evaluation never does so.
+    """
+    if origin.tie:
+        origin.tie.end()
+    if origin.of_gradient and source and source.origin and source.origin.of_gradient:  # the next step writes both
+        raise Unsupported(_tie_message(origin, source))
+
+
+def _tie_message(target: Origin | ShardedStorage, source: ShardedStorage) -> str:
+    return (
+        f"At {users_line()}, {target.label} is given the .data of {source.label}. Under DDP that ties them, but "
+        "sharded weights would go apart. Tie them before the Trainer call or fabric.setup(), or use copy_() if a copy "
+        "is meant."
+    )
 
 
 def move_to_host(tensor: Any) -> None:
@@ -112,7 +135,7 @@ def _stays_sharded(tensor: StorageView, value: Tensor, source: ShardedStorage | 
 
 
 def _refuse_converted(param: Tensor) -> None:
-    raise RuntimeError(
+    raise Unsupported(
         "A parameter changed its dtype or device after it was sharded, so its gradient cannot be averaged. Convert the "
         "model before the step, or call unshard(model) first."
     )

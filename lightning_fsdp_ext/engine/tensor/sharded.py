@@ -2,12 +2,14 @@
 
 import copy
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..alerts import Unsupported
 from ..comm.mesh import Mesh
 from ..device import HOST
 from ..layout import Cut
@@ -22,7 +24,7 @@ from ..torch_compat import (
     without_functorch,
 )
 from .contents import as_plain
-from .dispatch import dispatch, warn_if_early
+from .dispatch import dispatch
 from .origin import Origin
 from .pieces import StorageView, full_tensor, has_piece, shaped, view_of, wrap
 from .rebind import rebind
@@ -94,7 +96,7 @@ class ShardedTensor(StorageView):
         )
 
     def _whole(self) -> Tensor:
-        warn_if_early(self._storage)
+        self._storage.note_read()
         return _Whole.apply(self, full_tensor)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -125,6 +127,20 @@ class _Whole(torch.autograd.Function):
         return grads[0], None
 
 
+class _StandIn(_Whole):
+    """A plain tensor that the user's code takes for the sharded one."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, read: Callable[[Any], Tensor]) -> Tensor:
+        ctx.stands_for = tensor
+        return read(tensor)
+
+
+def parameter_of_copy(node: Any) -> Tensor | None:
+    """If `plain_weight` made the autograd node, the tensor that it was given."""
+    return getattr(node, "stands_for", None)
+
+
 def plain_weight(tensor: ShardedTensor) -> Tensor:
     """For a kernel: a plain tensor that descends from a weight or from a view of one. Any other stays as it is."""
     storage = tensor._storage
@@ -135,7 +151,7 @@ def plain_weight(tensor: ShardedTensor) -> Tensor:
     storage.mesh.schedule.callers.admit(storage.label)
     flat = storage.piece if storage.piece.device == storage.device and storage.is_local else None
     flat = storage.for_compute(storage.piece.dtype) if flat is None else flat
-    return _Whole.apply(tensor, lambda tensor: shaped(flat, tensor).data)
+    return _StandIn.apply(tensor, lambda tensor: shaped(flat, tensor).data)
 
 
 def origin_of(tensor: Any) -> Origin | None:
@@ -162,7 +178,7 @@ def _memory(tensor: ShardedTensor, device: torch.device) -> Tensor:
         phases.keep((memory := storage.for_compute(storage.piece.dtype), storage))
         return memory
     if phases.current is STEPPING:
-        raise RuntimeError(
+        raise Unsupported(
             f"{storage.label} is sharded, so it has no memory for a kernel to update. Use an optimizer that is written "
             "with torch's operators, or list the module in ignored_modules."
         )
@@ -178,7 +194,7 @@ def give_memory(tensor: ShardedTensor) -> None:
     """Ahead of `plain.data = tensor`, which then shares this rank's whole copy."""
     storage = tensor._storage
     if storage.is_bound:
-        raise RuntimeError(
+        raise Unsupported(
             f"During training, {storage.label} cannot become the .data of an ordinary tensor. Use t.data.copy_(value)."
         )
     storage.make_local(storage.device)
@@ -208,16 +224,25 @@ class GradientTensor:
         self.origin = origin
         self.tensor: Any = new_sharded(piece, cut, mesh, like, origin)
         self.origin.anchor = id(self.tensor)
+        self.origin.disown = weakref.WeakMethod(self.disown)
+        self._unshared = self._references()
 
     def show(self, piece: Tensor) -> None:
         self.tensor._storage.piece = piece
 
     def disown_if_kept(self) -> None:
         """A gradient that the user kept past `zero_grad()` keeps its values, as it does in torch."""
-        # Nothing but a count tells that the user holds it. We have two references each: the attribute and the argument.
-        if sys.getrefcount(self.tensor) > 2 or sys.getrefcount(self.tensor._storage) > 2:
-            old = self.tensor._storage
-            new = old.beside(old.piece)
-            old.hand_over(new)
-            self.tensor = wrap(ShardedTensor, new, self.tensor)
-            self.origin.anchor = id(self.tensor)
+        # Nothing but a count tells that the user holds it. A count that is too high only costs a copy.
+        if self._references() != self._unshared:
+            self.disown()
+
+    def disown(self) -> None:
+        """Leave the present tensor to the user, with a copy of its values, and show a new one."""
+        old = self.tensor._storage
+        new = old.beside(old.piece)
+        old.hand_over(new)
+        self.tensor = wrap(ShardedTensor, new, self.tensor)
+        self.origin.anchor = id(self.tensor)
+
+    def _references(self) -> tuple[int, int]:
+        return sys.getrefcount(self.tensor), sys.getrefcount(self.tensor._storage)

@@ -7,9 +7,9 @@ import zlib
 import torch
 from torch import Tensor
 
-from ..alerts import Unsupported, warning_from_here
+from ..alerts import Unsupported
 from ..comm.copier import Transfer
-from ..comm.late_checks import differ
+from ..comm.late_checks import differ, refusal
 from ..comm.mesh import Mesh
 from ..comm.writes import Writes
 from ..device import HOST, backend_of
@@ -108,6 +108,8 @@ class ShardedStorage:
         device = device or (HOST if self.origin else self.piece.device)
         self._reserve(device)
         whole = self.all_gather().to(device)
+        if self.is_bound and (disown := self.origin.disown()):  # type: ignore[union-attr]
+            disown()  # the next backward needs a sharded gradient with this one's number
         self.hold(whole)
 
     def hold(self, whole: Tensor) -> None:
@@ -126,6 +128,10 @@ class ShardedStorage:
             self.mesh.schedule.services.keep(number, server._assemble if wanted else None, f"a read of {self.label}")
 
     # Reads.
+
+    def note_read(self) -> None:
+        if self.origin and self.origin.sync:
+            self.origin.sync.note_read(self.label)
 
     def finish_reduce(self) -> None:
         if (origin := self.origin) and origin.sync and origin.residency():
@@ -252,26 +258,37 @@ class ShardedStorage:
         origin.note_use()
         if origin.sync:
             self.mesh.wait()
-        if self.mesh.writes.shared and origin.given() is not None and self.mesh.phases.current is STEPPING:
-            self.mesh.writes.updated[self] = None
-        if origin.untied:
-            untied, origin.untied = origin.untied, None
-            untied()
+        if origin.tie:
+            raise Unsupported(origin.tie.message)
         for unit, weights in origin.copies:
             weights.upload.wait()
             if not unit.running:
                 unit.reshard(weights)
-                weights.writes += 1
             elif not in_call:
                 raise write_refused(self.label)
+        if self.mesh.phases.current is STEPPING and self.followers():
+            self.mesh.writes.updated[self] = None
+
+    def followers(self) -> list[Tensor]:
+        """Plain tensors, flattened, that share this weight's memory under DDP, and so must be kept up to date here.
+
+        Those are `t` of `p.data = t`, and this weight's range of each old gathered buffer that a view keeps alive.
+        """
+        if not self.origin:
+            return []
+        found = [] if (given := self.origin.given()) is None else [given]
+        for _, weights in self.origin.copies:
+            found += [buffer[self.cut.offset :][: self.cut.numel] for buffer in weights.escaped()]
+        return found
 
     def after_write(self) -> None:
-        """Show the new values to the calls that are running, and in the tensor that was given as `.data`."""
+        """Show the new values to the calls that are running, and in its followers."""
         if not self.origin:
             return
         wholes = [self._within(weights) for _, weights in self.origin.copies if weights.buffer is not None]
-        if self.mesh.phases.current is not STEPPING and (given := self.origin.given()) is not None:
-            wholes.append(given)
+        if self.mesh.phases.current is not STEPPING and (followers := self.followers()):
+            wholes += followers
+            self.mesh.writes.shared.add(self)
         for whole in wholes:
             whole.copy_(self.all_gather())
 
@@ -296,16 +313,18 @@ def after_update(writes: Writes) -> None:
 
 def check_copies(mesh: Mesh, wait: bool = False) -> None:
     """Between steps: a write to a whole copy of a weight has not reached the weight."""
+    after_update(mesh.writes)  # a load may have written the weights since the last step
     while mesh.writes.lent:
         if storage := mesh.writes.lent.pop()():
             storage.take_back()
     for storage in list(mesh.writes.shared):
-        if storage.origin is None or (given := storage.origin.given()) is None:
+        followers = storage.followers()
+        if not followers:
             mesh.writes.shared.discard(storage)
-        else:
-            warning = warning_from_here(
-                f"A tensor that was given to {storage.label} as its .data has changed since. Under DDP the weight "
-                "would change with it, but a sharded one holds a copy. Write to the weight itself."
+        for follower in followers:
+            message = (
+                f"A tensor that shares the memory of {storage.label} under DDP, as its .data or as a view, has been "
+                "written. A sharded weight is a copy, and would not change with it. Write to the weight itself."
             )
-            mesh.checks.add(storage.differs_from(given[storage.span]), warning)
+            mesh.checks.add(storage.differs_from(follower[storage.span]), refusal(message))
     mesh.checks.poll(wait)

@@ -1,29 +1,44 @@
-"""How far a bucket's gradients have come, and the way to finish them."""
+"""How far a bucket's gradients have come, the way to finish them, and what may be done with them meanwhile."""
 
-from ..alerts import warn
+from ..alerts import Unsupported, warn
 from ..comm.mesh import Mesh
 from ..comm.transport import DONE
-from ..state import COLLECTING, COMPLETE, NEXT_GRADIENT_STATES, GradientState
+from ..state import COLLECTING, COMPLETE, NEXT_GRADIENT_STATES, Averaging, GradientState
+
+_CAUSE = (
+    "inside an accumulation window or after a backward under no_sync(). DDP has each rank's own gradient there, but a "
+    "sharded one is the average so far."
+)
+_REMEDY = "Give FSDPExtStrategy accumulation='local', which keeps each rank's own."
 
 
 class GradientSync:
     def __init__(self, mesh: Mesh, finish_request: int) -> None:
         self.state = COMPLETE
         self.handle = self.averaging = self.download = DONE  # the latest reduce, and what follows it
-        self.is_early = False  # the latest backward did not end its window, so DDP would have averaged nothing
+        self.early: Averaging | None = None  # the kind of backward whose gradients are averaged here and not in DDP
+        self.was_read = False  # since that backward, so that what the program does next may depend on them
         self._mesh, self._finish_request = mesh, finish_request
 
     def move_to(self, state: GradientState) -> None:
         assert state in NEXT_GRADIENT_STATES[self.state], (self.state, state)
         self.state = state
 
-    def warn_if_early(self, action: str) -> None:
-        if self.is_early and self._mesh.everyone.size > 1 and not self._mesh.phases.running_pass:
-            warn(
-                f"{action} inside an accumulation window or after a backward under no_sync(). DDP has each rank's own "
-                "gradients there, but sharded ones are the average so far. Use torch.autograd.grad for a rank's own, "
-                "or wait for the window's last backward."
-            )
+    @property
+    def is_early(self) -> bool:
+        """Whether the user's code sees an average where DDP would show this rank's own gradient."""
+        return self.early is not None and self._mesh.everyone.size > 1 and not self._mesh.phases.running_pass
+
+    def note_read(self, label: str) -> None:
+        if not self.is_early:
+            return
+        if self.early is Averaging.NO_SYNC:
+            raise self.refusal(f"The program reads {label}")
+        self.was_read = True
+        warn(f"A gradient is read {_CAUSE} If you need this rank's own: {_REMEDY}")
+
+    def refusal(self, action: str, remedy: str = _REMEDY) -> Unsupported:
+        return Unsupported(f"{action} {_CAUSE} {remedy}")
 
     def finish(self, wait: bool = False) -> None:
         """Do what an accumulation window has put off. A running backward is left to itself."""

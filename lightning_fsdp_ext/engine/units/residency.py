@@ -23,7 +23,7 @@ _LOOKAHEAD = 16
 class Residency:
     def __init__(self, units: list[Unit], mesh: Mesh, settings: Settings) -> None:
         self.stale = False  # some parameter was converted and has left its flat buffer, so gathering is of no use
-        self.ends_window = True  # as the reducer's. Forecasts follow earlier passes of the same kind
+        self.ends_window = True  # as of the latest armed backward. Forecasts follow earlier passes of the same kind
         self.units = units
         self.final_reduce = DONE  # of the last backward
         self.in_budget = _within_budget(units, 0 if settings.gather_budget == "auto" else settings.gather_budget)

@@ -1,5 +1,6 @@
 """Units: flat buffers that are gathered in one collective, whatever their dtypes."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +21,24 @@ class Weights:
     shard: Tensor
     dtype: torch.dtype
     buffer: Any = None
-    writes: int = 0  # after which the whole had to be gathered again
     upload: Handle = DONE  # reads an offloaded shard
+    _earlier: tuple[tuple[weakref.ref[torch.UntypedStorage], int], ...] = ()  # old buffers, with their offsets
+
+    def drop_buffer(self) -> None:
+        if self.buffer is None:
+            return
+        memory = weakref.ref(self.buffer.untyped_storage()), self.buffer.storage_offset()
+        self.buffer = None
+        self._earlier = tuple(each for each in (*self._earlier, memory) if each[0]() is not None)
+
+    def escaped(self) -> list[Tensor]:
+        """The old buffers that are still alive, because a module has kept a view of a weight from its forward."""
+        buffers = []
+        for reference, offset in self._earlier:
+            if (memory := reference()) is not None:
+                buffer = torch.empty(0, dtype=self.dtype, device=memory.device)
+                buffers.append(buffer.set_(memory, offset, [memory.nbytes() // self.dtype.itemsize - offset]))  # type: ignore[call-overload]
+        return buffers
 
 
 class Unit:
@@ -91,7 +108,7 @@ class Unit:
             self._absent |= bits
             self.prepared.clear()
             for each in [only] if only else self.weights:
-                each.buffer = None
+                each.drop_buffer()
 
     def _gather(self, wanted: bool, variant: int) -> None:
         """All allocations come before the launch, so that a gather that runs out of memory can start again."""
