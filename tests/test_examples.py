@@ -1,6 +1,7 @@
 """The example and its configs, as a user runs them."""
 
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -52,13 +53,15 @@ def assert_learnt(run, printed):
     assert len(sample) > 100
 
 
-def test_the_demo_trains_on_two_ranks_and_prints_a_sample(tmp_path):
+def test_the_demo_trains_on_two_ranks_and_prints_a_sample_under_an_ascii_locale(tmp_path):
     (tmp_path / "mój text.txt").write_text(LINE * 200, encoding="utf-8-sig", newline="\r\n")
     earlier = tmp_path / "мои runs" / "demo" / "version_0"
     earlier.mkdir(parents=True)
     (earlier / "config.yaml").touch()
-    paths = ["--data.path=~/mój text.txt", "--trainer.logger.save_dir=мои runs"]
-    result = run_command("examples.train", *DEMO, *SMALL, *SHORT, *paths, cwd=tmp_path, HOME=str(tmp_path))
+    (tmp_path / "own.yaml").write_text("data:  # Größe\n  path: ~/mój text.txt\n", encoding="utf-8")
+    paths = ["--config=own.yaml", "--trainer.logger.save_dir=мои runs"]
+    variables = {"HOME": str(tmp_path), "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = run_command("examples.train", *DEMO, *SMALL, *SHORT, *paths, cwd=tmp_path, **variables)
     assert result.returncode == 0, result.stderr
     assert "Starting with 2 processes" in result.stderr
     assert_learnt(earlier.with_name("version_1"), result.stdout)
@@ -135,3 +138,13 @@ def test_shortest_text_fills_both_splits_with_next_byte_targets(tmp_path):
 
 def test_default_text_needs_no_file():
     assert len(load_text(None, context=64)) > 100_000
+
+
+def test_the_slurm_job_gives_each_task_cpus_and_ends_with_a_dead_one(tmp_path):
+    script = ROOT / "examples/slurm.sh"
+    (cpus,) = re.findall(r"^#SBATCH --cpus-per-task=(\d+)$", script.read_text(), re.MULTILINE)
+    (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "srun").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{ENVIRONMENT['PATH']}", "SLURM_CPUS_PER_TASK": cpus}
+    arguments = subprocess.check_output(["bash", script], env=variables, text=True, timeout=20).splitlines()
+    assert arguments[:3] == ["--kill-on-bad-exit=1", f"--cpus-per-task={cpus}", ".venv/bin/python"]

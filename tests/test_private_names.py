@@ -69,7 +69,7 @@ TORCH = {
     "_amp_foreach_non_finite_check_and_unscale_ _to_copy": lambda: torch.ops.aten,
     "_fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_": lambda: torch.ops.aten,
     "_has_compatible_shallow_copy_type": lambda: torch.ops.aten,
-    "_foreach_utils _pytree": lambda: torch.utils,
+    "_foreach_utils _python_dispatch _pytree": lambda: torch.utils,
     "_foreach_supported_types": lambda: torch.utils._foreach_utils,
     "_buffers _forward_hooks _forward_pre_hooks _modules _parameters": nn.Module,
     "_metadata": lambda: nn.Module().state_dict(),

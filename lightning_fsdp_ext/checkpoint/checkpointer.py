@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_fsdp_ext.engine.runtime.model import live_models
 
-from . import entries, export, files, full, keys, reader, restore, sharded
+from . import derived, entries, export, files, full, keys, reader, restore, sharded
 from .files import Location
 from .lazy import note_common
 from .team import Backlog, Team, open_world
@@ -22,6 +22,7 @@ log = logging.getLogger("lightning_fsdp_ext")
 
 AnyPath = str | os.PathLike[str]
 EACH_RANK = "rank_states"  # the entry of a checkpoint that lists what each rank had for itself
+_RESTORED = ("state_dict", "optimizer_states")  # the entries of a Trainer's checkpoint that we restore ourselves
 
 
 class Own(list[Any]):
@@ -55,6 +56,8 @@ class Checkpointer:
     A `custom` function is the user's own way to write, read or remove a whole checkpoint at a path.
     """
 
+    _has_derived = False  # a load has left tensors for `shard_derived`
+
     def __init__(self) -> None:
         self._backlog = Backlog()
         self._held_back: list[Callable[[], None]] = []
@@ -72,6 +75,7 @@ class Checkpointer:
     ) -> None:
         """A Trainer's checkpoint. Rank zero's path counts."""
         names = [keys.parameter_names(optimizer, module) for optimizer in optimizers]
+        _mark_derived(checkpoint, _RESTORED)
         self._save(checkpoint, path, names, state_dict_type, background, custom)
 
     def save_alone(
@@ -85,6 +89,7 @@ class Checkpointer:
         reader.read_what_is_kept()
         common = {key: value for key, value in checkpoint.items() if key != EACH_RANK}
         full.refuse_if_too_large(common)
+        _mark_derived(common, _RESTORED)
         whole = full.consolidate(common, keep=True)
         if custom:
             custom(whole, os.fspath(path))
@@ -107,6 +112,7 @@ class Checkpointer:
                 names[key] = keys.parameter_names(value, entries.owner(value))
             elif isinstance(value, nn.Module) and key in checkpoint:
                 names[key] = None
+        _mark_derived(checkpoint, names)
         self._save(checkpoint, path, names, state_dict_type, False, custom)
 
     def _save(
@@ -203,12 +209,22 @@ class Checkpointer:
         def load() -> dict[str, Any]:
             if custom and not (os.path.isdir(source) and files.is_sharded(Location(source))):
                 return custom(source)
-            checkpoint = export.open_checkpoint(Location(source), weights_only, load=part)
+            location = Location(source)
+            mapped = files.OpenFile(location.path) if location.is_local and location.is_file() else None
+            checkpoint = export.open_checkpoint(location, weights_only, load=part)
             for entry in (checkpoint, *checkpoint.values()):
-                note_common(entry.values() if isinstance(entry, Mapping) else ())
+                note_common(entry.values() if isinstance(entry, Mapping) else (), mapped)
             return checkpoint
 
-        return team.local("a load", load)
+        checkpoint = team.local("a load", load)
+        self._has_derived |= derived.hold_back(checkpoint)
+        return checkpoint
+
+    def shard_derived(self, modules: Iterable[nn.Module]) -> None:
+        """After a load, once these modules are sharded: what was sharded like their weights when it was saved."""
+        if self._has_derived:
+            self._has_derived = False
+            derived.shard(modules)
 
     def restore_weights(self, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         with reading_together():
@@ -222,3 +238,7 @@ class Checkpointer:
     def finish(self) -> None:
         """Wait for the work in the background, and raise its first failure."""
         self._backlog.finish()
+
+
+def _mark_derived(checkpoint: dict[str, Any], restored: Container[str]) -> None:
+    derived.mark([value for key, value in checkpoint.items() if key not in restored])

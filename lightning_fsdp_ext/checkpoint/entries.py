@@ -1,13 +1,15 @@
 """A checkpoint whose entries have the user's own names, as Fabric's do: modules, optimizers and anything else."""
 
+import copy
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_fsdp_ext.engine.runtime.model import live_models
+from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 
-from . import export, keys, pretrained
+from . import full, keys, lazy, pretrained
 from . import restore as restoring
 from .files import Location
 
@@ -17,6 +19,11 @@ def owner(optimizer: Optimizer) -> nn.Module:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     roots = [root for model in live_models() if model.owns_any(params) and (root := model.root()) is not None]
     return roots[0] if len(roots) == 1 else nn.ModuleList(roots)
+
+
+def sharded_modules() -> list[nn.Module]:
+    """The latest first."""
+    return [root for model in reversed(live_models()) if (root := model.root()) is not None]
 
 
 def raw(saved: dict[str, Any], source: str) -> dict[str, Any]:
@@ -31,7 +38,7 @@ def restore(target: Any, saved: Any, strict: bool) -> None:
     elif isinstance(target, Optimizer):
         target.load_state_dict(restoring.optimizer_state(saved, target, owner(target)))
     else:
-        target.load_state_dict(export.ordinary({"": saved})[""])
+        target.load_state_dict(_in_memory(saved))
 
 
 def restore_all(targets: dict[str, Any], saved: dict[str, Any], strict: bool) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -44,5 +51,19 @@ def restore_all(targets: dict[str, Any], saved: dict[str, Any], strict: bool) ->
     for key, target in targets.items():
         if key in saved and hasattr(target, "state_dict") and hasattr(target, "load_state_dict"):
             restore(target, saved.pop(key), strict)
-    left = export.ordinary({key: keys.by_number(value) for key, value in saved.items()})
+    if "optimizer_states" in saved:  # a Trainer's checkpoint
+        saved["optimizer_states"] = list(map(keys.by_number, saved["optimizer_states"]))
+    left = _in_memory({key: keys.by_number(value) for key, value in saved.items()})
     return {key: left.pop(key) for key in targets if key in left}, left
+
+
+def _in_memory(value: Any) -> Any:
+    """The user may keep these tensors and overwrite the file, so they must not be mapped from it or read it later."""
+    storages: dict[int, Any] = {}  # deepcopy's memo, through which views go on sharing their memory
+
+    def copied(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, ShardedTensor) or lazy.is_waiting(tensor):
+            return tensor
+        return lazy.read(tensor) if isinstance(tensor, lazy.LazyTensor) else copy.deepcopy(tensor, storages)
+
+    return full.replace_tensors(value, copied)

@@ -36,7 +36,7 @@ def open_checkpoint(
     if paths := pretrained.find(source):
         return {"state_dict": pretrained.read(paths)}
     if source.is_folder():
-        return reader.read(source, weights_only, load)
+        return reader.read(source, weights_only, load, mapped)
     checkpoint = full.read(source, weights_only, mapped, load.share)
     if not isinstance(checkpoint, dict):
         raise ValueError(f"{source} holds a {type(checkpoint).__name__}, not a checkpoint.")

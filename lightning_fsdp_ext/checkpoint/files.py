@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import time
+import weakref
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from typing import IO
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+
+from lightning_fsdp_ext.engine.alerts import Unsupported
 
 METADATA = ".metadata"
 # All that a sharded checkpoint's directory holds, whether we wrote it or Lightning's own strategies did.
@@ -61,6 +64,27 @@ class Location:
         """A hidden sibling."""
         path = Path(self.path)
         return Location(path.with_name(f"{_STAGING}{zlib.crc32(os.fsencode(path.name)):08x}"))
+
+
+class OpenFile:
+    """A local file that is read later. Its contents stay within reach after another file has taken its name."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self._stamp = self._present_stamp()
+
+    def check_unchanged(self) -> None:
+        if self._present_stamp() != self._stamp:
+            raise Unsupported(
+                f"{self.path} was overwritten in place, and a model that was loaded from it has not read its weights "
+                "yet. Save to another path, or delete the file before you write the new one."
+            )
+
+    def _present_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
 
 
 def is_sharded(folder: Location) -> bool:

@@ -4,11 +4,12 @@ It behaves as an ordinary tensor. Views stay lazy, a read fetches the range that
 brings the whole into memory.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,20 +18,41 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fsdp_ext.engine.device import HOST
 from lightning_fsdp_ext.engine.layout import extent
+from lightning_fsdp_ext.engine.model import patch_torch
 from lightning_fsdp_ext.engine.tensor import ops
 from lightning_fsdp_ext.engine.tensor.contents import Deferred, as_plain, become
 from lightning_fsdp_ext.engine.torch_compat import (
     TO_COPY,
+    set_data,
+    storage_users,
     tree_leaves,
     tree_map_only,
     version,
+    without_dispatch,
     without_torch_function,
     wrapper_tensor,
 )
 
+from .files import OpenFile
+
 Reader = Callable[[slice], Tensor]  # a range of the flattened values; the result is never written to
-_from_file = WeakIdKeyDictionary()  # plain tensors that all ranks have loaded alike, with their versions then
+_from_file = WeakIdKeyDictionary()  # plain tensors that all ranks have loaded alike, each with its `_Loaded`
 _converting: list[None] = []
+
+
+class _Loaded(NamedTuple):
+    version: int
+    mapped: OpenFile | None
+
+
+class Waiting(NamedTuple):
+    """Labels a checkpoint's tensor that is to be sharded like a weight, and every copy that is made of it meanwhile."""
+
+    position: int
+    weight: str
+
+
+_waiting: "weakref.WeakKeyDictionary[Source, Waiting]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -41,6 +63,15 @@ class Source:
     values: Tensor | None = None  # all of them, once something was written
     blank: Tensor | None = None  # the meta tensor that it stands for, if it has no values to read
     device: torch.device = HOST
+    is_common: bool = True  # whether `read` gives all ranks the same
+    _tensors: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary, init=False)
+
+    def add(self, tensor: Tensor) -> None:
+        self._tensors[tensor] = None
+
+    def tensors(self) -> "list[LazyTensor]":
+        """Those that show it now. A tensor can get other contents and stay the same object."""
+        return [each for each in list(self._tensors) if isinstance(each, LazyTensor) and each._source is self]
 
     def fetch(self, span: slice) -> Tensor:
         if self.values is not None:
@@ -55,16 +86,37 @@ class LazyTensor(Deferred):
 
     @property
     def is_common(self) -> bool:  # type: ignore[override]
-        return self._source.values is None and self._source.blank is None
+        return self._source.values is None and self._source.is_common
+
+    @property
+    def is_empty(self) -> bool:  # type: ignore[override]
+        return self._source.values is None and not self._source.is_common
+
+    @property
+    def needs_memory(self) -> bool:  # type: ignore[override]
+        if self._source.values is not None:
+            return True
+        own = _span(self)
+        others = [_span(each) for each in self._source.tensors() if each is not self]
+        return any(other.start < own.stop and own.start < other.stop for other in others)
 
     @property
     def blank(self) -> Tensor | None:  # type: ignore[override]
         return self._source.blank if self._source.values is None else None
 
+    def realise(self) -> None:
+        _make_writable(self)
+        _become(self, _shown(self).data)
+
+    def give_memory(self) -> None:
+        _make_writable(self)
+        with without_torch_function(), without_dispatch():
+            set_data(self, _shown(self))
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
-            if func is Tensor.copy_ and (args[0].device.type == "meta" or (_is_unread(args[0]) and is_common(args[1]))):
+            if func is Tensor.copy_ and (args[0].device.type == "meta" or _can_defer(args[0], args[1], False)):
                 return _defer_copy(*args[:2])
             return func(*args, **(kwargs or {}))
 
@@ -79,10 +131,13 @@ class LazyTensor(Deferred):
             if not isinstance(views, Tensor) or views.dtype == first.dtype:
                 return tree_map_only(Tensor, lambda view: _view(first._source, view, type(first)), views)
         # Converting a model must not read it.
-        if op.name == TO_COPY and _is_unread(first):
-            dtype, device = kwargs.get("dtype", first.dtype), kwargs.get("device", first.device)
-            if dtype != first.dtype and device == first.device:
-                return _unread_copy(first, dtype)
+        if op.name in (TO_COPY, "clone"):
+            dtype = kwargs.get("dtype") or first.dtype
+            device = _with_index(kwargs.get("device") or first.device)
+            is_converted = (dtype, device) != (first.dtype, first.device) and device in (first.device, HOST)
+            keeps_order = kwargs.get("memory_format") in (None, torch.preserve_format)
+            if (is_converted and _is_unread(first)) or (is_waiting(first) and keeps_order and device.type != "meta"):
+                return _unread_copy(first, dtype, device)
         if (put_off := _put_off(func, op, args, kwargs) if _converting else None) is not None:
             return put_off
         named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
@@ -98,10 +153,10 @@ class LazyTensor(Deferred):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        become(self, value.detach())
+        _become(self, value.detach())
 
     def cpu(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        return self.clone().cpu()
+        return Tensor.cpu(self.clone())
 
     def numpy(self, *, force: bool = False) -> Any:
         _make_writable(self)
@@ -122,10 +177,13 @@ class LazyTensor(Deferred):
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return as_plain(self, read(self)).__reduce_ex__(protocol)
+        values = read(self) if self.blank is None else self.blank.detach()
+        return as_plain(self, values).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return as_plain(self, _unread_copy(self, self.dtype) if _is_unread(self) else read(self))
+        if _is_unread(self) or is_waiting(self):
+            return as_plain(self, _unread_copy(self, self.dtype, self.device))
+        return as_plain(self, read(self))
 
 
 class PretrainedTensor(LazyTensor):
@@ -162,10 +220,34 @@ def lazy(
 def make_blank(tensor: Tensor) -> None:
     """It looks like an ordinary tensor and takes no memory. Unless it is written, sharding takes it for a meta one."""
     like = tensor.detach() if tensor.device.type == "meta" else torch.empty_like(tensor, device="meta")
-    become(
-        tensor,
-        _view(Source(_zeros, like.numel(), like.dtype, blank=like, device=_real_device(tensor)), like, LazyTensor),
-    )
+    _become(tensor, _blank(like, _real_device(tensor)))
+
+
+def make_computed(tensor: Tensor, reader: Reader) -> None:
+    """It frees its memory. `reader` computes its values, which may differ from rank to rank."""
+    computed = lazy(reader, tensor.shape, tensor.dtype, device=tensor.device)
+    computed._source.is_common = False
+    _become(tensor, computed)
+
+
+def make_waiting(tensor: Tensor, label: Waiting) -> None:
+    """Until `take_waiting`, copying it or moving it to a GPU reads nothing."""
+    waiting = lazy(_reader(tensor.data), tensor.shape, tensor.dtype)
+    _waiting[waiting._source] = label
+    _become(tensor, waiting)
+
+
+def is_waiting(tensor: Any) -> bool:
+    if not (isinstance(tensor, LazyTensor) and tensor._source in _waiting):
+        return False
+    return tensor.is_common and tensor.is_contiguous() and tensor.numel() == tensor._source.numel
+
+
+def take_waiting() -> list[tuple[Waiting, list[LazyTensor]]]:
+    """Each waiting tensor that is still alive, as a list of its aliases, in the order in which they were made."""
+    groups = [(label, source.tensors()) for source, label in list(_waiting.items())]
+    _waiting.clear()
+    return [(label, aliases) for label, aliases in groups if aliases]
 
 
 @contextmanager
@@ -183,17 +265,17 @@ def read(tensor: Tensor) -> Tensor:
     return (_shown(tensor) if isinstance(tensor, LazyTensor) else tensor.detach()).clone()
 
 
-def note_common(tensors: Iterable[Any]) -> None:
-    """All ranks have these tensors from the same file."""
+def note_common(tensors: Iterable[Any], mapped: OpenFile | None = None) -> None:
+    """All ranks have these tensors from the same file. If that is `mapped`, they would show any change to it."""
     for tensor in tensors:
         if type(tensor) is Tensor:
-            _from_file[tensor] = version(tensor)
+            _from_file[tensor] = _Loaded(version(tensor), mapped)
 
 
 def is_common(tensor: Any) -> bool:
     if isinstance(tensor, LazyTensor):
         return tensor.is_common
-    return type(tensor) is Tensor and tensor in _from_file and _from_file[tensor] == version(tensor)
+    return type(tensor) is Tensor and tensor in _from_file and _from_file[tensor].version == version(tensor)
 
 
 def _zeros(span: slice) -> Tensor:
@@ -207,11 +289,18 @@ def _is_unread(tensor: Any) -> bool:
     return isinstance(tensor, nn.Parameter) or tensor.blank is not None
 
 
-def _unread_copy(tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
-    if (blank := tensor.blank) is None:
-        return lazy(_reader(tensor), tensor.shape, dtype, device=tensor.device)
-    blank = blank.to(dtype)
-    return _view(Source(_zeros, blank.numel(), dtype, blank=blank, device=tensor.device), blank, LazyTensor)
+def _unread_copy(tensor: LazyTensor, dtype: torch.dtype, device: torch.device) -> LazyTensor:
+    if tensor.blank is not None:
+        return _blank(tensor.blank.to(dtype), device)
+    copy = lazy(_reader(tensor), tensor.shape, dtype, device=device)
+    copy._source.is_common = tensor._source.is_common
+    if is_waiting(tensor):
+        _waiting[copy._source] = _waiting[tensor._source]
+    return copy
+
+
+def _blank(like: Tensor, device: torch.device) -> LazyTensor:
+    return _view(Source(_zeros, like.numel(), like.dtype, blank=like, device=device, is_common=False), like, LazyTensor)
 
 
 def _put_off(func: Any, op: ops.Op, args: Any, kwargs: dict[str, Any]) -> LazyTensor | None:
@@ -253,18 +342,33 @@ def _computed(func: Any, args: Any, kwargs: dict[str, Any], like: Tensor, span: 
 def _can_defer(target: Tensor, values: Any, of_ordinary: bool) -> bool:
     if target.device.type == "meta":
         return type(values) in (Tensor, nn.Parameter, LazyTensor)
-    ordinary = type(target) is nn.Parameter and target.is_cpu and target.is_contiguous() and target.grad is None
-    return ((ordinary and of_ordinary) or _is_unread(target)) and is_common(values)
+    # Deferring gives the target new contents, which would cut it off from the tensors that share its memory.
+    if isinstance(target, LazyTensor):
+        return _is_unread(target) and not target.needs_memory and is_common(values)
+    if not (of_ordinary and type(target) is nn.Parameter and is_common(values)):
+        return False
+    if not (target.is_cpu and target.is_contiguous() and target.grad is None):
+        return False
+    storage = target.untyped_storage()
+    return storage_users(storage) == 1 and storage.resizable()  # NumPy's memory, or a file's, cannot be resized
 
 
 @torch.inference_mode(False)
 def _defer_copy(target: Tensor, values: Tensor) -> Tensor:
     device = _real_device(target)
     if is_common(values):
-        become(target, lazy(_reader(values.detach().expand(target.shape)), target.shape, target.dtype, device=device))
+        reader = _reader(values.detach().expand(target.shape))
+        if values in _from_file and (mapped := _from_file[values].mapped):
+            reader = partial(_read_unchanged, mapped, reader)
+        _become(target, lazy(reader, target.shape, target.dtype, device=device))
     elif values.device.type != "meta":
-        become(target, torch.empty(target.shape, dtype=target.dtype, device=device).copy_(values.detach()))
+        _become(target, torch.empty(target.shape, dtype=target.dtype, device=device).copy_(values.detach()))
     return target
+
+
+def _read_unchanged(file: OpenFile, reader: Reader, span: slice) -> Tensor:
+    file.check_unchanged()
+    return reader(span)
 
 
 def _reader(tensor: Tensor) -> Reader:
@@ -281,16 +385,29 @@ def _view(source: Source, like: Tensor, kind: type[LazyTensor]) -> LazyTensor:
     geometry: dict[str, Any] = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
     tensor = wrapper_tensor(kind, like.shape, device=source.device, **geometry)
     tensor._source = source
+    source.add(tensor)
+    patch_torch()  # `plain.data = tensor` would otherwise leave `plain` with no memory
     return tensor
 
 
-def _shown(tensor: LazyTensor) -> Tensor:
+def _become(tensor: Tensor, values: Tensor) -> None:
+    become(tensor, values)
+    if isinstance(tensor, LazyTensor):
+        tensor._source.add(tensor)
+
+
+def _span(tensor: LazyTensor) -> slice:
+    """The range of its source's values that it lies in."""
     start = int(tensor.storage_offset())
-    stop = start + extent(tensor.shape, tensor.stride()) if tensor.numel() else start
-    flat = tensor._source.fetch(slice(start, stop))
+    return slice(start, start + extent(tensor.shape, tensor.stride()) if tensor.numel() else start)
+
+
+def _shown(tensor: LazyTensor) -> Tensor:
+    flat = tensor._source.fetch(_span(tensor))
     return flat.as_strided(tensor.shape, tensor.stride())
 
 
+@torch.inference_mode(False)
 def _make_writable(tensor: LazyTensor) -> None:
     source = tensor._source
     if source.values is None:
@@ -298,9 +415,14 @@ def _make_writable(tensor: LazyTensor) -> None:
 
 
 def _keep_if_computing(tensor: LazyTensor) -> None:
-    """A module that runs unsharded, as a teacher does, must not upload its weights to the GPU in each call."""
-    if tensor.device != HOST and isinstance(tensor, nn.Parameter) and tensor.blank is None:
+    """A module that runs unsharded, as a teacher does, must not upload or initialise its weights in each call."""
+    if (tensor.device != HOST or tensor.is_empty) and isinstance(tensor, nn.Parameter) and tensor.blank is None:
         _make_writable(tensor)
+
+
+def _with_index(device: torch.device) -> torch.device:
+    """`.to("cuda")` names no GPU, and a tensor's device must."""
+    return torch.empty(0, device=device).device
 
 
 def _real_device(tensor: Tensor) -> torch.device:

@@ -1,6 +1,7 @@
 """Weights in safetensors files, read lazily and written with their ties."""
 
 import json
+import mmap
 import os
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -8,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from . import files
-from .files import Location
+from .files import Location, OpenFile
 from .lazy import LazyTensor, PretrainedTensor, lazy
 
 SUFFIX = ".safetensors"
@@ -30,7 +32,7 @@ def find(source: Location) -> list[Path]:
     if (path / files.METADATA).is_file():
         return []
     if index.is_file() and not single.is_file():  # as from_pretrained decides
-        return [path / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+        return [path / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
     return [single] if single.is_file() else [path] if path.suffix == SUFFIX else []
 
 
@@ -41,9 +43,12 @@ def read(paths: list[Path], kind: type[LazyTensor] = PretrainedTensor, ties: boo
             file = safe_open(path, "pt")
         except SafetensorError as error:
             raise RuntimeError(f"Cannot load {path}, which may be truncated: {error}") from error
+        opened = OpenFile(path)
+        starts = _starts(opened)
         for name in file.keys():  # noqa: SIM118
             mapped = file.get_tensor(name)
-            weights[name] = lazy(partial(_range, path, name), mapped.shape, mapped.dtype, kind)
+            reader = partial(_range, opened, starts[name], dtype=mapped.dtype)
+            weights[name] = lazy(reader, mapped.shape, mapped.dtype, kind)
         # safetensors' convention for ties: the metadata maps each name that was left out to the one that was kept.
         weights.update(
             {name: weights[kept] for name, kept in (file.metadata() or {}).items() if ties and kept in weights}
@@ -67,7 +72,19 @@ def write(weights: Mapping[str, Tensor], target: Location) -> None:
         os.chmod(staging.path, mode)
 
 
-def _range(path: Path, name: str, span: slice) -> Tensor:
+def _starts(file: OpenFile) -> dict[str, int]:
+    """The format is 8 bytes with the length of a JSON header, that header, and the tensors' bytes."""
+    length = int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+    header = json.loads(os.pread(file.descriptor, length, 8))
+    return {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items() if name != "__metadata__"}
+
+
+def _range(file: OpenFile, first_byte: int, span: slice, dtype: torch.dtype) -> Tensor:
     """The file is mapped anew each time, so that the pages that were read do not stay in this process."""
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name).reshape(-1)[span]
+    file.check_unchanged()
+    start = first_byte + span.start * dtype.itemsize
+    count = span.stop - span.start
+    skipped = start % mmap.ALLOCATIONGRANULARITY  # A mapping begins at a page.
+    length = skipped + count * dtype.itemsize
+    pages = mmap.mmap(file.descriptor, length, access=mmap.ACCESS_COPY, offset=start - skipped)
+    return torch.frombuffer(pages, dtype=dtype, count=count, offset=skipped)

@@ -57,7 +57,7 @@ def read_what_is_kept() -> None:
         entry.values = entry(slice(0, entry.numel))
 
 
-def read(folder: Location, weights_only: bool | None, load: Load) -> dict[str, Any]:
+def read(folder: Location, weights_only: bool | None, load: Load, mapped: bool) -> dict[str, Any]:
     metadata = read_metadata(folder, weights_only)
     header = getattr(metadata, HEADER, {})
     if header.get("version", 0) > VERSION:
@@ -65,7 +65,7 @@ def read(folder: Location, weights_only: bool | None, load: Load) -> dict[str, A
             f"{folder} has format version {header['version']}, and this lightning_fsdp_ext reads up to {VERSION}. "
             "Upgrade the package."
         )
-    checkpoint = full.read(folder / header.get("rest", REST), weights_only, share=load.share)
+    checkpoint = full.read(folder / header.get("rest", REST), weights_only, mapped, load.share)
     data = _Data(folder, metadata, weights_only)
     nested: dict[str, Any] = {}
     for key, path in metadata.planner_data.items():

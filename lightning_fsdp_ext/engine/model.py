@@ -22,7 +22,7 @@ from .runtime.model import ShardedModel, models_of
 from .runtime.uses import InCall, apply_to_plain_weights, parameter_behind, shown_to_compiler
 from .settings import Settings
 from .summon import unshard
-from .tensor.contents import unshard_parameter
+from .tensor.contents import Deferred, unshard_parameter
 from .tensor.pieces import number_of
 from .tensor.rebind import move_to_host
 from .tensor.sharded import ShardedTensor, give_memory
@@ -38,7 +38,7 @@ def shard(
     """
     spill.make_room(root, device)
     mesh = world.mesh(device, settings.shards or world.size)
-    materialize.unblank(root)
+    tied_blanks = materialize.unblank(root)
     quantised.prepare(root, device)
     _check_ranks_agree(root, world, settings)
     _reclaim(root, world)
@@ -47,7 +47,7 @@ def shard(
         if earlier.root() is root or not earlier.owns_any(borrowed):
             earlier.detach()
     found = survey(root, settings, borrowed, sharing.linked(root, world, device))
-    blank, common = materialize.prepare(root, world)
+    blank, common = materialize.prepare(root, world, tied_blanks)
     patch_torch()
     chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
     units, hooked = policy.plan(
@@ -84,10 +84,10 @@ def move_model_to_host(root: nn.Module, model: ShardedModel) -> None:
 
 @cache
 def patch_torch() -> ExitStack:
-    """Done when the first model is sharded, and never undone: sharded tensors may outlive their model."""
+    """Done for the first sharded or deferred tensor, and never undone: such tensors may outlive their model."""
     stack = ExitStack()
     stack.enter_context(patches.list_operators_for(ShardedTensor))
-    stack.enter_context(patches.guarded_data(ShardedTensor, give_memory))
+    stack.enter_context(patches.guarded_data((ShardedTensor, Deferred), _give_memory))
     stack.enter_context(patches.applied_functions(apply_to_plain_weights))
     stack.enter_context(patches.watched_backward(parameter_behind, _noting_out_of_memory))
     stack.enter_context(patches.compiled_as(InCall, ("_use", "alias"), shown_to_compiler))
@@ -97,6 +97,13 @@ def patch_torch() -> ExitStack:
 
 def _noting_out_of_memory() -> AbstractContextManager[None]:
     return World.latest.schedule.noting_out_of_memory() if World.latest else nullcontext()
+
+
+def _give_memory(tensor: ShardedTensor | Deferred) -> None:
+    if isinstance(tensor, Deferred):
+        tensor.give_memory()
+    else:
+        give_memory(tensor)
 
 
 def _reclaim(root: nn.Module, world: World) -> None:

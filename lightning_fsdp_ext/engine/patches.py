@@ -57,11 +57,11 @@ def list_operators_for(kind: type[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def guarded_data(kind: type[Tensor], give_memory: Callable[[Any], None]) -> Iterator[None]:
-    """Call `give_memory` ahead of `plain.data = sharded`, which would leave `plain` with none."""
+def guarded_data(kinds: tuple[type[Tensor], ...], give_memory: Callable[[Any], None]) -> Iterator[None]:
+    """Call `give_memory` ahead of `plain.data = value` for these kinds, which would leave `plain` with none."""
 
     def check(tensor: Tensor, value: Tensor) -> bool:
-        if isinstance(value, kind) and not isinstance(tensor, kind):
+        if isinstance(value, kinds) and not isinstance(tensor, kinds):
             give_memory(value)
         return torch_can_set_data(tensor, value)
 

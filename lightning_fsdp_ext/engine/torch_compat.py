@@ -24,6 +24,7 @@ from torch.optim._muon import _adjust_lr as muon_learning_rate
 from torch.optim._muon import _zeropower_via_newtonschulz as orthogonalise
 from torch.serialization import _get_layout as layout_named  # type: ignore[attr-defined]
 from torch.utils._foreach_utils import _foreach_supported_types as types_with_foreach
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Tensors and their memory.

@@ -1,52 +1,64 @@
-"""The contexts in which users build a model."""
+"""`init_module(empty_init=True)`: a model whose weights take no memory until it is sharded."""
 
-import re
 import sys
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fsdp_ext.checkpoint import hugging_face
-from lightning_fsdp_ext.checkpoint.lazy import make_blank
-from lightning_fsdp_ext.engine.device import HOST
-from lightning_fsdp_ext.engine.torch_compat import INITIALISERS, has_python_dispatch, tree_leaves
+from lightning_fsdp_ext.checkpoint.lazy import make_blank, make_computed
+from lightning_fsdp_ext.engine.device import HOST, backend_of
+from lightning_fsdp_ext.engine.torch_compat import has_python_dispatch, storage_users
 
-_MAY_WRITE = re.compile(r".*[^_]_|__setitem__|numpy|__array__|__dlpack__|data_ptr")
-_GIVES_NO_VALUES = re.compile(r"(_foreach_)?(mul|div|add|sub|clamp|requires_grad|detach|share_memory)_")
+from .unwritten import Recorder, is_plain
 
-
-@contextmanager
-def on_meta_device() -> Iterator[None]:
-    with (
-        torch.device("meta"),
-        ExitStack() as later,
-        _until_pretrained(lambda: later.enter_context(torch.device("cpu"))),
-    ):
-        yield
+# These reach a tensor's memory past torch's operators.
+_RAW_ACCESS = {
+    Tensor.numpy,
+    Tensor.__array__,
+    Tensor.__dlpack__,
+    Tensor.data_ptr,
+    Tensor.tolist,
+    Tensor.apply_,
+    Tensor.storage,
+    Tensor.__reduce_ex__,
+    Tensor.__repr__,
+}
 
 
 @contextmanager
 def uninitialised() -> Iterator[None]:
-    """As under Fabric's DDP, which skips torch's initialisers, since programs go on to write weights before `setup`.
+    """The writes to each parameter are recorded, and made when something needs its values, as sharding does.
 
-    A parameter that is left without values becomes blank. It takes no memory, and is initialised when it is sharded.
+    DDP skips the functions of `torch.nn.init` here and makes all other writes. So those functions draw from a generator
+    of their own, and every other write and draw is DDP's. A parameter to which nothing writes becomes blank.
     """
-    mode = _SkippingInitialisers()
-    noting = register_module_parameter_registration_hook(mode.note)
+    recorder = Recorder()
+    mode = _EmptyInit(recorder)
     try:
-        with noting, mode, _until_pretrained(lambda: setattr(mode, "skips", False)):
+        with (
+            register_module_parameter_registration_hook(mode.note_parameter),
+            register_module_module_registration_hook(mode.note_module),
+            recorder,
+            mode,
+            _until_pretrained(mode.stop_recording),
+        ):
             yield
-        mode.blank_unwritten()
+        for param in list(mode.params):
+            _defer(param, recorder)
     finally:
-        for storage in list(mode.released):
-            mode.restore(storage)
+        for storage in list(recorder.records):
+            recorder.end(storage)
 
 
 def _until_pretrained(build_for_real: Callable[[], object]) -> AbstractContextManager[None]:
@@ -54,83 +66,84 @@ def _until_pretrained(build_for_real: Callable[[], object]) -> AbstractContextMa
     return hugging_face.deferring(build_for_real) if "transformers" in sys.modules else nullcontext()
 
 
-class _SkippingInitialisers(TorchFunctionMode):
-    def __init__(self) -> None:
+def _defer(param: Tensor, recorder: Recorder) -> None:
+    """A parameter that shares its memory, as after `a.weight.data = b.weight.data`, must keep that memory."""
+    if not (is_plain(param) and param.numel() and param.is_contiguous()):
+        return
+    storage = param.untyped_storage()
+    record = recorder.records.get(storage)
+    if record is None or record.nbytes != param.nbytes or storage_users(storage) > 1:
+        return
+    del recorder.records[storage]
+    if record.writes:
+        make_computed(param, partial(record.read, param.dtype))
+    else:
+        make_blank(param)
+
+
+class _EmptyInit(TorchFunctionMode):
+    """Tells the recorder where a record begins and ends."""
+
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.skips = True
-        self.unwritten = WeakIdKeyDictionary()  # storages, whose pages nothing has touched
-        # A GPU has no untouched pages. There an unwritten parameter has memory only while a function is using it.
-        self.released = WeakIdKeyDictionary()  # their storages, with the sizes that they should have
-        self._params = WeakIdKeyDictionary()
+        self.params = WeakIdKeyDictionary()
+        self._recorder = recorder
+        self._is_recording = True
+        with torch.random.fork_rng([]):
+            self._seed = int(torch.randint(2**62, (), device=HOST))
 
-    def note(self, module: nn.Module, name: str, param: Tensor) -> None:
-        self._params[param] = None
-        if not _has_storage(param) or param.device == HOST:
+    def stop_recording(self) -> None:
+        self._is_recording = False
+
+    def note_parameter(self, module: nn.Module, name: str, param: Tensor) -> None:
+        self.params[param] = None
+        if nn.parameter.is_lazy(param) or has_python_dispatch(param) or param.layout is not torch.strided:
             return
-        storage = param.untyped_storage()
-        if not _is_plain(param):  # a subclass does not become blank, so it needs its memory
-            self.unwritten.pop(storage, None)
-            self.restore(storage)
-        elif self.unwritten.get(storage) == "empty":
-            self._release(storage)
+        if is_plain(param):
+            self._recorder.release(param.untyped_storage())
+        else:  # The recorder does not watch a subclass.
+            self._recorder.end(param.untyped_storage())
 
-    def restore(self, storage: torch.UntypedStorage) -> None:
-        if (nbytes := self.released.pop(storage, None)) is not None:
-            torch.empty(nbytes, dtype=torch.uint8, device=storage.device)  # if the GPU is full, this makes room
-            storage.resize_(nbytes)
-
-    def blank_unwritten(self) -> None:
-        for param in list(self._params):
-            has_memory = type(param) is nn.Parameter and not param.is_meta and param.numel()
-            if has_memory and param.untyped_storage() in self.unwritten:
-                make_blank(param)
+    def note_module(self, parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        """`copy.deepcopy` of a layer registers no parameter."""
+        if module is not None:
+            self.params.update(dict.fromkeys(module.parameters()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = filter(_has_storage, tree_leaves((args, kwargs))) if self.released else ()
-        needed = {storage for tensor in tensors if (storage := tensor.untyped_storage()) in self.released}
-        for storage in needed:
-            self.restore(storage)
-        result = self._call(func, args, kwargs or {})
-        for storage in needed:
-            if storage in self.unwritten:
-                self._release(storage)
+        kwargs = kwargs or {}
+        used = self._recorder.storages_in((args, kwargs))
+        released = [storage for storage in used if not storage.nbytes()]
+        for storage in released:
+            self._recorder.allocate(storage)  # Even a view checks that its storage is large enough.
+        result = self._call(func, args, kwargs, used)
+        if released:
+            for storage in (*released, *self._recorder.storages_in(result)):
+                self._recorder.release(storage)
         return result
 
-    def _release(self, storage: torch.UntypedStorage) -> None:
-        self.released.setdefault(storage, storage.nbytes())
-        storage.resize_(0)
-
-    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = getattr(func, "__name__", "")
-        if self.skips and getattr(func, "__module__", None) == "torch.nn.init":
-            if _is_plain(tensor := kwargs["tensor"] if "tensor" in kwargs else args[0]):
-                self.unwritten[tensor.untyped_storage()] = "skipped"
-            return tensor
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any], used: list[torch.UntypedStorage]) -> Any:
+        if func in _RAW_ACCESS:
+            for storage in used:
+                self._recorder.end(storage)
+        if self._is_recording and getattr(func, "__module__", None) == "torch.nn.init":
+            return self._initialise(func, args, kwargs)
         result = func(*args, **kwargs)
-        if func in (torch.empty, torch.empty_like) and self.skips and _is_plain(result):
-            self.unwritten[result.untyped_storage()] = "empty"
-        is_write = _MAY_WRITE.fullmatch(name) and not _GIVES_NO_VALUES.fullmatch(name)
-        for target in filter(
-            _is_plain, tree_leaves([kwargs.get("out"), (args[:1] or kwargs.get("tensor")) if is_write else None])
-        ):
-            storage = target.untyped_storage()
-            is_part = name == "__setitem__" or target.nbytes < storage.nbytes()
-            # An initialiser runs again, so the part that it writes, such as a padding row, is not lost.
-            if not (self.unwritten.get(storage) == "skipped" and is_part and _in_initialiser()):
-                self.unwritten.pop(storage, None)
+        if self._is_recording and func in (torch.empty, torch.empty_like) and is_plain(result):
+            self._recorder.begin(result)
         return result
 
-
-def _in_initialiser() -> bool:
-    """Nothing but the stack says so."""
-    return any(frame.f_code.co_name in (*INITIALISERS, "_init_weights") for frame, _ in traceback.walk_stack(None))
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
-
-
-def _has_storage(value: Any) -> bool:
-    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
-        return False
-    return value.layout is torch.strided and not has_python_dispatch(value)
+    def _initialise(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        tensor = kwargs["tensor"] if "tensor" in kwargs else args[0]
+        if tensor.is_meta:
+            return func(*args, **kwargs)
+        if has_python_dispatch(tensor):
+            return tensor
+        if is_plain(tensor) and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
+            self._recorder.begin(tensor)
+        self._seed += 1
+        self._recorder.advances_generator = False
+        try:
+            with backend_of(tensor.device).forked_random_state(self._seed):
+                return func(*args, **{key: value for key, value in kwargs.items() if key != "generator"})
+        finally:
+            self._recorder.advances_generator = True

@@ -89,6 +89,8 @@ class CheckpointingStrategy(DDPStrategy):
                 f"{path} is not a Lightning checkpoint. To start from weights alone, pass them to the "
                 "module's load_state_dict() instead of ckpt_path."
             )
+        if self._engine and self.lightning_module is not None:  # in the middle of a run
+            self._checkpointer.shard_derived([self.lightning_module])
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

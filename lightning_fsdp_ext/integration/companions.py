@@ -123,7 +123,7 @@ def _follow_all(copy: nn.Module, module: nn.Module, device: torch.device | None)
 @torch.inference_mode(False)
 def _follow(copy: Tensor, tensor: Tensor, device: torch.device | None) -> None:
     """A copy that has no values takes the model's. Without a `device`, it stays where its values are."""
-    is_empty = copy.device.type == "meta" or (isinstance(copy, Deferred) and copy.blank is not None)
+    is_empty = copy.device.type == "meta" or (isinstance(copy, Deferred) and copy.is_empty)
     source = tensor if is_empty else copy
     if isinstance(tensor, ShardedTensor):
         swap_contents(copy, cut_like(source, tensor, device or source.device))

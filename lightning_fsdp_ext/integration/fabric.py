@@ -217,6 +217,7 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
 
     def setup_module(self, module: nn.Module) -> ShardedModule:  # type: ignore[override]
         wrapper = ShardedModule(module, self._shard, self._config.syncs_buffers)
+        self._checkpointer.shard_derived([module])
         self._report(wrapper.engine, is_first=True)
         return wrapper
 
@@ -255,6 +256,8 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         )
         custom = partial(plugin.load_checkpoint, weights_only=weights_only) if plugin else None
         saved = self._checkpointer.load(source, weights_only, custom, as_entries=True)
+        if models := entries.sharded_modules():
+            self._checkpointer.shard_derived(models)
         with reading_together():
             if isinstance(state, (nn.Module, Optimizer)):
                 entries.restore(_inner(state), entries.raw(saved, source), strict)

@@ -164,7 +164,7 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        empty = building.on_meta_device() if empty_init else nullcontext()
+        empty = building.uninitialised() if empty_init else nullcontext()
         with placing.on_device(self.root_device), empty, self.precision_plugin.tensor_init_context():
             yield
 
@@ -183,6 +183,7 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         with reading_together():
             self.precision_plugin.convert_module(self.model)
             engine = self._shard()
+        self._checkpointer.shard_derived([self.model])
         self._take_over_links(trainer)
         self._report(engine, is_first=not self._reported)
         self._reported = True

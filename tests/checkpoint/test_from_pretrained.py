@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from functools import partial
 from unittest import mock
 
@@ -13,11 +14,13 @@ import torch.distributed as dist
 import transformers as hf
 from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
 from safetensors.torch import load_file, save_file
+from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_fsdp_ext import FSDPExtStrategy, from_pretrained
+from lightning_fsdp_ext import FSDPExtStrategy, Unsupported, from_pretrained
 from lightning_fsdp_ext.checkpoint import pretrained
 from lightning_fsdp_ext.checkpoint.lazy import LazyTensor
+from lightning_fsdp_ext.engine.build import adapters as lora
 from lightning_fsdp_ext.engine.tensor.pieces import has_piece
 from tests.support.checkpoints import assert_same, on_first_rank
 from tests.support.fabric import launched
@@ -167,10 +170,70 @@ def test_averages_of_a_model_that_starts_without_values(start, kind, tmp_path):
         average = EMAWeightAveraging(decay=0.5) if kind == "ema" else StochasticWeightAveraging(0.05, 1, device=None)
         fitter = trainer(strategy, callbacks=average, max_epochs=3)
         torch.manual_seed(0)
-        with fitter.init_module(empty_init=empty and start != "late"):
+        with torch.device("meta") if empty and start == "meta" else fitter.init_module(empty and start != "late"):
             load = partial(CAUSAL.from_pretrained, tmp_path, dtype=torch.float32)
             module = Tuning(load) if start == "pretrained" else Late() if empty and start == "late" else Task()
         fitter.fit(module, tokens() if start == "pretrained" else loader(2))
         assert not empty or all(map(has_piece, average._average_model.parameters()))
         results.append(weights(module))
     assert_close(*results)
+
+
+def test_a_folder_of_adapters(tmp_path):
+    save("llama", tmp_path / "base")
+    config = peft.LoraConfig(r=2, init_lora_weights=False)
+    peft.get_peft_model(CAUSAL.from_pretrained(tmp_path / "base"), config).save_pretrained(tmp_path / "adapters")
+    model = from_pretrained(CAUSAL, tmp_path / "adapters")
+    assert isinstance(model.model.norm.weight, LazyTensor) and any("lora_B" in name for name in tensors(model))
+    assert_same(tensors(model), tensors(CAUSAL.from_pretrained(tmp_path / "adapters")))
+
+
+@pytest.mark.parametrize("change", ["arguments", "tensors"])
+def test_with_a_transformers_that_has_changed_it_takes_the_librarys_own_path(change, tmp_path, caplog):
+    save("llama", tmp_path)
+    expected, load_weights = tensors(CAUSAL.from_pretrained(tmp_path)), hf.PreTrainedModel._load_pretrained_model
+
+    def with_other_arguments(model, *others):
+        return load_weights(model, *others)
+
+    def for_plain_tensors(model, state_dict, checkpoint_files, load_config):
+        assert state_dict is None
+        return load_weights(model, state_dict, checkpoint_files, load_config)
+
+    changed = {"arguments": with_other_arguments, "tensors": for_plain_tensors}[change]
+    with mock.patch.object(hf.PreTrainedModel, "_load_pretrained_model", staticmethod(changed)):
+        assert_same(tensors(from_pretrained(CAUSAL, tmp_path)), expected)
+    assert "loads the whole pretrained model" in caplog.text
+
+
+def test_an_adapter_shows_the_compute_dtype_only_while_peft_uses_that_for_a_cast(monkeypatch):
+    layer = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(nn.Linear(4, 4)))[0]
+    assert len(lora.may_show_compute_dtype(layer)) == 1
+    forward = type(layer).forward
+    monkeypatch.setattr(type(layer), "forward", lambda self, x: forward(self, x) + x.to(self.lora_A.default.weight))
+    assert not lora.may_show_compute_dtype(layer)
+
+
+def test_a_model_keeps_its_weights_when_its_folder_is_saved_to_again(tmp_path):
+    save("llama", tmp_path)
+    expected, model = tensors(CAUSAL.from_pretrained(tmp_path)), from_pretrained(CAUSAL, tmp_path)
+    shutil.rmtree(tmp_path)
+    save("llama", tmp_path)
+    assert_same(tensors(model), expected)
+
+    model = from_pretrained(CAUSAL, tmp_path)
+    for file in tmp_path.glob("*.safetensors"):
+        file.write_bytes(b"")
+    with pytest.raises(Unsupported, match="overwritten in place"):
+        tensors(model)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@distributed(2)
+def test_in_the_files_own_dtype_no_weight_passes_for_a_tied_one(kind, tmp_path):
+    save(kind, tmp_path)
+    model = from_pretrained(CAUSAL, tmp_path)
+    with reads() as spy:
+        launched("fsdp_ext").setup(model)
+    assert all(map(has_piece, model.parameters()))
+    assert elements(spy) < 0.8 * sum(map(torch.numel, model.parameters()))

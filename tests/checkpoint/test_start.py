@@ -35,7 +35,7 @@ class Varied(Net):
 
 def validated(make, path=None, meta=True, **options):
     runner = trainer(strategy("full", **options))
-    with runner.init_module(empty_init=meta):
+    with torch.device("meta" if meta else "cpu"):
         module = build(make)
     runner.validate(module, loader(1), ckpt_path=path, verbose=False)
     return module
@@ -169,7 +169,7 @@ def test_pretrained_weights_go_straight_to_the_shards(precision, tmp_path):
     on_first_rank(lambda: save_file(saved, tmp_path / "a.safetensors"))
     spans, read = [], pretrained._range
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
-        patch.setattr(pretrained, "_range", lambda path, name, span: spans.append(span) or read(path, name, span))
+        patch.setattr(pretrained, "_range", lambda *args, dtype: spans.append(args[2]) or read(*args, dtype))
         with torch.device("meta"):
             module = Task(Varied)
         warnings.filterwarnings("error", ".*no-op")
@@ -189,7 +189,7 @@ def test_only_rank_zero_needs_real_weights():
 
 @distributed(2)
 def test_host_copy_is_freed_as_sharding_goes():
-    module, alive, start = Layers(), [], Assembly.add_unit
+    module, alive, start = Layers(), [], Assembly._add_unit
     storages = [weakref.ref(param.untyped_storage()) for param in module.parameters()]
 
     def counting(self, *args):
@@ -197,6 +197,6 @@ def test_host_copy_is_freed_as_sharding_goes():
         alive.append(sum(storage() is not None for storage in storages))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Assembly, "add_unit", counting)
+        patch.setattr(Assembly, "_add_unit", counting)
         trainer(strategy("full")).validate(module, loader(1), verbose=False)
     assert alive == sorted(set(alive), reverse=True) and len(alive) > 6 and alive[-1] == 0

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch.utils.data import DataLoader
 
-from lightning_fsdp_ext import load_checkpoint
+from lightning_fsdp_ext import Unsupported, load_checkpoint
 from tests.support.checkpoints import FORMATS, Rich, assert_same, on_first_rank
 from tests.support.fabric import launched, ours, train
 from tests.support.harness import distributed
@@ -153,3 +153,18 @@ def test_a_load_is_restricted_whatever_the_state_holds(tmp_path):
             fabric.load(tmp_path / "a", asking, strict=False)
         fabric.load(tmp_path / "a", asking, strict=False, weights_only=False)
         assert asking["loader"].dataset == [1, 2]
+
+
+@distributed(2)
+def test_a_file_that_is_overwritten_in_place_changes_nothing_that_was_loaded(tmp_path):
+    fabric, saved = launched(ours()), Net().state_dict()
+    torch.save(saved, path := tmp_path / str(fabric.global_rank))
+    path = fabric.broadcast(path)
+    with fabric.init_module(empty_init=True):
+        reference = Net()
+    fabric.load_raw(path, reference)
+    kept, expected = fabric.load(path), torch.load(path)
+    on_first_rank(lambda: torch.save(Net().state_dict(), path))
+    assert_same(kept, dict(expected))
+    with pytest.raises(Unsupported, match="overwritten in place"):
+        weights(reference)

@@ -4,6 +4,7 @@ Meta tensors are sharded first, filled with a mark that no real value has. The m
 the sharded tensors, with one seed on all ranks, and whatever still bears the mark is an error.
 """
 
+import gc
 import inspect
 import warnings
 import zlib
@@ -25,16 +26,28 @@ from ..torch_compat import INITIALISERS, own_buffers, own_parameters, version
 _MARK = 0xA5  # each byte of a blank tensor whose dtype has no NaN
 
 
-def unblank(root: nn.Module) -> None:
-    for tensor in _tensors(root).values():
-        if isinstance(tensor, Deferred) and tensor.blank is not None:
-            become(tensor, tensor.blank)
+def unblank(root: nn.Module) -> set[Tensor]:
+    """Blank tensors become meta ones, and deferred ones that share values become ordinary ones that share memory.
+
+    Returns those that are both, and so have memory but still need their initialisers.
+    """
+    deferred = [tensor for tensor in _tensors(root).values() if isinstance(tensor, Deferred)]
+    if any(tensor.needs_memory for tensor in deferred):
+        gc.collect()  # A view that only a cycle keeps must not cost a read of the whole weight.
+    shared = {tensor for tensor in deferred if tensor.needs_memory}
+    blanks = {tensor: tensor.blank for tensor in deferred if tensor.blank is not None}
+    for tensor in deferred:
+        if tensor in shared:
+            tensor.realise()
+        elif tensor in blanks:
+            become(tensor, blanks[tensor])
+    return {tensor for tensor in blanks if tensor in shared}
 
 
-def prepare(root: nn.Module, world: World) -> tuple[dict[str, int], set[Tensor]]:
+def prepare(root: nn.Module, world: World, tied_blanks: set[Tensor]) -> tuple[dict[str, int], set[Tensor]]:
     """Rank zero's meta tensors, with the number of writes to each, and the tensors that need no broadcast."""
     tensors = _tensors(root)
-    blank = {name: _writes(tensor) for name, tensor in tensors.items() if tensor.device.type == "meta"}
+    blank = {name: _writes(t) for name, t in tensors.items() if t.device.type == "meta" or t in tied_blanks}
     common = [name for name, t in tensors.items() if name in blank or (isinstance(t, Deferred) and t.is_common)]
     spread = world.schedule.rendezvous("a look for meta tensors", zlib.crc32(repr((blank, common)).encode()))
     if spread.least != spread.greatest:

@@ -1,9 +1,8 @@
 """Looks over a module before it is sharded: what is refused, what stays whole, and what gathers in low precision."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from ..settings import Settings
 from ..tensor.contents import Deferred
 from ..tensor.sharded import ShardedTensor
 from ..torch_compat import NormBase, has_python_dispatch, ignored_by_ddp
-from . import quantised
+from . import adapters, quantised
 from .sharing import Links
 
 # Autocast casts all the weights of these layers before it uses them, so gathering them low changes no number.
@@ -54,7 +53,8 @@ def survey(root: nn.Module, settings: Settings, borrowed: Set[Tensor], linked: L
     for module in root.modules():
         # Batch normalization's kernels need weights in the dtype of the running statistics.
         keeps_statistics = isinstance(module, NormBase) and module.track_running_stats
-        result.shown_low.update(_plain_adapter(module))
+        if settings.compute_dtype:
+            result.shown_low.update(adapters.may_show_compute_dtype(module))
         for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
             if parts := list(quantised.parts(module, param).values()):
                 result.quantised[param] = module, parts
@@ -88,14 +88,6 @@ def is_cast_use(module: nn.Module, name: str) -> bool:
     kind = type(module)
     is_conv1d = (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
     return name in _CAST_NAMES and (is_conv1d or getattr(kind, "forward", None) in _CAST_FORWARDS)
-
-
-def _plain_adapter(module: Any) -> Iterable[Tensor]:
-    """peft casts an input to its adapter's fp32, and autocast casts it back. Without dropout, neither counts."""
-    if (type(module).__name__, type(module).__module__) != ("Linear", "peft.tuners.lora.layer"):
-        return ()
-    is_plain = [type(each) for each in module.lora_dropout.values()] == [nn.Identity] and not module.lora_variant
-    return module.lora_A.parameters() if is_plain else ()
 
 
 def _why_whole(module: nn.Module, param: Tensor) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..tensor.origin import Origin
+from ..tensor.origin import GRADIENT_OF, Origin
 from ..tensor.pieces import is_shared, make_rank_local, own_piece, piece_of
 from ..tensor.sharded import GradientTensor
 from ..torch_compat import alias, foreach_copy_, foreach_zero_
@@ -37,7 +37,7 @@ class Gradients:
         self._touched: set[Slot] = set()
         self._published: set[Slot] = set()  # those whose `.grad` the latest backward left in the shard
         self._nothing = torch.empty(0, dtype=flat.dtypes.gradient, device=mesh.device)
-        self.origins = [Origin(f"the gradient of {slot.name}", sync=sync) for slot in flat.slots]
+        self.origins = [Origin(GRADIENT_OF + slot.name, sync=sync) for slot in flat.slots]
         pairs = zip(flat.slots, self.origins, strict=True)
         self._shown = [GradientTensor(self._nothing, slot.cut, mesh, slot.param, each) for slot, each in pairs]
         parts = [cut.in_shard(mesh.shards.rank) for cut in flat.layout.cuts]

@@ -17,6 +17,16 @@ class Deferred(Tensor):
 
     is_common: bool  # every rank would read the same values, so they need no broadcast
     blank: Tensor | None  # the meta tensor that it stands for, if it has no values at all
+    is_empty: bool  # it is blank, or its values are still to be computed by this rank's initialisers
+    needs_memory: bool  # it was written to, or another tensor shows some of its values and must follow it
+
+    def realise(self) -> None:
+        """Become an ordinary tensor, which shares its memory with every tensor that shared its values."""
+        raise NotImplementedError
+
+    def give_memory(self) -> None:
+        """Ahead of `plain.data = self`."""
+        raise NotImplementedError
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -52,6 +62,8 @@ def become(tensor: Tensor, values: Tensor) -> None:
         swap_contents(tensor, nn.Parameter(values, False) if is_parameter else values)
     if is_parameter and isinstance(tensor, Deferred):
         setattr(tensor, PARAMETER_MARK, True)
+    elif not is_parameter:
+        vars(tensor).pop(PARAMETER_MARK, None)
 
 
 def unshard_parameter(param: Tensor, device: torch.device | None = None) -> None:

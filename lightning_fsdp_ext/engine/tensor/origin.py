@@ -12,6 +12,8 @@ from ..units.gradient_sync import GradientSync
 from ..units.residency import Residency
 from ..units.unit import Unit, Weights
 
+GRADIENT_OF = "the gradient of "  # with the name of its weight, the label of a gradient
+
 
 @dataclass(eq=False)
 class Bulk:

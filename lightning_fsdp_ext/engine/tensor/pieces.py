@@ -11,7 +11,7 @@ from torch import Tensor
 from ..comm.mesh import Mesh
 from ..layout import Cut, memory_order
 from ..torch_compat import wrapper_tensor
-from .origin import Origin
+from .origin import GRADIENT_OF, Origin
 from .storage import ShardedStorage
 
 
@@ -78,6 +78,16 @@ def in_memory_order(tensor: Tensor, like: Tensor) -> Tensor:
 
 def is_gradient(tensor: StorageView) -> bool:
     return tensor._storage.origin is not None and not tensor._storage.is_weight
+
+
+def is_derived(tensor: Any) -> bool:
+    """Whether a sharded tensor is neither a weight nor a gradient, but was computed from one."""
+    return tensor._storage.origin is None
+
+
+def weight_name(tensor: Any) -> str:
+    """The name of the weight that a sharded tensor is, or from whose values or gradient it comes."""
+    return tensor._storage.name.removeprefix(GRADIENT_OF)
 
 
 def is_cut_like(value: Any, other: StorageView) -> bool:
