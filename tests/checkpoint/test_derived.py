@@ -10,8 +10,9 @@ from torch import nn
 
 from lightning_fsdp_ext.engine.tensor.pieces import has_piece, is_cut_like
 from tests.support import fabric as fabrics
+from tests.support import gpu
 from tests.support.checkpoints import FORMATS, strategy, train
-from tests.support.harness import distributed
+from tests.support.harness import distributed, on_gpus
 from tests.support.parity import SGD, Net, Task, assert_close, build, ddp, plain
 
 
@@ -82,3 +83,19 @@ def test_under_fabric(when, tmp_path):
         fabric.load(tmp_path / "a", state) if action == "load" else fabric.setup(module)
     assert has_piece(state["average"]) and is_cut_like(state["average"], module.stem.weight)
     assert_close(plain(state["average"]), plain(saved))
+
+
+@gpu.simulated_only
+@on_gpus()
+def test_a_hook_that_moves_it_to_the_gpu_puts_only_a_share_there(tmp_path):
+    def to_gpu(tensor):
+        before = torch.cuda.memory_allocated()
+        moved = tensor.to("cuda")
+        assert torch.cuda.memory_allocated() == before
+        return moved
+
+    train(ddp(), Task, epochs=2, callbacks=[expected := Statistics()])
+    train(strategy("full"), Task, callbacks=[Statistics()]).save_checkpoint(tmp_path / "a")
+    train(strategy("full"), Task, 2, tmp_path / "a", [actual := Statistics(to_gpu)])
+    assert all(has_piece(each) and each.is_cuda for each in actual.means + actual.squares)
+    assert_close(actual.values(), expected.values())

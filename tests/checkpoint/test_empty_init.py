@@ -9,8 +9,8 @@ from torch import nn
 
 from lightning_fsdp_ext.integration.building import uninitialised
 from tests.support.checkpoints import assert_same
-from tests.support.harness import distributed
-from tests.support.parity import Net, Task, assert_close, build, ddp, loader, ours, plain, trainer, weights
+from tests.support.harness import distributed, on_cpus_and_gpus
+from tests.support.parity import Net, Task, assert_close, build, ddp, device, loader, ours, plain, trainer, weights
 
 
 class ByHand(Net):
@@ -23,7 +23,7 @@ class ByHand(Net):
         nn.init.xavier_uniform_(self.stem.weight)
         nn.init.trunc_normal_(self.blocks[0].up.weight, std=0.1)
         nn.init.orthogonal_(self.blocks[0].down.weight)
-        self.head.weight.data.uniform_(generator=torch.Generator().manual_seed(5)).mul_(0.1)
+        self.head.weight.data.uniform_(generator=torch.Generator(self.head.weight.device).manual_seed(5)).mul_(0.1)
         self.head.bias.data[1] = 2
         self.stem.bias.data = torch.randn(13)
         self.blocks[1].up.weight.data.copy_(self.blocks[0].down.weight.t())
@@ -32,14 +32,14 @@ class ByHand(Net):
         self.blocks[2].up.bias.data[:5].zero_()
 
 
-@distributed(2)
+@on_cpus_and_gpus()
 def test_the_trainer_keeps_every_write_and_draws_as_ddp_does():
     results = []
     for strategy in (ddp(), ours()):
         fitter = trainer(strategy)
         with fitter.init_module(empty_init=True):
             module = build(lambda: Task(ByHand))
-        next_draw = torch.rand(2)
+        next_draw = torch.rand(2, device=device())
         fitter.fit(module, loader(2))
         results.append((weights(module), next_draw))
     assert_close(*results)

@@ -20,7 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lightning_fsdp_ext import load_checkpoint
 from lightning_fsdp_ext.callbacks import ExactResume
 from tests.support.checkpoints import FORMATS, assert_same, strategy
-from tests.support.harness import distributed
+from tests.support.harness import distributed, on_gpus
 from tests.support.parity import ADAMW, Block, Task, build, ddp, loader, trainer, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|will create 2 worker|use of fork|ckpt_path=)")
@@ -230,12 +230,15 @@ def test_skipped_samples_are_not_loaded_and_the_callback_may_be_left_out(tmp_pat
         assert run(strategy("full"), path=path, max_epochs=1)["step"] == BATCHES
 
 
-@pytest.mark.parametrize("source", ["numpy", "python", "buffer"])
-@distributed(2)
+@pytest.mark.parametrize("source", ["gpu", "numpy", "python", "buffer"])
+@on_gpus()
 def test_any_trace_of_the_hook_that_a_resume_misses_is_noted(source, tmp_path):
     class Editing(Random):
         def on_train_batch_end(self, *args):
-            {"numpy": np.random.rand, "python": random.random, "buffer": self.net[0].running_mean.zero_}[source]()
+            on_gpu = partial(torch.rand, 1, device=self.device)
+            {"gpu": on_gpu, "numpy": np.random.rand, "python": random.random, "buffer": self.net[0].running_mean.zero_}[
+                source
+            ]()
 
     saver = ModelCheckpoint(tmp_path, "a", every_n_train_steps=3)
     run(strategy("full"), callbacks=[ExactResume(), saver], make=Editing, max_epochs=1)
