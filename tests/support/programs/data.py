@@ -73,6 +73,9 @@ class Program(Data):
     gather_budget: int | str = 0
     cpu_offload: bool = False
     step_in_backward: bool = False
+    precision: str = "64-true"
+    fabric: bool = False
+    general: bool = False  # it also runs with every fast path off
 
 
 class Call(NamedTuple):
@@ -120,10 +123,14 @@ def _options_fit(program):
         program.cpu_offload or program.gather_budget or program.step_in_backward
     ):
         return False
+    if program.step_in_backward and (program.fabric or program.general or program.precision == "16-mixed"):
+        return False
     if program.recompute_auto and not any(node.kind in BLOCKS and node.children for node in program.nodes):
         return False
     # torch's clipping by value fails where no parameter has a gradient.
     if program.clip == "value" and any(hook.kind == "grad_none" for hook in program.hooks):
+        return False
+    if program.fabric and program.between:  # Fabric has no end of a run, after which DDP would let go of the module
         return False
     if program.between_alone and program.between == "parametrize":
         return False
@@ -146,10 +153,10 @@ def _call_fits(program, stack, uses, in_loss):
         return False
     if set(SCOPED) & set(calls[:-1]) and last.site.checkpoint:
         return False
-    if set(SCOPED) & set(calls) and by_policy[-1]:
+    # The oracle does not recompute what the policy does, so that must see the same values.
+    if any(by_policy) and any(hook.kind in SWAPS for hook in program.hooks):
         return False
-    # The oracle does not recompute what the policy does, so that must have no effects and see the same weights.
-    if any(by_policy) and (last.module.kind == "batch_norm" or any(hook.kind in SWAPS for hook in program.hooks)):
+    if {"frozen_call", "parametrized"} & set(calls) and by_policy[-1]:
         return False
     if "data_write" in calls and (any(by_policy) or (shared and _recomputes(program))):
         return False

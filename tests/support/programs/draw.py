@@ -37,6 +37,9 @@ PROGRAM_CHOICES = {
     "gather_budget": (0.3, (300, 1000, 10**6, "auto")),
     "cpu_offload": (0.2, (True,)),
     "step_in_backward": (0.3, (True,)),
+    "precision": (0.4, ("bf16-mixed", "16-mixed")),
+    "fabric": (0.3, (True,)),
+    "general": (0.25, (True,)),
 }
 
 

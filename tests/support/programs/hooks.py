@@ -126,7 +126,7 @@ def _lerp_all(copies, params):
 
 
 def _moments(actor):
-    state = actor.task.trainer.optimizers[0].state
+    state = actor.task.optimizer.state
     return [value.clone() for p in actor.params for _, value in sorted(state.get(p, {}).items())]
 
 
@@ -237,7 +237,7 @@ BETWEEN = {
     "nothing": lambda task: None,
     **{kind: _edit_all(WEIGHT_EDITS[kind]) for kind in ("scale", "row", "assign", "assign_plain")},
     "load": lambda task: task.load_state_dict({name: value * 2 for name, value in task.state_dict().items()}),
-    "cast": lambda task: task.float().double(),
+    "cast": lambda task: task.half().to(task.network.dtype),
     "new_bias": _new_bias,
     "parametrize": _parametrize_all,
 }

@@ -146,8 +146,9 @@ class Network:
     def __init__(self, program):
         self.program, self.batch = program, 0
         self.made, self.sites, self.slots, self._ties = [], [], {}, {}
-        self.body = Block(program.nodes, self).double()
-        self.head = nn.Linear(program.width, program.hidden).double()
+        self.dtype = torch.float64 if program.precision == "64-true" else torch.float32
+        self.body = Block(program.nodes, self).to(self.dtype)
+        self.head = nn.Linear(program.width, program.hidden).to(self.dtype)
         self._tie([(self.head, "weight")], program.head_tie)  # the bias always trains, so that there is a gradient
         # Pruning and parametrizations change names and order, so hooks count by this list.
         self.params = list(nn.ModuleList([self.body, self.head]).parameters())
