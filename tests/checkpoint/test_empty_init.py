@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_fsdp_ext.engine.tensor.pieces import has_piece
 from lightning_fsdp_ext.integration.building import uninitialised
 from tests.support.checkpoints import assert_same
 from tests.support.harness import distributed, on_cpus_and_gpus
@@ -83,3 +84,15 @@ def test_a_parameter_that_nothing_writes_to_gets_its_modules_initialiser(then):
     module.net.first.data.mul_(2)
     assert plain(module.net.first).eq(2).all()
     assert plain(module.net.second).eq(2 if then == "tied" else 1).all()
+
+
+@distributed(2)
+def test_a_weight_that_is_written_afterwards_is_still_sharded():
+    runner = trainer(ours())
+    with runner.init_module(empty_init=True):
+        module = Task()
+    module.net.stem.weight.data[0] = 7
+    runner.validate(module, loader(1), verbose=False)
+    assert all(map(has_piece, module.parameters()))
+    first_row, *others = plain(module.net.stem.weight)
+    assert first_row.eq(7).all() and all(0 < row.abs().max() < 1 for row in others)
