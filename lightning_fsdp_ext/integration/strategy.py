@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -283,8 +282,6 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
-        if self._engine and self.lightning_module.automatic_optimization:
-            closure = partial(self._ending_window, closure)
         closure = clipping.unscaling(closure, optimizer, self.lightning_module)
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
@@ -331,12 +328,6 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         self._checkpointer.finish()
         if is_stopped:  # the signal came in the last batch
             raise SIGTERMException
-
-    def _ending_window(self, closure: Callable[[], Any]) -> Any:
-        loss = closure()
-        assert self._engine is not None
-        self._engine.end_window()
-        return loss
 
     def _leave_gpu(self, engine: ShardedModel, module: LightningModule) -> None:
         if engine.mesh.backend.is_gpu:

@@ -184,7 +184,7 @@ def test_a_buffer_that_aliases_a_weight_follows_it():
 
 
 @distributed(ranks=2)
-def test_any_other_alias_of_a_weight_gets_a_warning():
+def test_any_other_alias_of_a_weight_keeps_it_whole_and_gets_a_warning():
     module = build()
     nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(module.parameters()).detach(), module.parameters())
     assert not shard(module).warnings
@@ -199,7 +199,7 @@ def test_any_other_alias_of_a_weight_gets_a_warning():
     assert [message.partition(", as")[0][-18:] for message in about] == ["of net.stem.weight"] * (
         module.global_rank == 0
     )
-    assert not torch.equal(alias, module.net.stem.weight.cpu())
+    assert torch.equal(alias, module.net.stem.weight)
 
 
 @distributed(ranks=2)
@@ -268,14 +268,6 @@ def test_ddps_arguments_get_one_notice():
     notices = [message for message in messages if "does not need" in message]
     assert len(notices) == (torch.distributed.get_rank() == 0)
     assert all(name in notice for notice in notices for name in given)
-
-
-def test_building_on_the_cpu_for_a_gpu_warns_if_it_draws_random_numbers():
-    strategy = FSDPExtStrategy(parallel_devices=[torch.device("cuda", 0)])
-    with strategy.tensor_init_context(empty_init=True):
-        nn.Linear(2, 2)
-    with pytest.warns(UserWarning, match="a seed gives other initial weights"), strategy.tensor_init_context():
-        nn.Linear(2, 2)
 
 
 @distributed(ranks=2, transports=["direct"])

@@ -154,7 +154,7 @@ def test_scalars_that_begin_to_differ_are_noticed():
 
     module = build(Scaling)
     module.scale = lambda param, scale: param.grad.mul_(scale)
-    with pytest.warns(UserWarning, match="The ranks wrote different values"):
+    with pytest.raises(Unsupported, match=r"test_waits.py:\d+: The ranks write different values"):
         trainer(ours()).fit(module, loader(4))
     module.scale = lambda param, scale: param.grad * scale
     with pytest.raises(Unsupported, match=r"test_waits.py:\d+, the ranks scaled the gradient of net.stem.weight"):

@@ -174,6 +174,7 @@ class Overflowing(Task):
 class SoFar(Task):
     def on_after_backward(self):
         with summon_full_params(self, with_grads=True):
-            if not hasattr(self.trainer.strategy, "sharding_strategy"):
+            config = getattr(self.trainer.strategy, "_config", None)
+            if config is None or config.accumulation == "local":  # then they are this rank's own
                 average_by_hand(self)
             self.seen = [*getattr(self, "seen", []), gradients(self)]

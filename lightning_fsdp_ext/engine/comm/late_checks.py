@@ -54,6 +54,10 @@ class LateChecks:
                 if is_set:
                     action()
 
+    def forget(self) -> None:
+        self._waiting = []
+        self._downloads.clear()
+
     def scalar_on_host(self, scalar: Tensor) -> Tensor:
         """A loop that gives one scalar to each weight waits for the GPU only once. The copy must not be written."""
         if scalar.device == HOST or scalar.is_inference():

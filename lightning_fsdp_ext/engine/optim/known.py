@@ -45,18 +45,19 @@ def runs_torchs_kernels(optimizer: Optimizer) -> bool:
 def author(optimizer: Optimizer) -> tuple[str, str]:
     """The package and the class that wrote all the code of this optimizer's step, or else UNKNOWN."""
     step = _unwrapped(getattr(optimizer.step, INNER, optimizer.step))
-    module = getattr(step, "__globals__", {}).get("__name__")
+    scope = getattr(step, "__globals__", {})
     kinds = type(optimizer).__mro__
     for index, kind in enumerate(kinds):
-        if kind.__module__ == module and _unwrapped(vars(kind).get("step")) is step:
-            subclasses = [each for each in kinds[:index] if not each.__module__.startswith("torch.optim.")]
+        if scope.get(kind.__name__) is kind and _unwrapped(vars(kind).get("step")) is step:
+            subclasses = [each for each in kinds[:index] if not each.__module__.startswith("torch.optim")]
             if any(_overrides_a_helper(each, kind) for each in (optimizer, *subclasses)):
                 return UNKNOWN
-            package = kind.__module__.partition(".")[0]
-            is_wrapper = package == "torch" and not kind.__module__.startswith(
-                "torch.optim."
-            )  # as in torch.distributed
-            return UNKNOWN if is_wrapper else (package, kind.__name__)
+            module = scope["__name__"]
+            if module.partition(".")[0] != kind.__module__.partition(".")[0]:  # another module has replaced the step
+                return UNKNOWN
+            if module.startswith("torch.") and not module.startswith("torch.optim."):  # as in torch.distributed
+                return UNKNOWN
+            return module.partition(".")[0], kind.__name__
     return UNKNOWN
 
 

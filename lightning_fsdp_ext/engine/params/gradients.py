@@ -141,6 +141,7 @@ class Gradients:
         """If `.grad` is sharded, make it whole on this rank alone. The other ranks serve that gather."""
         if is_shared(slot.param.grad):
             make_rank_local(slot.param.grad)
+            self._published.discard(slot)
 
     def open(self) -> None:
         """Take up the gradients as the user left them. All ranks are here, and no reduce is in flight."""

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from ..alerts import warn
 from ..comm.mesh import Mesh
 from ..comm.schedule import MOST_PATIENT
 from ..comm.world import World
 from ..params.bucket import Bucket
 from ..settings import Settings
-from ..state import FORWARD, Averaging
+from ..state import FORWARD
 from ..tensor.contents import unshard_parameter
 from ..tensor.origin import Origin
 from ..tensor.sharded import origin_of
@@ -99,20 +98,6 @@ class ShardedModel:
         if loss.requires_grad and self.parts.buckets:
             loss.register_hook(self._join_backward)
 
-    def end_window(self) -> None:
-        """Average what an accumulation window has collected, if its last micro-batch had no backward."""
-        if self.reducer.averaging is Averaging.NOW:
-            return
-        if self.world.size > 1:
-            warn(
-                "The last micro-batch of an accumulation window had no backward. The window's gradients are averaged "
-                "all the same, which DDP would not do: there the ranks' weights would drift apart."
-            )
-        with torch.enable_grad(), self.reducer.arming.held():
-            nothing = torch.zeros((), device=self.mesh.device, requires_grad=True)
-            self.expect_backward(nothing)
-            nothing.backward()
-
     def _join_backward(self, grad: Tensor) -> None:
         if not self.detached and self.reducer.takes_gradients:
             self.reducer.open()
@@ -148,7 +133,10 @@ class ShardedModel:
             origin.released = True
         for unit in self.parts.units:
             unit.released = True
-        if not self.mesh.schedule.failed:
+        if self.mesh.schedule.failed:  # the next run must not get this one's errors
+            self.mesh.checks.forget()
+            self.mesh.writes.shared.clear()
+        else:
             check_copies(self.mesh, wait=True)
 
     def leave_device(self) -> None:

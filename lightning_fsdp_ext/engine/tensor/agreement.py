@@ -140,9 +140,10 @@ def _agree_on_bound(bound: list[ShardedStorage], targets: list[ShardedStorage], 
 
 def refuse_write_in_window(target: ShardedStorage, keeps_average: bool, has_input: bool) -> None:
     """Refuse a write whose result under DDP would depend on this rank's own gradient, where only an average is left."""
-    if not (target.origin and target.is_bound):
+    if target.origin and not target.is_bound:
         return
-    sync, of_gradient = target.origin.sync, target.origin.of_gradient
+    sync = target.sync
+    of_gradient = target.origin and target.origin.of_gradient
     if sync and sync.is_early and (sync.was_read or not keeps_average):
         raise sync.refusal(f"The program changes {target.label}")
     if of_gradient and of_gradient.was_read and of_gradient.is_early and has_input:

@@ -56,8 +56,8 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     for operand in operands:
         if not (storage := operand._storage).is_local:
             mesh.schedule.callers.admit(storage.label)
-        if storage.origin and storage.origin.sync:
-            if op.name not in _BLIND and storage.origin.sync.early and not _is_written(operand, op, named):
+        if sync := storage.sync:
+            if sync.early and op.name not in _BLIND and not _is_written(operand, op, named):
                 storage.note_read()
             storage.finish_reduce()
 

@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 import zlib
+from collections.abc import Container, Iterable
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from ..comm.writes import Writes
 from ..device import HOST, backend_of
 from ..layout import Cut
 from ..state import STEPPING
+from ..units.gradient_sync import GradientSync
 from ..units.unit import Weights, write_refused
 from .origin import Origin
 
@@ -24,6 +26,10 @@ ALONE = "Not all ranks made it, or kept it. To work on some ranks only, start fr
 class ShardedStorage:
     """One without an origin is a temporary, such as `p.grad.abs()` or an optimizer's state."""
 
+    # Old gathered buffers that were alive when a weight was given other `.data`: of this storage, and of others.
+    _own_buffers: Container[torch.UntypedStorage] = ()
+    _foreign_buffers: Container[torch.UntypedStorage] = ()
+
     def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, device: torch.device, name: str) -> None:
         self.request: int | None = None  # the same on all ranks, so that one can read it alone
         self.piece = piece
@@ -32,6 +38,7 @@ class ShardedStorage:
         self.mesh = mesh
         self.name = name  # of the weight or gradient that it is, or comes from
         self.origin: Origin | None = None
+        self.window: GradientSync | None = None  # of a gradient that became local with an early average in it
         self.is_local = False  # the piece is the whole, and this rank's own
         self.lent: dict[torch.device, tuple[Tensor, int]] = {}  # whole copies that somebody may point to, and checksums
 
@@ -45,6 +52,11 @@ class ShardedStorage:
     @property
     def is_weight(self) -> bool:
         return self.origin is not None and self.origin.sync is None
+
+    @property
+    def sync(self) -> GradientSync | None:
+        """What knows whether these values are a gradient that was averaged earlier than under DDP."""
+        return self.origin.sync if self.origin else self.window
 
     @property
     def is_bound(self) -> bool:
@@ -76,6 +88,10 @@ class ShardedStorage:
 
     def hand_over(self, successor: "ShardedStorage") -> None:
         """Leave the origin to another storage, which takes this one's memory. This one goes on with a copy."""
+        # As in torch, earlier views stay with this storage. They follow the weight again if it gets this one back.
+        escaped = [buffer.untyped_storage() for buffer in self._escaped()]
+        self._own_buffers = _weakly(each for each in escaped if each not in self._foreign_buffers)
+        successor._foreign_buffers = _weakly(each for each in escaped if each not in successor._own_buffers)
         self.pass_on_role(successor)
         successor.piece = self.piece
         self.piece = self.piece.clone()
@@ -109,6 +125,7 @@ class ShardedStorage:
         self._reserve(device)
         whole = self.all_gather().to(device)
         if self.is_bound and (disown := self.origin.disown()):  # type: ignore[union-attr]
+            self.window = self.sync if self.sync and self.sync.early else None
             disown()  # the next backward needs a sharded gradient with this one's number
         self.hold(whole)
 
@@ -130,8 +147,8 @@ class ShardedStorage:
     # Reads.
 
     def note_read(self) -> None:
-        if self.origin and self.origin.sync:
-            self.origin.sync.note_read(self.label)
+        if self.sync:
+            self.sync.note_read(self.label)
 
     def finish_reduce(self) -> None:
         if (origin := self.origin) and origin.sync and origin.residency():
@@ -277,9 +294,13 @@ class ShardedStorage:
         if not self.origin:
             return []
         found = [] if (given := self.origin.given()) is None else [given]
-        for _, weights in self.origin.copies:
-            found += [buffer[self.cut.offset :][: self.cut.numel] for buffer in weights.escaped()]
+        for buffer in self._escaped():
+            if buffer.untyped_storage() not in self._foreign_buffers:
+                found.append(buffer[self.cut.offset :][: self.cut.numel])
         return found
+
+    def _escaped(self) -> list[Tensor]:
+        return [buffer for _, weights in self.origin.copies for buffer in weights.escaped()] if self.origin else []
 
     def after_write(self) -> None:
         """Show the new values to the calls that are running, and in its followers."""
@@ -301,6 +322,11 @@ class ShardedStorage:
         self.mesh.writes.shared.add(self)
 
 
+def _weakly(items: Iterable[torch.UntypedStorage]) -> Container[torch.UntypedStorage]:
+    found = list(items)
+    return weakref.WeakSet(found) if found else ()
+
+
 def checksum(tensor: Tensor) -> int:
     values = tensor.detach().cpu().to_dense().contiguous()
     return zlib.crc32((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
@@ -319,12 +345,13 @@ def check_copies(mesh: Mesh, wait: bool = False) -> None:
             storage.take_back()
     for storage in list(mesh.writes.shared):
         followers = storage.followers()
-        if not followers:
-            mesh.writes.shared.discard(storage)
+        mesh.writes.shared.discard(storage)  # a write is reported once
         for follower in followers:
             message = (
                 f"A tensor that shares the memory of {storage.label} under DDP, as its .data or as a view, has been "
                 "written. A sharded weight is a copy, and would not change with it. Write to the weight itself."
             )
             mesh.checks.add(storage.differs_from(follower[storage.span]), refusal(message))
+        if followers and storage.is_bound:
+            mesh.writes.shared.add(storage)
     mesh.checks.poll(wait)

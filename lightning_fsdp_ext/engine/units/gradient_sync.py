@@ -4,6 +4,7 @@ from ..alerts import Unsupported, warn
 from ..comm.mesh import Mesh
 from ..comm.transport import DONE
 from ..state import COLLECTING, COMPLETE, NEXT_GRADIENT_STATES, Averaging, GradientState
+from ..torch_compat import in_backward
 
 _CAUSE = (
     "inside an accumulation window or after a backward under no_sync(). DDP has each rank's own gradient there, but a "
@@ -27,7 +28,7 @@ class GradientSync:
     @property
     def is_early(self) -> bool:
         """Whether the user's code sees an average where DDP would show this rank's own gradient."""
-        return self.early is not None and self._mesh.everyone.size > 1 and not self._mesh.phases.running_pass
+        return self.early is not None and self._mesh.everyone.size > 1 and not in_backward()
 
     def note_read(self, label: str) -> None:
         if not self.is_early:

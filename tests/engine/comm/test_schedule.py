@@ -42,7 +42,8 @@ class Service:
 
 
 def monitor():
-    return SimpleNamespace(activity=0, rounds=0, launched=0, callers=Callers(), failures=SimpleNamespace(verdict=None))
+    failures = SimpleNamespace(verdict=None, committed=None)
+    return SimpleNamespace(activity=0, rounds=0, launched=0, issued=0, callers=Callers(), failures=failures)
 
 
 def simulate(ranks, program, requests=12):

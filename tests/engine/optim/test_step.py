@@ -3,6 +3,7 @@
 import copy
 import inspect
 from functools import partial
+from types import FunctionType
 
 import pytest
 import torch
@@ -169,7 +170,13 @@ class FusedAdam(torch.optim.Optimizer):
             param.data.sub_(mean.lerp_(param.grad, 0.5), alpha=0.1)
         return loss
 
-    step.__module__ = "deepspeed.ops.adam.fused_adam"
+
+FusedAdam.__module__ = "deepspeed.ops.adam.fused_adam"
+FusedAdam.step = FunctionType(
+    FusedAdam.step.__code__,
+    {"__name__": FusedAdam.__module__, "FusedAdam": FusedAdam, "torch": torch},
+    argdefs=(None,),
+)
 
 
 @distributed()
@@ -241,10 +248,12 @@ def test_a_gan_with_toggled_optimizers(options):
 
 
 class Dropping(Block):
-    calls = 0
+    def __init__(self):
+        super().__init__()
+        self.calls = []
 
     def forward(self, x):
-        self.calls += 1
+        self.calls.append(None)
         return super().forward(nn.functional.dropout(x, 0.3))
 
 
@@ -260,7 +269,7 @@ def test_activation_checkpointing_recomputes_changes_no_name_and_gathers_once():
     names = list(module.state_dict()), [name for name, _ in module.named_parameters()]
     with tracing() as trace:
         trainer(ours(activation_checkpointing_policy=Block)).fit(module, loader(4))
-    assert module.net.blocks[1].calls == 8
+    assert len(module.net.blocks[1].calls) == 8
     assert [event.unit for event in trace.of("gather")].count("net.blocks.1") == 8
     assert names == (list(module.state_dict()), [name for name, _ in module.named_parameters()])
     assert list(inspect.signature(module.net.blocks[0].forward).parameters) == ["x"]

@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_fsdp_ext.engine.comm.transport import Transport
@@ -24,10 +23,7 @@ from tests.support.parity import (
     assert_like_ddp,
     batch,
     build,
-    ddp,
-    engine_of,
     fp16_mixed,
-    gradients,
     loader,
     ours,
     trainer,
@@ -76,84 +72,19 @@ def deep(optimizer=ADAMW, kind=Task):
     return partial(kind, partial(Net, depth=6), optimizer)
 
 
-def updates_in_backward(make, **options):
-    """For each step under cpu_offload, whether a weight changed before backward ended. The numbers must be DDP's."""
-    seen = []
-
-    class Watching(Callback):
-        def on_before_backward(self, trainer, module, loss):
-            if engine_of(module):
-                self.before = [own_piece(param).clone() for param in module.net.blocks[5].parameters()]
-
-        def on_train_start(self, trainer, module):
-            def look(*args):
-                now = map(own_piece, module.net.blocks[5].parameters())
-                seen.append(not all(map(torch.equal, now, self.before)))
-
-            if engine_of(module):
-                module.net.blocks[0].up.register_full_backward_hook(look)
-
-    results = []
-    for strategy in (ddp(), ours(cpu_offload=True)):
-        module = build(make)
-        trainer(strategy, callbacks=Watching(), **options).fit(module, loader(4))
-        results.append((weights(module), gradients(module), getattr(module, "seen", [])))
-    assert_close(*results)
-    return seen
-
-
 @on_cpus_and_gpus()
-@pytest.mark.parametrize("optimizer", [SGD, partial(ADAMW, fused=True)], ids=["sgd", "fused"])
-def test_the_host_updates_beside_backward_from_the_second_step_on(optimizer):
-    assert updates_in_backward(deep(optimizer)) == [False, True, True, True]
-    assert updates_in_backward(deep(optimizer), accumulate_grad_batches=2) == [False, False, False, True]
-
-
-class Editing(Task):
-    def backward(self, loss):
-        loss.backward()
-        self.net.blocks[5].up.weight.grad.mul_(3)
-
-
-class Peeking(Task):
-    """Rank zero reads a late weight early in the network, and so late in backward."""
-
-    def on_train_start(self):
-        self.seen = []
-        if self.global_rank == 0:
-            weight = self.net.blocks[5].up.weight
-            self.net.blocks[1].up.register_full_backward_hook(lambda *_: self.seen.append(weight.detach().norm()))
-
-
-class Twice(Task):
-    def training_step(self, batch, batch_idx):
-        self.loss(batch).backward()
-        return self.loss(batch)
-
-
-@on_gpus()
-def test_it_waits_for_backward_where_that_could_be_seen():
-    assert not any(updates_in_backward(deep(), gradient_clip_val=0.5))
-    assert not any(updates_in_backward(deep(kind=Editing)))
-    assert not any(updates_in_backward(deep(kind=Peeking)))
-    module, twin = build(deep(kind=Twice)), build(deep(kind=Twice))
-    trainer(ours(cpu_offload=True)).fit(module, loader())
-    trainer(ours()).fit(twin, loader())
-    assert_close(weights(module), weights(twin))
-
-
-@on_gpus()
-def test_a_use_after_the_update_that_the_first_step_did_not_make_raises():
-    class Later(Peeking):
-        def on_train_start(self): ...
-
-        def on_train_batch_start(self, batch, batch_idx):
+def test_an_error_in_backward_leaves_the_weights_of_the_last_step():
+    class Failing(Task):
+        def training_step(self, batch, batch_idx):
+            x, self.before = batch[0].clone().requires_grad_(), weights(self)
             if batch_idx == 2:
-                weight = self.net.blocks[5].up.weight
-                self.net.blocks[1].up.register_full_backward_hook(lambda *_: print(weight.detach().norm()))
+                x.register_hook(lambda grad: 1 / 0)
+            return self.loss((x, batch[1]))
 
-    with pytest.raises(RuntimeError, match=r"blocks\.5\.up\.weight was updated .* on_after_backward"):
-        trainer(ours(cpu_offload=True)).fit(build(deep(kind=Later)), loader())
+    module = build(deep(kind=Failing))
+    with pytest.raises(ZeroDivisionError):
+        trainer(ours(cpu_offload=True)).fit(module, loader())
+    assert_close(weights(module), module.before, 0)
 
 
 @on_gpus()

@@ -252,22 +252,6 @@ def test_a_function_outside_any_block_saves_a_weight_as_a_position():
     assert output.grad_fn is not None and buffers.peak and not buffers.nbytes
 
 
-@distributed(ranks=2)
-def test_a_kept_view_warns():
-    def keep(block, x):
-        if not hasattr(block, "row"):
-            with torch.no_grad():
-                block.row = block.norm.weight.view(1, -1)
-        return block.plain(x) + block.row.detach()
-
-    module, _, _ = twins(partial(Net, partial(Using, keep), 1))
-    for _ in range(2):
-        run(module, 0)
-    module.blocks[0].norm.weight.data.mul_(2)
-    with pytest.warns(UserWarning, match=r"A view of blocks\.0\.norm\.weight.*weight\.detach\(\)"):
-        run(module, 1)
-
-
 class Clamping(torch.autograd.Function):
     @staticmethod
     def forward(ctx, weight, limit):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 
+from lightning_fsdp_ext import Unsupported
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import TRANSPORTS, distributed, on_cpus_and_gpus
 from tests.support.hostile import tracing
@@ -258,7 +259,7 @@ def test_a_temporary_can_sum_a_ranks_own_values():
 
 
 @distributed(ranks=3)
-def test_writing_different_values_on_each_rank_warns():
+def test_writing_different_values_on_each_rank_is_refused():
     weight = twins()[0].stem.weight
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -276,7 +277,7 @@ def test_writing_different_values_on_each_rank_warns():
         lambda: weight.data.normal_(generator=torch.Generator().manual_seed(dist.get_rank())),
         lambda: (torch.manual_seed(dist.get_rank()), nn.init.normal_(weight)),
     ):
-        with pytest.warns(UserWarning, match=r"wrote different values to stem\.weight"):
+        with pytest.raises(Unsupported, match=r"write different values to stem\.weight"):
             write()
 
 

@@ -1,7 +1,6 @@
 """Tensors that are made from weights and gradients: sharded if all ranks make them alike, and else a rank's own."""
 
 import io
-import re
 import weakref
 from functools import partial
 
@@ -12,6 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from safetensors.torch import load, save
 from torch import nn
 
+from lightning_fsdp_ext import Unsupported
 from lightning_fsdp_ext.engine.tensor.pieces import has_piece, own_piece
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
@@ -155,42 +155,37 @@ def tied(trainer, module):
     module.net.blocks[0].up.weight.data = module.net.blocks[1].up.weight.data
 
 
-class Sharpness(Task):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        with self.trainer.model.no_sync():
-            self.manual_backward(self.loss(batch))
-        self.net.stem.weight.grad.norm()
-        self.manual_backward(self.loss(batch))
-
-
 def noisy(how):
     return partial(Task, optimizer=partial(Noisy, how=how))
 
 
 THAWING = {"on_train_batch_end": lambda trainer, module, *args: module.requires_grad_()}
-DIFFERENCES = {
+ACCIDENTS = {
     "thaw": (lambda: Task().apply(lambda m: m.requires_grad_(False) if type(m) is Block else m), THAWING, "was frozen"),
+    "rate": (lambda: Task(optimizer=partial(SGD, lr=0.1 / (1 + dist.get_rank()))), {}, "learning rates"),
+}
+DIFFERENCES = {
     "noise": (noisy(lambda p, g: p.add_(torch.randn_like(p), alpha=0.01)), {}, r"different values in Noisy\.step"),
     "scalar": (noisy(lambda p, g: p.sub_(g * 0.01 * (1 + dist.get_rank()))), {}, r"different values in Noisy\.step"),
-    "rate": (lambda: Task(optimizer=partial(SGD, lr=0.1 / (1 + dist.get_rank()))), {}, "learning rates"),
-    "gradient": (Task, {"on_before_optimizer_step": scaled_by_rank}, "assigned gradients"),
-    "tie": (Task, {"on_train_start": tied}, r"up\.weight was given the \.data of net\.blocks\.1"),
-    "no_sync": (Sharpness, {}, r"under no_sync\(\)"),
+    "gradient": (Task, {"on_before_optimizer_step": scaled_by_rank}, "steps on gradients that differ"),
+    "tie": (Task, {"on_train_start": tied}, r"up\.weight is given the \.data of net\.blocks\.1"),
 }
 
 
 @distributed(ranks=2)
-@pytest.mark.parametrize("kind", DIFFERENCES)
-def test_what_cannot_give_ddps_numbers_warns(kind):
-    make, hooks, message = DIFFERENCES[kind]
-    with pytest.warns(UserWarning, match=message) as caught:
+@pytest.mark.parametrize("kind", ACCIDENTS)
+def test_what_is_an_accident_under_ddp_warns(kind):
+    make, hooks, message = ACCIDENTS[kind]
+    with pytest.warns(UserWarning, match=message):
         fit(make, ours(), callbacks=lambda: [LambdaCallback(**hooks)])
-    if kind in ("tie", "no_sync"):
-        assert {warning.filename for warning in caught if re.search(message, str(warning.message))} == {__file__}
+
+
+@distributed(ranks=2)
+@pytest.mark.parametrize("kind", DIFFERENCES)
+def test_what_cannot_give_ddps_numbers_is_refused(kind):
+    make, hooks, message = DIFFERENCES[kind]
+    with pytest.raises(Unsupported, match=message):
+        fit(make, ours(), callbacks=lambda: [LambdaCallback(**hooks)])
 
 
 @distributed(ranks=2)
@@ -225,7 +220,7 @@ def test_a_tensor_that_is_given_as_data_follows_the_weight():
             self.seen.append(self.vector.clone())
 
     assert_like_ddp(Giving)
-    with pytest.warns(UserWarning, match="as its .data has changed since"):
+    with pytest.raises(Unsupported, match="or as a view, has been written"):
         fit(Giving, ours(), callbacks=lambda: [LambdaCallback(on_train_batch_start=lambda _, m, *a: m.vector.add_(1))])
 
 
