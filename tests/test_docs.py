@@ -241,7 +241,8 @@ def test_the_reference_has_each_argument_and_its_default(name):
     page = page_about(name)
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", FENCE.sub("", page)))))
     defaults = dict(re.findall(r"(?m)^\| `(\w+)` \| `([^`]+)` \|", page))
-    for argument in inspect.signature(PUBLIC[name]).parameters.values():
+    is_error = isinstance(PUBLIC[name], type) and issubclass(PUBLIC[name], Exception)  # which takes only its message
+    for argument in () if is_error else inspect.signature(PUBLIC[name]).parameters.values():
         assert argument.name in words
         if argument.name in defaults:
             assert ast.literal_eval(defaults[argument.name]) == argument.default, argument.name

@@ -106,6 +106,7 @@ HUGGING_FACE = {"_init_weights _load_pretrained_model _no_split_modules": lambda
 # Each of these is given a copy of Lightning.
 LIGHTNING = {
     "_configure_launcher _launcher _layer_sync _start_method _timeout": lambda pl: pl.strategies.DDPStrategy(),
+    "_register_ddp_hooks _setup_model": lambda pl: pl.strategies.DDPStrategy,
     "_MultiProcessingLauncher": lambda pl: pl.strategies.launchers,
     "_collect_rank_zero_results _recover_results_in_main_process _strategy": lambda pl: (
         pl.strategies.launchers._MultiProcessingLauncher(pl.strategies.DDPStrategy())

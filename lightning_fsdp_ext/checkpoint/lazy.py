@@ -230,6 +230,22 @@ def make_computed(tensor: Tensor, reader: Reader) -> None:
     _become(tensor, computed)
 
 
+def make_spilled(param: Tensor) -> bool:
+    """Keep a parameter's values on the host, while it goes on showing the GPU. False if that would free nothing."""
+    values = param._source.values if isinstance(param, LazyTensor) else param
+    if values is None or values.device == HOST or not values.is_contiguous():
+        return False
+    if not values.untyped_storage().nbytes() or storage_users(values.untyped_storage()) > 1:
+        return False
+    reader = values.detach().to(HOST).view(-1).__getitem__
+    if isinstance(param, LazyTensor):
+        source = param._source
+        source.read, source.values, source.blank, source.is_common = reader, None, None, False
+    else:
+        make_computed(param, reader)
+    return True
+
+
 def make_waiting(tensor: Tensor, label: Waiting) -> None:
     """Until `take_waiting`, copying it or moving it to a GPU reads nothing."""
     waiting = lazy(_reader(tensor.data), tensor.shape, tensor.dtype)

@@ -36,7 +36,7 @@ def summon_full_params(
         writeback: Keep the edits that are made inside the block. All ranks must then make the same ones.
         rank0_only: Only rank zero holds the whole tensors, and its edits win.
         offload_to_cpu: Keep the whole tensors in host memory.
-        with_grads: Do the same for the gradients, averaged over the ranks.
+        with_grads: Do the same for the gradients.
     """
     models = models_of(module)
     if not models:
@@ -53,10 +53,11 @@ def summon_full_params(
     shown = not rank0_only or mesh.everyone.rank == 0
     copies: list[_Copy] = []
     try:
-        for param in params:
-            copies.append(_Copy(param, with_grads, offload_to_cpu, shown))
-        with mesh.phases.begin(SUMMONED):
-            yield
+        with mesh.schedule.noting_out_of_memory():
+            for param in params:
+                copies.append(_Copy(param, with_grads, offload_to_cpu, shown))
+            with mesh.phases.begin(SUMMONED):
+                yield
     finally:
         for copy in copies:
             copy.put_away()

@@ -158,6 +158,10 @@ CAPTURES = {
 MODULE_VERSIONS, EXTRA_STATE = "_metadata", "_extra_state"  # an attribute of state dicts, and the end of a key
 
 
+def forward_pre_hooks(module: nn.Module) -> Iterable[Any]:
+    return module._forward_pre_hooks.values()
+
+
 def ignored_by_ddp(root: nn.Module) -> set[str]:
     """The parameters and buffers that a model asks DDP to leave alone."""
     return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))

@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_fsdp_ext.checkpoint.lazy import LazyTensor, make_spilled
 from lightning_fsdp_ext.engine.build.spill import spill
 from lightning_fsdp_ext.engine.device import HOST, backend_of
-from lightning_fsdp_ext.engine.torch_compat import tree_leaves, tree_map_only
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def on_device(device: torch.device) -> Iterator[None]:
     with device, register_module_parameter_registration_hook(mode.note), pretrained, mode:
         yield
     if mode.spilled:  # the model does not fit, so the rest of it would only be in the way of sharding
-        spill(mode.owners, device)
+        _spill(mode.owners, device)
 
 
 class _Spilling(TorchFunctionMode):
@@ -37,7 +37,7 @@ class _Spilling(TorchFunctionMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.owners = WeakIdKeyDictionary()  # each parameter, with the id of its module
-        self.spilled = WeakIdKeyDictionary()  # the host storages of those that have moved
+        self.spilled = False
         self._device = device
         self._unfinished = 0  # the id of the module that got the latest parameter
 
@@ -48,36 +48,21 @@ class _Spilling(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         try:
-            return self._call(func, args, kwargs)
+            return func(*args, **kwargs)
         except torch.OutOfMemoryError:
             finished = [param for param, owner in self.owners.items() if owner != self._unfinished]
-            moved = spill(finished, self._device) or spill(self.owners, self._device)
-            if not moved:
+            if not (_spill(finished, self._device) or _spill(self.owners, self._device)):
                 raise
-            self.spilled.update((param.untyped_storage(), None) for param in moved)
+            self.spilled = True
         return self.__torch_function__(func, types, args, kwargs)
 
-    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The program takes a parameter that has moved for one on the GPU, so it may combine it with others there."""
-        if not self.spilled:
-            return func(*args, **kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        is_mixed = any(map(self._is_spilled, tensors)) and any(each.device == self._device for each in tensors)
-        if not is_mixed or func.__name__ == "__set__":
-            return func(*args, **kwargs)
-        is_in_place = func.__name__ == "__setitem__" or (func.__name__[-1] == "_" and func.__name__[-2] != "_")
-        if is_in_place and self._is_spilled(tensors[0]):
-            args, kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
-        else:
-            args, kwargs = tree_map_only(Tensor, self._on_device, (args, kwargs))
-        return func(*args, **kwargs)
 
-    def _is_spilled(self, tensor: Tensor) -> bool:
-        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-        return is_plain and tensor.untyped_storage() in self.spilled
-
-    def _on_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device) if self._is_spilled(tensor) else tensor
+def _spill(params: Iterable[Tensor], device: torch.device) -> bool:
+    """Whether any has moved. An ordinary one still shows the GPU, and operators still run on it there."""
+    ordinary = [param for param in params if type(param) in (nn.Parameter, LazyTensor) and param.device == device]
+    moved = [make_spilled(param) for param in ordinary if param.layout is torch.strided]
+    others = [param for param in params if type(param) not in (nn.Parameter, LazyTensor)]
+    return bool(spill(others, device)) or any(moved)
 
 
 @contextmanager

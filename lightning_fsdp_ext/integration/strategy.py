@@ -191,6 +191,11 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
             with reading_together():
                 companions.shard_averages(trainer, trainer.lightning_module)
             self.configure_ddp()
+            if not self._is_wrapped:
+                raise Unsupported(
+                    f"{type(self).__name__}.configure_ddp() makes a wrapper of its own, which cannot hold a sharded "
+                    "model. Call super().configure_ddp() in its place."
+                )
             self.setup_optimizers(trainer)
             clipping.allow(self.precision_plugin, trainer.lightning_module)
         self.setup_precision_plugin()
@@ -198,11 +203,18 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
     def configure_ddp(self) -> None:
         """A program calls this again after it has changed the module's layers."""
         assert self.lightning_module is not None
+        self.model = self._setup_model(self.lightning_module)
+
+    def _setup_model(self, model: Any) -> Any:
+        """Subclasses that were written for DDPStrategy call this from their own `configure_ddp`."""
         if self._is_wrapped or not self._engine:
             self._shard()
             self._buffers_due = True
         self._is_wrapped = True
-        self.model = Wrapper(self.lightning_module)  # type: ignore[assignment]
+        return Wrapper(model)
+
+    def _register_ddp_hooks(self) -> None:
+        """Likewise. The constructor has refused any hook."""
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)

@@ -92,13 +92,17 @@ def fail_each(progress, first, what, folder):
             fabric.save(folder / "a.ckpt", {"model": model})
         assert_close(torch.load(folder / "a.ckpt")["model"], twin.state_dict())
 
+    def snapshot():
+        copies = [retried(param.detach().clone) for param in module.parameters()]
+        assert_close([retried(copy.cpu) for copy in copies], list(twin.parameters()))
+
     for index in range(first, 1000):
         for _ in range(3):  # from the third step on, collectives are planned ahead
             step()
         progress["index"], before = index, gpu.allocations()
         if fabric.global_rank == 1:
             gpu.fail_allocation(index)
-        {"step": step, "save": save}[what]()
+        {"step": step, "save": save, "snapshot": snapshot}[what]()
         gpu.fail_allocation(None)
         has_failed = fabric.broadcast(gpu.allocations() - before > index, src=1)
         assert_close(weights(model), twin.state_dict())
@@ -107,7 +111,7 @@ def fail_each(progress, first, what, folder):
         progress["survived"] = progress.get("survived", 0) + 1
 
 
-@pytest.mark.parametrize("what", ["step", "save"])
+@pytest.mark.parametrize("what", ["step", "save", "snapshot"])
 def test_each_allocation_fails_in_turn(what, tmp_path):
     first = survived = 0
     while True:

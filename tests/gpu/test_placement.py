@@ -104,23 +104,26 @@ def test_an_empty_model_takes_no_memory_on_the_gpu():
 
 @gpu.simulated_only
 @on_gpus(ranks=3)
-def test_a_model_that_does_not_fit_moves_to_the_host_as_it_is_built():
-    fabric = fabrics.launched(fabrics.ours())
-    allocated()
-    limit_memory(0.7 * WIDE_BYTES)
-    with fabric.init_module():
-        module = Wide()
-        module[12].up.weight.data = module[12].down.weight.data.view(203, 100)
-        module[0].weight.data.mul_(torch.zeros(100, 5))
+def test_a_model_that_does_not_fit_is_built_as_if_it_did():
+    def run(fabric):
+        torch.manual_seed(0)
+        allocated()
+        if hasattr(fabric.strategy, "sharding_strategy"):
+            limit_memory(0.7 * WIDE_BYTES)
+        with fabric.init_module():
+            teacher, module = nn.Linear(5, 3), Wide()
+            for param in module.parameters():
+                nn.init.normal_(param, std=0.1)
+            module[2].up.weight.data = module[1].up.weight.data
+            mask = torch.ones(5, device=module[0].weight.device)
+            with torch.no_grad():
+                dry_run = module(torch.ones(2, 5))
         with torch.no_grad():
-            expected = module(torch.ones(2, 5))
-    tied = module[12].up.weight, module[12].down.weight
-    assert {param.device.type for param in set(module.parameters()) - set(tied)} == {"cpu"}
-    assert not module[0].weight.any()
-    with torch.no_grad():
-        actual = fabric.setup(module)(torch.ones(2, 5, device=device()))
-    assert_close(actual, fabric.broadcast(expected.cpu()).to(device()))
-    assert tied[0].data_ptr() == tied[1].data_ptr()
+            outputs = dry_run, teacher(batch() * mask), fabric.setup(module)(batch())
+        assert module[2].up.weight.data_ptr() == module[1].up.weight.data_ptr()
+        return [output.cpu() for output in outputs], weights(module)
+
+    fabrics.assert_like_ddp(run)
 
 
 class Kept(Task):

@@ -61,6 +61,12 @@ def out_of_place(params):
         param.grad = param.grad / param.grad.norm().clamp(min=1)
 
 
+def with_literals_and_statistics(params):
+    for param in params:
+        param.grad = torch.where(param.grad.isfinite(), param.grad, 0)
+        param.mul_(param.abs() > 0.1 * param.abs().mean())
+
+
 def by_one_scalar(params):
     scale = torch.nn.utils.get_total_norm([param.grad for param in params]).clamp(min=1)
     for param in params:
@@ -89,6 +95,7 @@ class Normalised(torch.optim.Optimizer):
         {"make": partial(Task, optimizer=Normalised)},
         {"before_update": adaptively},
         {"before_update": out_of_place},
+        {"before_update": with_literals_and_statistics},
         {"gradient_clip_val": 0.1, "precision": "16-mixed"},
     ],
 )
@@ -157,7 +164,7 @@ def test_scalars_that_begin_to_differ_are_noticed():
     with pytest.raises(Unsupported, match=r"test_waits.py:\d+: The ranks write different values"):
         trainer(ours()).fit(module, loader(4))
     module.scale = lambda param, scale: param.grad * scale
-    with pytest.raises(Unsupported, match=r"test_waits.py:\d+, the ranks scaled the gradient of net.stem.weight"):
+    with pytest.raises(Unsupported, match=r"test_waits.py:\d+, the ranks combined the gradient of net.stem.weight"):
         trainer(ours()).fit(module, loader(4))
     module.scale = lambda param, scale: param.grad * scale.item()  # the remedy
     trainer(ours()).fit(module, loader(4))

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from ..alerts import warn
 from ..device import HOST
+from ..runtime.hooks import Inert
 from ..tensor.contents import unshard_parameter
 from ..tensor.sharded import ShardedTensor
+from ..torch_compat import forward_pre_hooks
 
 SMALL = 256  # elements of a code book, which stays whole
 
@@ -115,6 +117,17 @@ def move_whole_parts(root: nn.Module, device: torch.device) -> None:
                     if not isinstance(part, ShardedTensor):
                         part.data = part.to(device)
                 _follow_bytes(layer)
+                if _bits(param) == 8 and not any(isinstance(hook, _FollowBytes) for hook in forward_pre_hooks(layer)):
+                    layer.register_forward_pre_hook(_FollowBytes())
+
+
+class _FollowBytes(Inert):
+    """The user may move the layer back to the GPU, where bitsandbytes expects its state to have stayed."""
+
+    def __call__(self, *args: Any) -> None:
+        layer = args[0]
+        if layer.state.CB is not None and layer.state.CB.device != layer.weight.device:
+            _follow_bytes(layer)
 
 
 def _follow_bytes(layer: Any) -> None:

@@ -64,6 +64,7 @@ class World:
             world.groups.set_timeout(timeout)
             world.monitor.timeout = timeout
         world.schedule.failed, world.interceptor.swallowed = False, None
+        world.writes.agreements.clear()
         world.schedule.is_broken = world.writes.is_torn = False
         return world
 

@@ -20,7 +20,7 @@ class Writes:
         self.lent: list[Any] = []  # storages that have a whole copy for somebody to point to
         self.shared: weakref.WeakSet[Any] = weakref.WeakSet()  # those that a plain tensor of the user's follows
         self.updated: dict[Any, None] = {}  # those of them that were written while stepping
-        self.agreements: dict[str, float] = {}  # how often ranks have scaled a gradient alike, by the operation
+        self.agreements: dict[str, float] = {}  # how often the ranks have given each operation equal inputs
         self._schedule, self._phases = schedule, phases
 
     def before_one(self, name: str, value: int = 0) -> Spread:

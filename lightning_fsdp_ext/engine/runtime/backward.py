@@ -326,7 +326,7 @@ class Reducer:
         if mesh.replicas or not (self._leave_final_reduce or (valley.kept and not self.ends_window)):
             mesh.wait()
         for bucket in self.buckets:
-            if self._shows_own and not self.ends_window:
+            if not self.ends_window and (self._shows_own or isinstance(bucket, ReplicatedBucket)):
                 bucket.show_own(anywhere)
                 continue
             bucket.publish(anywhere)

@@ -22,26 +22,25 @@ ONE_COPY = (
     "seed random fills alike, or list the module in ignored_modules, which keeps a copy on each rank."
 )
 _ON_GPU = 2**61  # stands for a fingerprint that the host does not know. It is above any real one
-_TRIALS = 2  # times that the host reads the scalars with which an operation scales gradients
+_TRIALS = 2  # times that the host reads an operation's inputs from the GPU to compare them
 _NAN = 1.2345e300  # stands for NaN, which a collective's maximum may drop
 
 
-def is_alike(
-    action: object, storages: list[ShardedStorage], inputs: Inputs, writes: bool, scales: bool = False
-) -> bool:
+def is_alike(action: object, storages: list[ShardedStorage], inputs: Inputs, writes: bool) -> bool:
     """An optional rendezvous, whose name holds all that decides the operation's result.
 
-    `scales` says that the operation multiplies or divides gradients. Once all ranks have done that by equal scalars on
-    their GPUs a few times, the scalars are compared there, so that the host does not wait.
+    Once all ranks have given an operation equal scalars on their GPUs a few times in a run, the scalars are compared
+    there, so that the host does not wait.
     """
     mesh, inputs = storages[0].mesh, list(inputs)
     if mesh.everyone.size == 1 or not mesh.groups.are_open:
         return mesh.everyone.size == 1
-    on_gpu = [value for value in inputs if scales and _is_on_gpu(value)]
+    is_running = bool(mesh.schedule.callers.runs)  # after a run, nothing would read a late check
+    on_gpu = [value for value in inputs if is_running and _is_gpu_scalar(value)]
     kind = repr((action, [each.label for each in storages])) if on_gpu else ""
     compares_later = mesh.writes.agreements.get(kind, 0) >= _TRIALS
     if compares_later:
-        inputs = [value for value in inputs if not _is_on_gpu(value)]
+        inputs = [value for value in inputs if not _is_gpu_scalar(value)]
     operands = [each.request or each.label for each in storages]
     described = repr((action, operands, [_exactly(value, mesh) for value in inputs], compares_later))
     name = f"an operation on {storages[0].label} #{zlib.crc32(described.encode()):x}"
@@ -52,8 +51,9 @@ def is_alike(
         mesh.writes.agreements[kind] = mesh.writes.agreements.get(kind, 0) + 1 if agreed else -math.inf
     if agreed and compares_later:
         message = (
-            f"At {users_line()}, the ranks scaled {storages[0].label} by different scalars, where earlier steps used "
-            "equal ones. Each rank holds only a piece of the result. Call .item() on the scalar, or reduce it first."
+            f"At {users_line()}, the ranks combined {storages[0].label} with different scalars, where earlier steps "
+            "used equal ones. Each rank holds only a piece of the result. "
+            "Call .item() on the scalar, or reduce it first."
         )
         _compare_on_gpu(mesh, on_gpu, 0, refusal(message))
     return agreed
@@ -89,6 +89,10 @@ def _compare_on_gpu(mesh: Mesh, scalars: list[Any], tolerance: float, if_differe
         mesh.everyone.all_reduce(extremes, ReduceOp.MAX)
     greatest, minus_least = extremes.unbind()
     mesh.checks.add((greatest + minus_least > tolerance).any(), if_different)
+
+
+def _is_gpu_scalar(value: Any) -> bool:
+    return _is_on_gpu(value) and not value.ndim and not value.is_complex()
 
 
 def _is_on_gpu(value: Any) -> bool:

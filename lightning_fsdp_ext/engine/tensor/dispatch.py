@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -83,41 +84,45 @@ def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[St
     inputs = partial(_inputs, func, op, named, operands[0])
     if stepping and mesh.writes.inputs is not None:
         mesh.writes.inputs += [fingerprint(inputs(plain=bool(written)))]
-    if written:
-        if not stepping:
-            _refuse_in_window(op, named, written)
-        for target, plain in () if stepping else _plain_sources(op, named):
-            # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
-            if not target._storage.origin and (plain.ndim or computing):
-                target._storage.make_local()
-        before_writes([tensor._storage for tensor in written], inputs(), _action(func, named, operands), sources)
-
+    action = partial(_action, func, named, operands)
     # While a model computes, what comes of a weight is this rank's own business, as under DDP: it may be
     # where a fused loss sums this rank's gradient.
     own = not sources or (computing and any(source.is_weight for source in sources))
     # So is a copy to the host, as with `.cpu()`, unless all ranks make it in an optimizer's step or the like.
     own |= op.name == TO_COPY and named.get("device") == HOST and not stepping
+    if written:
+        if not stepping:
+            _refuse_in_window(op, named, written)
+            for target, plain in _plain_sources(op, named):
+                # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
+                if not target._storage.origin and (plain.ndim or computing):
+                    target._storage.make_local()
+        is_shared_write = any(not tensor._storage.is_local for tensor in written)
+        with mesh.schedule.committed if is_shared_write else nullcontext():  # the other ranks write their pieces
+            before_writes([tensor._storage for tensor in written], inputs(), action(), sources)
+            return _write(call, op, named, written, computing)
+
     result: Any = NotImplemented
-    if op.kind is Kind.ELEMENTWISE and (written or not own) and (rows := _rows(op, named, computing)):
-        if written or stepping:
+    if op.kind is Kind.ELEMENTWISE and not own and (rows := _rows(op, named, computing)):
+        if stepping:
             result = _on_pieces(call, op, named, *rows)
-        elif is_alike(_action(func, named, operands), sources, inputs(), writes=False, scales=_scales(op, sources)):
-            result = _on_pieces(call, op, named, *rows)
+        elif is_alike(action(), sources, inputs(), writes=False):
+            with mesh.schedule.committed:  # the other ranks give their results numbers
+                result = _on_pieces(call, op, named, *rows)
             for made in _sharded([result]):
                 if made._storage.is_unnumbered:
                     made._storage.register()
     elif op.kind is Kind.REDUCTION and not own:
         result = _on_reduction(call, op, named, operands)
-    if result is NotImplemented:
-        result = _on_whole(call, op, named, written, computing)
+    return _on_whole(call, op, named, written, computing) if result is NotImplemented else result
+
+
+def _write(call: Call, op: Op, named: dict[str, Any], written: list[StorageView], computing: bool) -> Any:
+    rows = _rows(op, named, computing) if op.kind is Kind.ELEMENTWISE else None
+    result = _on_pieces(call, op, named, *rows) if rows else _on_whole(call, op, named, written, computing)
     for tensor in written:
         tensor._storage.after_write()
     return result
-
-
-def _scales(op: Op, sources: list[ShardedStorage]) -> bool:
-    """Whether it multiplies or divides gradients."""
-    return op.name.removeprefix(FOREACH) in ("mul", "div") and all(each.origin and each.origin.sync for each in sources)
 
 
 def _refuse_in_window(op: Op, named: dict[str, Any], written: list[StorageView]) -> None:

@@ -20,6 +20,11 @@ from .storage import ShardedStorage
 
 def rebind(tensor: StorageView, value: Tensor) -> None:
     """As in torch, earlier aliases keep the old values."""
+    with tensor._storage.mesh.schedule.committed:  # the other ranks may be doing the same to their pieces
+        _rebind(tensor, value)
+
+
+def _rebind(tensor: StorageView, value: Tensor) -> None:
     old, mesh = tensor._storage, tensor._storage.mesh
     source = value._storage if isinstance(value, StorageView) and has_piece(value) else None
     fits = value.shape == tensor.shape and tensor._dense
