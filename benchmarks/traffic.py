@@ -85,6 +85,7 @@ def _files_read(ranks: int, folder: Location) -> int:
             written.append(sharded._write_file(folder, f"__{rank}_0.distcp", {"model.weight": pieces}))
     save._commit(folder, folder, "0", written)
     checkpointer = Checkpointer()
+    module = nn.Linear(ALIGNMENT, ranks, bias=False)  # the first shares its memory with the save, and would stay whole
     with mock.patch.object(LocalFileSystem, "_open", autospec=True, side_effect=LocalFileSystem._open) as opened:
         checkpointer.restore_weights(module, checkpointer.load(folder.path)["state_dict"])
         shard(module, World.get(), scale.CPU, Settings())

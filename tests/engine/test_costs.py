@@ -1,10 +1,14 @@
 """A steady step's collectives, bytes and live memory, against formulas."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_fsdp_ext.engine.optim import step as optim
 from lightning_fsdp_ext.engine.optim.step import adapt
 from tests.support.harness import distributed, on_gpus
 from tests.support.hostile import live_buffers, tracing
@@ -149,22 +153,15 @@ def test_the_peak_is_the_shards_two_gathered_units_and_one_reduce():
 @distributed(ranks=3)
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_fused_optimizer_updates_the_other_units_beside_the_last_reduce(fused):
-    calls = []
+    calls, showing = [], optim._showing
 
-    def make(params):
-        optimizer = SGD(params, fused=fused)
-        inner = optimizer.step
+    def spied(optimizer, shown):
+        calls.append((len(shown), bool(training[1].mesh.shards._pending)))
+        return showing(optimizer, shown)
 
-        def spied():
-            calls.append((len(optimizer.param_groups[0]["params"]), bool(params[0]._storage.mesh.shards._pending)))
-            inner()
-
-        optimizer.step = spied
-        return optimizer
-
-    training = warmed_up(make, **LOW)
-    calls.clear()
-    step(*training)
+    training = warmed_up(partial(SGD, fused=fused), **LOW)
+    with mock.patch.object(optim, "_showing", spied):
+        step(*training)
     assert calls == ([(2 * DEPTH - 2, True), (2, False)] if fused else [(2 * DEPTH, False)])
 
 

@@ -65,11 +65,13 @@ def test_a_backward_that_raises_is_over():
 @distributed(ranks=2)
 @pytest.mark.parametrize(
     ("settings", "in_window"),
-    [({}, "complete"), ({"accumulate_locally": True}, "held"), ({"shards": 1}, "unaveraged")],
+    [({}, "complete"), ({}, "held"), ({"shards": 1}, "unaveraged")],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:A gradient is read inside an accumulation window")
 def test_the_states_of_gradients_in_an_accumulation_window(settings, in_window):
     module, engine, _ = twins(**settings)
+    engine.reducer.accumulates_locally = in_window == "held"  # as a gather budget may choose
     seen = []
 
     def note(*args):
