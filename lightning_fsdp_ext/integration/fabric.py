@@ -175,6 +175,7 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         gradient_as_bucket_view: bool | None = None,
         static_graph: bool | None = None,
         bucket_cap_mb: float | None = None,
+        ddp_comm_hook: Any = None,
         **ddp_arguments: Any,
     ) -> None:
         self._take(locals())

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from lightning_fsdp_ext.diagnostics import advice
+from lightning_fsdp_ext.engine import device
 from lightning_fsdp_ext.engine.comm.transport import Transport
 from tests.support.harness import distributed
 from tests.support.parity import Task, build, loader, logged, ours, trainer
@@ -25,7 +25,7 @@ def notices(wait, strategy=ours, **options):
         def on_before_backward(self, loss):
             clock.now += 1
 
-    with mock.patch.object(advice, "time", clock), mock.patch.object(Transport, "_attempt", slow):
+    with mock.patch.object(device, "time", clock), mock.patch.object(Transport, "_attempt", slow):
         said = logged(lambda: trainer(strategy(), **options).fit(build(Timed), loader(18)))
     return [text for text in said if "wait" in text]
 

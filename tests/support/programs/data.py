@@ -156,6 +156,9 @@ def _call_fits(program, stack, uses, in_loss):
     # The oracle does not recompute what the policy does, so that must see the same values.
     if any(by_policy) and any(hook.kind in SWAPS for hook in program.hooks):
         return False
+    # torch's own checkpoint updates the statistics twice, unless the policy spares it that recompute.
+    if any(by_policy) and last.module.kind == "batch_norm" and any(call.site.checkpoint for call in stack):
+        return False
     if {"frozen_call", "parametrized"} & set(calls) and by_policy[-1]:
         return False
     if "data_write" in calls and (any(by_policy) or (shared and _recomputes(program))):

@@ -21,6 +21,7 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         x, weight = ctx.saved_tensors
+        x, grad = x.to(weight.dtype), grad.to(weight.dtype)  # autocast is off here
         return grad @ weight.T, torch.einsum("bti,bto->io", x, grad)
 
 
