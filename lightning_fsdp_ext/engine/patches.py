@@ -28,15 +28,15 @@ from .torch_compat import (
 
 @contextmanager
 def announced_collectives(
-    before: Callable[[ProcessGroup, str], None], around: AbstractContextManager[None]
+    before: Callable[[ProcessGroup, str, tuple[Any, ...]], tuple[Any, ...]], around: AbstractContextManager[None]
 ) -> Iterator[None]:
-    """Call `before` with the group and the method's name ahead of every collective, which then runs in `around`.
+    """Call `before` with the group, the method's name and its arguments ahead of every collective.
 
-    torch has no hook for that.
+    The collective then gets the arguments that `before` returns, and runs in `around`. torch has no hook for that.
     """
 
     def collective(group: ProcessGroup, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        before(group, name)
+        args = before(group, name, args)
         with around:
             return method(group, *args, **kwargs)
 

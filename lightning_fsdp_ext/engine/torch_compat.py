@@ -144,7 +144,6 @@ def in_backward() -> bool:
 
 PARAMETERS = "_parameters"  # the attribute that holds a module's own parameters
 own_parameters, own_buffers = attrgetter(PARAMETERS), attrgetter("_buffers")
-MODULE_TABLES = (PARAMETERS, "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 NormBase = nn.modules.batchnorm._NormBase  # batch and instance normalization
 INITIALISERS = ("reset_parameters", "_reset_parameters")
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # inside torch's two wrappers

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_fsdp_ext.config import stock
@@ -30,6 +31,10 @@ class Wrapper:
     @property
     def require_backward_grad_sync(self) -> bool:
         return self._arming.wanted is Averaging.NOW
+
+    @property
+    def process_group(self) -> Any:
+        return dist.group.WORLD
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         return torch.nn.utils.clip_grad_norm_(self.module.parameters(), max_norm, norm_type)

@@ -20,7 +20,7 @@ from tests.support.parity import twins
 @distributed(ranks=1)
 def test_collectives_are_announced_until_the_patch_ends():
     methods, before = [], dict(vars(dist.ProcessGroup))
-    with patches.announced_collectives(lambda group, method: methods.append(method), nullcontext()):
+    with patches.announced_collectives(lambda group, method, args: methods.append(method) or args, nullcontext()):
         dist.all_reduce(torch.ones(1))
     dist.barrier()
     assert methods == ["allreduce"] and dict(vars(dist.ProcessGroup)) == before

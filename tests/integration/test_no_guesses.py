@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import random
 from contextlib import nullcontext
 from functools import partial
 
@@ -167,11 +168,15 @@ class Stateful(Block):
         self.up = nn.utils.parametrizations.spectral_norm(self.up)
         self.norm = nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout(0.2))
         self.register_buffer("large", torch.ones(2**19))
-        self.gain = 1.0
+        self.gain, self.level, self.history = 1.0, torch.ones(()), []
+        self.generator = torch.Generator().manual_seed(1)
+        random.seed(0)
 
     def forward(self, x):
         self.large.mul_(0.9)
-        return super().forward(x * self.large[0]) * self.gain
+        self.level.mul_(0.95)
+        self.history.append(random.random() + torch.rand((), generator=self.generator).item())
+        return super().forward(x * self.large[0] * self.level * self.history[-1] / len(self.history)) * self.gain
 
 
 class Changing(Task):
@@ -194,6 +199,42 @@ class Changing(Task):
 @on_cpus_and_gpus()
 def test_a_recompute_sees_what_the_forward_saw_and_changes_no_buffer():
     assert_like_ddp(Changing, partial(ours, activation_checkpointing_policy={Stateful}), tolerance=1e-4)
+
+
+@distributed()
+def test_a_recompute_does_not_add_to_a_cache_of_keys_and_values_again():
+    import transformers as hf
+
+    class Padded(Task):
+        def __init__(self):
+            sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+            super().__init__(lambda: hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=20, **sizes)))
+
+        def loss(self, batch):
+            tokens = (batch[0].abs() * 5).long()
+            return self.net(tokens, attention_mask=torch.arange(5).expand(4, 5) < 4, labels=tokens).loss
+
+    assert_like_ddp(Padded, partial(ours, auto_wrap_policy="auto", activation_checkpointing_policy="auto"))
+
+
+@distributed()
+def test_a_checkpointed_module_that_writes_a_sharded_weight_is_refused():
+    class Averaging(Block):
+        def __init__(self, make_state):
+            super().__init__()
+            self.mean = make_state(torch.ones(WIDTH))
+
+        def forward(self, x):
+            self.mean.data.mul_(0.9)
+            return super().forward(x + self.mean)
+
+    def task(make_state):
+        return partial(Task, partial(Net, partial(Averaging, make_state)))
+
+    strategy = partial(ours, activation_checkpointing_policy={Block})
+    with pytest.raises(Unsupported, match="make it a buffer"):
+        fit(task(partial(nn.Parameter, requires_grad=False)), strategy())
+    assert_like_ddp(task(nn.Buffer), strategy)
 
 
 class Fused(nn.Module):

@@ -235,6 +235,12 @@ class ClippingAfterAnAttack(Seeing):
         return self.loss(batch)
 
 
+class DroppingAlone(Seeing):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if (self.global_rank, batch_idx) == (1, 0):
+            self.zero_grad()
+
+
 class Clamping(Seeing):
     def on_after_backward(self):
         nn.utils.clip_grad_value_(self.parameters(), 0.01)
@@ -250,6 +256,7 @@ REFUSED = [
     (partial(Manual, sharpness), r"changes net\.stem\.weight after it has read its gradient.*NO_SHARD", WHOLE),
     (Clipping, "changes the gradient of.*accumulation='local'", LOCAL),
     (ClippingAfterAnAttack, "changes .*the gradient of.*accumulation='local'", LOCAL),
+    (DroppingAlone, "Only some ranks have cleared the gradient.*accumulation='local'", LOCAL),
     (Clamping, "changes the gradient of.*accumulation='local'", LOCAL),
 ]
 
@@ -332,3 +339,56 @@ def test_a_backward_in_on_after_backward_is_not_averaged():
                 param.grad = grad
 
     assert_like_ddp(Second)
+
+
+@on_cpus_and_gpus()
+@pytest.mark.filterwarnings("ignore:torch.distributed.nn.functional.all_gather is deprecated")
+def test_the_users_collectives_take_sharded_tensors_on_all_ranks_or_on_some():
+    class Exchanging(Seeing):
+        def on_before_optimizer_step(self, optimizer):
+            param, size = self.net.blocks[0].up.weight, dist.get_world_size()
+            self.seen += [self.all_gather(each) for each in (param.grad, param.grad**2, param.detach())]
+            parts, filled = [torch.zeros_like(param.grad) for _ in range(size)], torch.zeros_like(param.grad)
+            dist.all_gather(parts, param.grad)
+            if self.global_rank == 0:
+                filled.copy_(param.grad)
+            dist.broadcast(filled, 0)
+            on_first = [torch.zeros_like(param) for _ in range(size)] if self.global_rank == 0 else []
+            dist.gather(param.data, on_first or None)
+            self.seen = list(map(plain, [*self.seen, *parts, filled, *on_first]))
+
+    assert_like_ddp(Exchanging, data=partial(loader, 2))
+
+
+@distributed()
+def test_what_would_hang_or_mix_the_ranks_pieces_is_refused():
+    def exchange(module):
+        (dist.recv if module.global_rank else dist.send)(module.net.stem.weight.data, 1 - module.global_rank)
+
+    def clear_alone(module):
+        if module.global_rank:
+            module.net.stem.zero_grad()
+
+    def shake_a_little(module):
+        weight = module.net.stem.weight.data
+        weight.copy_(plain(weight) + 1e-4 * batch(size=13))
+
+    for action, message in (
+        (exchange, "Make a whole copy"),
+        (clear_alone, "Clear them on all ranks"),
+        (shake_a_little, "write different values"),
+    ):
+        hook = LambdaCallback(on_before_optimizer_step=lambda _, module, *args, action=action: action(module))
+        with pytest.raises(Unsupported, match=message):
+            trainer(ours(), callbacks=hook).fit(build(), loader(1))
+
+
+@distributed()
+def test_a_gradient_may_be_transposed_in_place():
+    class Turning(Seeing):
+        def on_after_backward(self):
+            grad = self.net.stem.weight.grad
+            self.seen.append(plain(grad.transpose_(0, 1).mul_(torch.arange(13.0))))
+            grad.t_()
+
+    assert_like_ddp(Turning)

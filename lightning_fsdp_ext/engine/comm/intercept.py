@@ -8,8 +8,9 @@ import gc
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
@@ -20,6 +21,7 @@ from .mesh import Groups, Mesh
 from .schedule import Pause, Schedule
 from .stalls import StallMonitor
 
+_MOST_NEEDS = 2**20  # the count of what needs interception shares a message with a checksum
 _SKEW = 2.0  # seconds by which ranks that run the same lines may be apart
 
 
@@ -27,7 +29,17 @@ class Lease:
     """Interception goes on for as long as any rank holds one."""
 
 
+class Operands(Protocol):
+    """The sharded tensors among a collective's arguments, of which this layer knows nothing."""
+
+    def checksum(self) -> int: ...
+
+    def gathered(self) -> tuple[Any, ...]: ...
+
+
 class Interceptor:
+    operands: Callable[[tuple[Any, ...]], Operands]  # set before the first `start`
+
     def __init__(
         self, groups: Groups, schedule: Schedule, monitor: StallMonitor, phases: Phases, meshes: Iterable[Mesh]
     ) -> None:
@@ -57,7 +69,7 @@ class Interceptor:
         if running:
             running.close()
 
-    def _before_collective(self, group: dist.ProcessGroup, method: str) -> None:
+    def _before_collective(self, group: dist.ProcessGroup, method: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         schedule, is_ours = self._schedule, group in self._groups.own
         trains = threading.current_thread() is schedule.callers.thread or in_backward()
         if method == "shutdown":
@@ -66,11 +78,15 @@ class Interceptor:
         elif trains and not (schedule.failed or is_ours) and group.size() == schedule.control.size:
             with schedule.callers.lock:  # another thread's read ends first
                 if schedule.busy:
-                    return
+                    return args
             try:
-                needs = len(self.leases) + len(schedule.services.kept)
+                needs = min(len(self.leases) + len(schedule.services.kept), _MOST_NEEDS - 1)
+                name, operands = f"a collective outside the engine ({method})", self.operands(args)
                 pause = Pause.IF_ASKED if self._phases.current is IDLE else Pause.NEVER
-                leases = schedule.rendezvous(f"a collective outside the engine ({method})", needs, pause=pause)
+                spread = schedule.rendezvous(name, operands.checksum() * _MOST_NEEDS + needs, pause=pause)
+                if spread.least // _MOST_NEEDS != spread.greatest // _MOST_NEEDS:
+                    args = operands.gathered()
+                    spread = schedule.rendezvous(name, needs)
             except RuntimeError as error:
                 # Lightning swallows exceptions around its broadcast before each batch.
                 self.swallowed = error if method == "broadcast" else None
@@ -80,8 +96,10 @@ class Interceptor:
             for mesh in self._meshes:
                 if method != "broadcast" or self._phases.computing:
                     mesh.wait()
-            if not leases.greatest:  # ranks collect garbage at different times, so they stop only by agreement
+            # Ranks collect garbage at different times, so they stop only by agreement.
+            if not spread.greatest % _MOST_NEEDS:
                 self.stop()
+        return args
 
     def _after_collection(self, phase: str, info: dict[str, int]) -> None:
         """After `del model; gc.collect()` on all ranks the memory is free, though no rendezvous has said so."""

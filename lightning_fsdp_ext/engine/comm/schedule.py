@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from ..alerts import Unsupported
 from ..device import HOST, backend_of, is_out_of_memory
 from .control import ControlGroup
 from .services import VARIANTS, Service, Services, number_of
@@ -25,7 +26,7 @@ _CONTEXTS = 32  # in which a request is remembered
 _SILENT = -(2**62)  # loses every maximum
 
 
-class RanksDisagree(RuntimeError):
+class RanksDisagree(Unsupported):
     """The ranks wait at different points, and none of them can go on."""
 
 

@@ -16,6 +16,7 @@ class Writes:
         self.checksum = 0  # of the tensors written while stepping, for the ranks to compare afterwards
         self.inputs: Any = None  # likewise a fingerprint of what went into them, while an optimizer is watched
         self.watermark = 0  # the numbers below this were given out before the latest step began
+        self.is_recomputing = False  # a checkpointed module runs for the second time
         self.is_torn = False  # an update has begun, and not ended
         self.lent: list[Any] = []  # storages that have a whole copy for somebody to point to
         self.shared: weakref.WeakSet[Any] = weakref.WeakSet()  # those that a plain tensor of the user's follows

@@ -48,6 +48,7 @@ from . import muon
 from .known import INNER, author, can_step_in_parts, is_elementwise, runs_torchs_kernels
 
 _STEP = "an optimizer step"
+_COUNTED = 2**38
 _HAS_OWN = 2**60  # in place of a fingerprint, and above any: this rank has a whole gradient of its own
 _UPCAST_BYTES = 2**24  # low-precision gradients are upcast about this much at a time
 _LOADED = WeakIdKeyDictionary()  # whole tensors that torch would have taken as an optimizer's state, uncopied
@@ -192,8 +193,11 @@ def _mesh(world: World) -> Mesh:
 def _compare_inputs(optimizer: Optimizer, params: Iterable[Tensor], world: World) -> bool:
     """The rendezvous before an update. It returns whether the ranks agree on the optimizer's options."""
     options = [value for group in optimizer.param_groups for value in group.values() if type(value) is float]
-    own = [p.grad for p in params if p.grad is not None and not is_shared(p.grad) and is_shared(p)]
-    spread = world.writes.before_one(_STEP, _HAS_OWN if own else rounded(fingerprint(options)))
+    sharded = [param for param in params if is_shared(param) and param.grad is not None]
+    own: list[Any] = [param.grad for param in sharded if not is_shared(param.grad)]
+    # The fingerprint is far smaller than `_COUNTED`, so ranks that step unequal numbers of parameters stand out.
+    summary = rounded(fingerprint(options)) + len(sharded) * _COUNTED
+    spread = world.writes.before_one(_STEP, _HAS_OWN if own else summary)
     if spread.greatest == _HAS_OWN:
         message = (
             f"{type(optimizer).__name__} steps on gradients that differ from rank to rank. They were assigned or "
@@ -205,7 +209,12 @@ def _compare_inputs(optimizer: Optimizer, params: Iterable[Tensor], world: World
         total = fingerprint(map(full_tensor, own))
         if not ranks_agree(_mesh(world), f"the gradients of {_STEP}", total, message, message):
             raise Unsupported(message)
-        spread = world.writes.before_one(_STEP, rounded(fingerprint(options)))
+        spread = world.writes.before_one(_STEP, summary)
+    if spread.greatest - spread.least > _COUNTED // 2:
+        raise Unsupported(
+            f"Some ranks have cleared gradients on which {type(optimizer).__name__} steps on other ranks. Under DDP "
+            "their weights would drift apart, but sharded ranks share one copy. Clear them on all ranks, or on none."
+        )
     if spread.greatest - spread.least <= 1:
         return True
     warn(

@@ -188,12 +188,24 @@ class Reducer:
         elif spread.least != spread.greatest:
             elsewhere = schedule.control.all_reduce_max([not each for each in is_sharded])
             leaving = [here and bool(there) for here, there in zip(is_sharded, elsewhere, strict=True)]
+            self._refuse_clearing_alone()
         else:
             return
         for (slot, gradients), leaves in zip(self._gradients.items(), leaving, strict=True):
             if leaves:
                 gradients.make_own(slot)
         schedule.rendezvous("the start of backward, with whole gradients")
+
+    def _refuse_clearing_alone(self) -> None:
+        """In a window, a rank that clears a gradient means to drop its own share, which the others hold by now."""
+        entries = [(bucket, slot) for bucket in self._sharded for slot in bucket.slots]
+        is_cleared = [slot.param.grad is None for _, slot in entries]
+        is_early = [bucket.sync.early is not None for bucket, _ in entries]
+        flags = [*is_cleared, *(not each for each in is_cleared), *is_early]
+        anywhere, count = self.mesh.schedule.control.all_reduce_max(flags), len(entries)
+        for index, (bucket, slot) in enumerate(entries):
+            if all(anywhere[index::count]):
+                raise bucket.sync.refusal(f"Only some ranks have cleared the gradient of {slot.name}")
 
     def leave_to_autograd(self, slot: Slot) -> None:
         """A backward that is not armed is about to add this rank's own gradient to `.grad`."""

@@ -252,10 +252,10 @@ class Checkpointed:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
-        snapshot, is_recompute = self._snapshot(), False
+        snapshot, is_recompute = self._snapshot(args, kwargs), False
 
         def run(marker: Tensor, *args: Any) -> Any:
-            with snapshot.restored() if is_recompute else nullcontext(), self._hooked.running():
+            with self._recomputing(snapshot) if is_recompute else nullcontext(), self._hooked.running():
                 return self.__wrapped__(*args, **kwargs)
 
         # torch restores the random state of the devices of its positional tensors, and a call may have none.
@@ -264,9 +264,19 @@ class Checkpointed:
         self._after_forward(snapshot)
         return output
 
+    @contextmanager
+    def _recomputing(self, snapshot: Snapshot) -> Iterator[None]:
+        writes = self._hooked.forward.reducer.mesh.writes
+        outer, writes.is_recomputing = writes.is_recomputing, True
+        try:
+            with snapshot.restored():
+                yield
+        finally:
+            writes.is_recomputing = outer
+
     @never_compiled
-    def _snapshot(self) -> Snapshot:
-        return Snapshot(self._module())  # type: ignore[arg-type]
+    def _snapshot(self, args: Any, kwargs: dict[str, Any]) -> Snapshot:
+        return Snapshot(self._module(), [*args, *kwargs.values()])  # type: ignore[arg-type]
 
     @never_compiled
     def _after_forward(self, snapshot: Snapshot) -> None:

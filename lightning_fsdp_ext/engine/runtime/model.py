@@ -14,6 +14,7 @@ from ..comm.world import World
 from ..params.bucket import Bucket
 from ..settings import Settings
 from ..state import FORWARD
+from ..tensor.collectives import ShardedOperands
 from ..tensor.contents import unshard_parameter
 from ..tensor.origin import Origin
 from ..tensor.sharded import origin_of
@@ -58,7 +59,9 @@ class ShardedModel:
         self.notices: list[str] = []
         self.warnings: list[str] = []
         self._buffer_tables = [own_buffers(module) for module in root.modules()]  # a callback may add to them
+        self._had_buffers = bool(shared_buffers(root))  # DDP never broadcasts those of a module that began with none
         self._adopt(parts)
+        world.interceptor.operands = ShardedOperands
         self._lease = world.interceptor.start()
         _MODELS[self] = None
 
@@ -122,7 +125,11 @@ class ShardedModel:
         if any(self._buffer_tables) and (root := self.root()) is not None:
             for buffer in (buffers := shared_buffers(root)):
                 unshard_parameter(buffer)  # one that was made from a weight, as a pruning mask is
-            if buffers and self.mesh.schedule.try_rendezvous("the broadcast of buffers", MOST_PATIENT):
+            if (
+                buffers
+                and self._had_buffers
+                and self.mesh.schedule.try_rendezvous("the broadcast of buffers", MOST_PATIENT)
+            ):
                 self.mesh.everyone.broadcast(buffers)
 
     def release(self) -> None:

@@ -21,6 +21,7 @@ ONE_COPY = (
     "Under DDP each rank would keep its own, but sharded ranks share one copy. Broadcast or reduce the values first, "
     "seed random fills alike, or list the module in ignored_modules, which keeps a copy on each rank."
 )
+_PRECISE, _ROUGH = 1e5, 1e3  # one over the relative difference that counts: in fp32 or wider, and in 16 bits
 _ON_GPU = 2**61  # stands for a fingerprint that the host does not know. It is above any real one
 _TRIALS = 2  # times that the host reads an operation's inputs from the GPU to compare them
 _NAN = 1.2345e300  # stands for NaN, which a collective's maximum may drop
@@ -142,6 +143,14 @@ def _agree_on_bound(bound: list[ShardedStorage], targets: list[ShardedStorage], 
         each.make_local(each.device)
 
 
+def refuse_write_in_recompute(target: ShardedStorage) -> None:
+    if target.mesh.writes.is_recomputing and target.is_weight:
+        raise Unsupported(
+            f"A checkpointed module writes {target.label} in its forward, so its recompute would write it again. If it "
+            "is not trained, make it a buffer. Otherwise leave that module out of activation_checkpointing_policy."
+        )
+
+
 def refuse_write_in_window(target: ShardedStorage, keeps_average: bool, has_input: bool) -> None:
     """Refuse a write whose result under DDP would depend on this rank's own gradient, where only an average is left."""
     if target.origin and not target.is_bound:
@@ -163,12 +172,14 @@ def fingerprint(inputs: Inputs) -> Any:
     total: Any = 0.0
     for value in inputs:
         if not isinstance(value, Tensor):
-            total += zlib.crc32(repr(value).encode()) if isinstance(value, int) else 1e3 * math.asinh(1e4 * value)
+            is_exact = isinstance(value, int)
+            total += zlib.crc32(repr(value).encode()) if is_exact else _PRECISE * math.asinh(1e4 * value)
         elif not value.is_meta:
             values = (torch.view_as_real(value) if value.is_complex() else value).detach().float().flatten()
-            norm = values.norm()
+            norm = values.norm().double()
             summary = torch.asinh(1e4 * norm) + _along_a_wave(values) / norm
-            total = total + (1e3 * summary).nan_to_num(0, 0, 0).double()
+            scale = _ROUGH if value.is_floating_point() and value.itemsize < 4 else _PRECISE
+            total = total + (scale * summary).nan_to_num(0, 0, 0)
     return total
 
 

@@ -14,9 +14,9 @@ from torch.overrides import enable_reentrant_dispatch
 from ..alerts import Unsupported
 from ..device import HOST, backend_of
 from ..state import STEPPING
-from ..torch_compat import FOREACH, TO_COPY, UNSCALE
+from ..torch_compat import FOREACH, TO_COPY, UNSCALE, without_dispatch
 from . import ops
-from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_window
+from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_recompute, refuse_write_in_window
 from .ops import Kind, Op
 from .pieces import (
     StorageView,
@@ -24,6 +24,7 @@ from .pieces import (
     from_piece,
     full_tensor,
     is_cut_like,
+    is_shared,
     piece_of,
     shaped,
     view_of,
@@ -34,6 +35,8 @@ Call = Callable[[dict[str, Any]], Any]  # runs the operator with these arguments
 _BLIND = {"zero_", "fill_", f"{FOREACH}zero_", "empty_like", "zeros_like", "ones_like", "full_like"}  # to the values
 # These do to an average what they would do to each of its terms.
 _KEEP_AVERAGE = {"zero_", "fill_", "copy_", "neg_", "add_", "sub_", "mul_", "div_", UNSCALE}
+_POINT_TO_POINT = {"c10d::send", "c10d::recv_", "c10d::recv_any_source_"}
+_REORDERS = {"t_", "transpose_", "squeeze_", "unsqueeze_"}  # these change only sizes and strides
 _UNIFORM = {"c10d::allreduce_", "c10d::broadcast_"}  # the collectives that give all ranks the same
 
 
@@ -52,7 +55,12 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
     operands = _sharded(named.values())
     if op.kind is Kind.RESHAPE:
-        raise Unsupported(f"{op.name}() cannot change a sharded tensor's layout. Call unshard(model) first.")
+        return _reshape_in_place(func, op, args, kwargs)
+    if op.name in _POINT_TO_POINT and any(map(is_shared, operands)):
+        raise Unsupported(
+            f"{operands[0]._storage.label} is sharded, and a rank that waits in a send or a receive cannot help to "
+            "gather it. Make a whole copy with .cpu().to(device) on every rank first, and send or receive that."
+        )
     mesh = operands[0]._storage.mesh
     for operand in operands:
         if not (storage := operand._storage).is_local:
@@ -92,7 +100,7 @@ def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[St
     own |= op.name == TO_COPY and named.get("device") == HOST and not stepping
     if written:
         if not stepping:
-            _refuse_in_window(op, named, written)
+            _refuse_unrepeatable(op, named, written)
             for target, plain in _plain_sources(op, named):
                 # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
                 if not target._storage.origin and (plain.ndim or computing):
@@ -125,11 +133,14 @@ def _write(call: Call, op: Op, named: dict[str, Any], written: list[StorageView]
     return result
 
 
-def _refuse_in_window(op: Op, named: dict[str, Any], written: list[StorageView]) -> None:
+def _refuse_unrepeatable(op: Op, named: dict[str, Any], written: list[StorageView]) -> None:
+    """Writes whose result under DDP cannot be had, because of when they come."""
     keeps_average = op.name.removeprefix(FOREACH) in _KEEP_AVERAGE
     has_input = len(_tensors(named.values())) > len(written)
     for tensor in written:
         refuse_write_in_window(tensor._storage, keeps_average, has_input)
+        if not op.name.startswith("clamp"):  # clamping twice is clamping once
+            refuse_write_in_recompute(tensor._storage)
 
 
 def _is_written(tensor: StorageView, op: Op, named: dict[str, Any]) -> bool:
@@ -183,6 +194,23 @@ def _on_view(func: Any, base: StorageView, args: Sequence[Any], kwargs: dict[str
     if isinstance(result, (list, tuple)):
         return [view_of(base, view) for view in result]
     return func(full_tensor(base), *args, **kwargs) if result.is_conj() or result.is_neg() else view_of(base, result)
+
+
+def _reshape_in_place(func: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    tensor, origin = args[0], args[0]._storage.origin
+    is_anchor = origin is not None and origin.anchor == id(tensor)
+    if op.name not in _REORDERS or (is_anchor and tensor._storage.is_weight):
+        raise Unsupported(
+            f"{op.name}() cannot change the layout of {tensor._storage.label}, which is sharded. Use the form that is "
+            "not in place, or list the module in ignored_modules."
+        )
+    if is_anchor and (disown := origin.disown()):  # the next backward needs a gradient of the parameter's shape
+        tensor._storage.finish_reduce()
+        disown()
+    with without_dispatch():
+        func(*args, **kwargs)
+    tensor._dense = view_of(tensor, tensor)._dense
+    return tensor
 
 
 def _rows(op: Op, named: dict[str, Any], computing: bool) -> tuple[dict[str, Any], list[Any]] | None:
@@ -348,8 +376,14 @@ def _returned(op: Op, named: dict[str, Any]) -> Any:
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    nested = (value if isinstance(value, (list, tuple)) else (value,) for value in values)
-    return [item for items in nested for item in items if isinstance(item, Tensor)]
+    """Collectives take lists of lists."""
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors(value)
+    return found
 
 
 def _sharded(values: Iterable[Any]) -> list[StorageView]:

@@ -11,7 +11,7 @@ from ..device import HOST
 from ..state import STEPPING
 from ..torch_compat import set_data
 from ..units.unit import write_refused
-from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_window
+from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_recompute, refuse_write_in_window
 from .contents import as_plain, made_whole, swap_contents
 from .origin import Origin, Tie
 from .pieces import StorageView, cut_like, full_tensor, has_piece, is_cut_like, view_of, wrap
@@ -42,6 +42,7 @@ def _rebind(tensor: StorageView, value: Tensor) -> None:
             raise write_refused(old.label)
         if together:
             refuse_write_in_window(old, keeps_average=True, has_input=True)
+        refuse_write_in_recompute(old)
         _untie(origin, source)
         inputs = [] if source else [full_tensor(value)]
         if mesh.phases.current is STEPPING and mesh.writes.inputs is not None:

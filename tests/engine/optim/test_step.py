@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import Counter
 from functools import partial
 from types import FunctionType
 
@@ -247,13 +248,12 @@ def test_a_gan_with_toggled_optimizers(options):
     assert_like_ddp(Adversarial, partial(ours, **options), unused=True)
 
 
-class Dropping(Block):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
+CALLS = Counter()  # outside the module, since what a recompute does to that is undone
 
+
+class Dropping(Block):
     def forward(self, x):
-        self.calls.append(None)
+        CALLS[id(self)] += 1
         return super().forward(nn.functional.dropout(x, 0.3))
 
 
@@ -265,11 +265,12 @@ def test_activation_checkpointing_policy(policy):
 
 @distributed(ranks=2)
 def test_activation_checkpointing_recomputes_changes_no_name_and_gathers_once():
+    CALLS.clear()
     module = build(partial(Task, partial(Net, Dropping)))
     names = list(module.state_dict()), [name for name, _ in module.named_parameters()]
     with tracing() as trace:
         trainer(ours(activation_checkpointing_policy=Block)).fit(module, loader(4))
-    assert len(module.net.blocks[1].calls) == 8
+    assert CALLS[id(module.net.blocks[1])] == 8
     assert [event.unit for event in trace.of("gather")].count("net.blocks.1") == 8
     assert names == (list(module.state_dict()), [name for name, _ in module.named_parameters()])
     assert list(inspect.signature(module.net.blocks[0].forward).parameters) == ["x"]

@@ -237,7 +237,9 @@ def difference(program, strategy=ours):
     for paths in (nullcontext, general_path) if program.general else (nullcontext,):
         with paths():
             actual, actual_warnings = observe(program, strategy)
-        if found := _first_difference(actual, expected, TOLERANCES[program.precision]):
+        first, later = TOLERANCES[program.precision]
+        # Fabric's autocast caches each cast, so there DDP sums the gradients of a weight's uses in the low dtype.
+        if found := _first_difference(actual, expected, (later if program.fabric else first, later)):
             return f"{found}, with the fast paths off" if paths is general_path else found
         for message in sorted(actual_warnings - expected_warnings):
             return f"Warning: {message}"
