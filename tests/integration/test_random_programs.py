@@ -41,6 +41,7 @@ def test_a_random_program_gives_the_numbers_of_ddp(seed):
 
 # Corners that few seeds reach.
 FOUND = [
+    Program(nodes=(Node(), Node("function")), hooks=(Hook("swap_any"),), general=True),
     Program(nodes=(Node("mlp", checkpoint="plain"),), hooks=(Hook("swap_linear"),)),
     Program(
         nodes=(Node("gated", (Node("gated", (Node(), Node())),), checkpoint="plain"),),

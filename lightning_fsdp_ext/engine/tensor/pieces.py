@@ -1,7 +1,6 @@
 """From a sharded tensor to this rank's piece or to the whole, and back. Other rooms never touch its storage."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -45,7 +44,11 @@ class Copy(NamedTuple):
 def copy_of(weight: Any, dtype: torch.dtype) -> Copy:
     storage = weight._storage
     is_low = dtype != storage.piece.dtype
-    return Copy(storage.origin, counter_of(weight), is_low, dtype, partial(storage.for_compute, dtype))
+
+    def read() -> Tensor:
+        return weight._storage.for_compute(dtype)  # As in torch, a saved parameter shows the `.data` that it has then.
+
+    return Copy(storage.origin, counter_of(weight), is_low, dtype, read)
 
 
 def counter_of(tensor: Tensor) -> Tensor:
