@@ -161,6 +161,12 @@ def _call_fits(program, stack, uses, in_loss):
         return False
     if {"frozen_call", "parametrized"} & set(calls) and by_policy[-1]:
         return False
+    # The simulated GPU has no fp16 kernel for it.
+    if last.module.kind == "attention" and program.precision == "16-mixed":
+        return False
+    # The loss gives such a weight its only gradient, before backward needs it. step_in_backward refuses that.
+    if program.step_in_backward and "frozen_call" in calls and in_loss:
+        return False
     if "data_write" in calls and (any(by_policy) or (shared and _recomputes(program))):
         return False
     # functional_call does not restore a module that it finds under two names.

@@ -184,7 +184,7 @@ WEIGHT_EDITS = {
     "row": lambda p, n: p.data.__setitem__(0 if p.dim() else ..., 0.1 * n),
     "normalize": lambda p, n: p.div_(0.5 + 0.2 * p.norm()),
     "assign": lambda p, n: setattr(p, "data", 0.9 * p.data + 0.01),
-    "assign_plain": lambda p, n: setattr(p, "data", 0.9 * plain(p) + noise(p, n)),
+    "assign_plain": lambda p, n: setattr(p, "data", 0.9 * plain(p).to(p.device) + noise(p, n)),
 }
 ACTIONS = {
     **{kind: each_weight(edit) for kind, edit in WEIGHT_EDITS.items()},
