@@ -1,5 +1,6 @@
-"""What the first release wrote into pickles and configurations still opens. Never regenerate the fixture."""
+"""What earlier releases wrote into pickles and configurations still opens. Never regenerate the fixtures."""
 
+import copy
 import pkgutil
 from pathlib import Path
 
@@ -44,3 +45,10 @@ def test_a_pickled_strategy_keeps_its_options_and_trains():
     config = strategy._config
     assert (config.backward_prefetch, config.accumulation, config.gather_budget) == ("BACKWARD_POST", "local", 4096)
     assert_like_ddp(strategy=lambda: strategy)
+
+
+@distributed(ranks=2)
+def test_what_was_pickled_during_fit_opens_and_trains():
+    objects = torch.load(FIXTURE.with_name("during-fit.pt"), weights_only=False)
+    assert torch.allclose(objects["module"](torch.ones(1, 5)), objects["output"])
+    assert_like_ddp(strategy=lambda: objects["strategy"], callbacks=lambda: [copy.deepcopy(objects["resume"])])

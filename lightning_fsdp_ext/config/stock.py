@@ -3,11 +3,14 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp.wrap import enable_wrap
 
 from lightning_fsdp_ext.engine.alerts import Unsupported
+from lightning_fsdp_ext.engine.runtime.model import models_of
+from lightning_fsdp_ext.engine.state import Averaging
 
 _WRAPPED = "_fsdp_ext_unit"
 # For each argument: the value that asks for what fsdp_ext does anyway, and what to do about any other.
@@ -79,6 +82,17 @@ def manual_wrapping() -> AbstractContextManager[Any]:
 
 def wrapped(root: nn.Module) -> tuple[str, ...]:
     return tuple(name for name, module in root.named_modules() if vars(module).get(_WRAPPED))
+
+
+# A module that an earlier release pickled during `fit` refers to the next two functions by name.
+
+
+def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    return torch.nn.utils.clip_grad_norm_(module.parameters(), max_norm, norm_type)
+
+
+def no_sync(module: nn.Module) -> AbstractContextManager[None]:
+    return models_of(module)[0].reducer.arming.putting_off(Averaging.NO_SYNC)
 
 
 def _mark(module: nn.Module, **options: Any) -> nn.Module:

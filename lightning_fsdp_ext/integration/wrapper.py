@@ -3,7 +3,6 @@
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -26,7 +25,7 @@ class Wrapper:
         vars(self)["module"] = module
 
     def no_sync(self) -> AbstractContextManager[None]:
-        return self._arming.putting_off(Averaging.NO_SYNC)
+        return stock.no_sync(self.module)
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -37,7 +36,7 @@ class Wrapper:
         return dist.group.WORLD
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        return torch.nn.utils.clip_grad_norm_(self.module.parameters(), max_norm, norm_type)
+        return stock.clip_grad_norm_(self.module, max_norm, norm_type)
 
     def register_comm_hook(self, state: object, hook: object) -> None:
         stock.check_comm_hook(hook)
