@@ -1,14 +1,21 @@
 """Moves the part of an optimizer's state that is sharded, or should be. Lightning moves the rest, as under DDP."""
 
+import itertools
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ..alerts import warn
 from ..tensor.contents import Deferred
 from ..tensor.pieces import cut_like, has_piece, is_cut_like, mesh_of
 from ..tensor.rebind import move_to_host
 from ..tensor.sharded import ShardedTensor
-from ..torch_compat import tree_leaves
+from ..torch_compat import tree_leaves, version
+
+_LOADED = WeakIdKeyDictionary()  # whole tensors that torch would have taken as an optimizer's state, uncopied
 
 
 @torch.inference_mode(False)
@@ -30,3 +37,35 @@ def follow_parameters(optimizer: Optimizer, was_loaded: bool) -> None:
 def move_pieces_to_host(optimizer: Optimizer) -> None:
     for value in tree_leaves(list(optimizer.state.values())):
         move_to_host(value)
+
+
+def cut_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Keep only this rank's piece of whatever has its parameter's shape, before torch moves it to the device."""
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    members = (param for group in optimizer.param_groups for param in group["params"])
+    params = dict(zip(keys, members, strict=False))  # torch reports a mismatch itself
+
+    def cut(value: Any, param: Tensor | None) -> Any:
+        ordinary = type(value) in (Tensor, ShardedTensor) or isinstance(value, Deferred)
+        if not (ordinary and isinstance(param, ShardedTensor) and value.shape == param.shape):
+            return value
+        if is_cut_like(value, param):
+            return value
+        if type(value) is Tensor and (value.dtype, value.device) == (param.dtype, param.device):
+            if _LOADED.get(value) == version(value):
+                warn(
+                    "This optimizer state was loaded before. Under DDP the steps since then would have changed it, but "
+                    "sharded state is a copy. Load a copy.deepcopy of it to get these numbers under DDP too."
+                )
+            _LOADED[value] = version(value)
+        return cut_like(value, param)
+
+    state = {
+        key: {name: cut(value, params.get(key)) for name, value in values.items()}
+        if isinstance(values, dict)
+        else values
+        for key, values in state_dict["state"].items()
+    }
+    for param in itertools.islice(filter(has_piece, params.values()), 1):
+        mesh_of(param).schedule.number_newcomers()
+    return {**state_dict, "state": state}

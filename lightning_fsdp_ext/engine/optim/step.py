@@ -5,7 +5,6 @@ an update, one that is known to be elementwise is shown plain pieces instead, so
 Any other runs unmodified on the sharded tensors.
 """
 
-import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..alerts import Unsupported, warn
 from ..comm.copier import Transfer
@@ -27,7 +25,6 @@ from ..runtime.early_step import EarlyStep
 from ..runtime.model import live_models
 from ..state import STEPPING
 from ..tensor.agreement import ONE_COPY, fingerprint, ranks_agree, rounded
-from ..tensor.contents import Deferred
 from ..tensor.pieces import (
     cut_like,
     from_piece,
@@ -43,15 +40,14 @@ from ..tensor.pieces import (
 )
 from ..tensor.sharded import ShardedTensor
 from ..tensor.storage import after_update
-from ..torch_compat import foreach_add_, has_load_hooks, has_step_hooks, version
-from . import muon
+from ..torch_compat import foreach_add_, has_load_hooks, has_step_hooks
+from . import muon, placement
 from .known import INNER, author, can_step_in_parts, is_elementwise, runs_torchs_kernels
 
 _STEP = "an optimizer step"
 _COUNTED = 2**38
 _HAS_OWN = 2**60  # in place of a fingerprint, and above any: this rank has a whole gradient of its own
 _UPCAST_BYTES = 2**24  # low-precision gradients are upcast about this much at a time
-_LOADED = WeakIdKeyDictionary()  # whole tensors that torch would have taken as an optimizer's state, uncopied
 
 
 def adapt(optimizer: Optimizer, world: World) -> None:
@@ -78,7 +74,7 @@ def adapt(optimizer: Optimizer, world: World) -> None:
     # A wrapper that never called Optimizer.__init__ has no hooks, and leaves its state to the one inside.
     for each in (optimizer, *vars(optimizer).values()):
         if isinstance(each, Optimizer) and has_load_hooks(each):
-            each.register_load_state_dict_pre_hook(_cut_loaded_state)
+            each.register_load_state_dict_pre_hook(placement.cut_loaded_state)
 
 
 def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure: Any, kwargs: dict[str, Any]) -> Any:
@@ -391,34 +387,3 @@ def _keep_state(values: dict[str, Any], local: dict[str, Any], param: Any) -> No
 
 def _is_piece(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
-
-
-def _cut_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Keep only this rank's piece of whatever has its parameter's shape, before torch moves it to the device."""
-    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-    params = dict(zip(keys, _params(optimizer), strict=False))  # torch reports a mismatch itself
-
-    def cut(value: Any, param: Tensor | None) -> Any:
-        ordinary = type(value) in (Tensor, ShardedTensor) or isinstance(value, Deferred)
-        if not (ordinary and isinstance(param, ShardedTensor) and value.shape == param.shape):
-            return value
-        if is_cut_like(value, param):
-            return value
-        if type(value) is Tensor and (value.dtype, value.device) == (param.dtype, param.device):
-            if _LOADED.get(value) == version(value):
-                warn(
-                    "This optimizer state was loaded before. Under DDP the steps since then would have changed it, but "
-                    "sharded state is a copy. Load a copy.deepcopy of it to get these numbers under DDP too."
-                )
-            _LOADED[value] = version(value)
-        return cut_like(value, param)
-
-    state = {
-        key: {name: cut(value, params.get(key)) for name, value in values.items()}
-        if isinstance(values, dict)
-        else values
-        for key, values in state_dict["state"].items()
-    }
-    for param in itertools.islice(filter(has_piece, params.values()), 1):
-        mesh_of(param).schedule.number_newcomers()
-    return {**state_dict, "state": state}
