@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import FakeWork
 
 from benchmarks import report
-from lightning_fsdp_ext.engine import torch_compat
-from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.model import shard
+from lightning_fsdp_ext.engine.compat import torch_private
+from lightning_fsdp_ext.engine.model import ShardedModel
 from lightning_fsdp_ext.engine.optim import step as optim
-from lightning_fsdp_ext.engine.runtime.model import ShardedModel
 from lightning_fsdp_ext.engine.settings import Settings
+from lightning_fsdp_ext.engine.sharding import shard
+from lightning_fsdp_ext.engine.world import World
 
 NAME = "scale"
 RANKS = (8, 64, 512, 4096)
@@ -85,7 +85,7 @@ def fake_world(ranks: int) -> Iterator[None]:
 
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     try:
-        with mock.patch.multiple(torch_compat, all_gather=gather, reduce_scatter=reduce):
+        with mock.patch.multiple(torch_private, all_gather=gather, reduce_scatter=reduce):
             yield
     finally:
         dist.destroy_process_group()

@@ -18,10 +18,10 @@ from lightning_fsdp_ext.checkpoint.boxes import Box
 from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer
 from lightning_fsdp_ext.checkpoint.files import Location
 from lightning_fsdp_ext.engine.comm.control import ControlGroup
-from lightning_fsdp_ext.engine.comm.world import World
 from lightning_fsdp_ext.engine.layout import ALIGNMENT
-from lightning_fsdp_ext.engine.model import shard
 from lightning_fsdp_ext.engine.settings import Settings
+from lightning_fsdp_ext.engine.sharding import shard
+from lightning_fsdp_ext.engine.world import World
 
 
 class Counts(NamedTuple):

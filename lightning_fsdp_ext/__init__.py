@@ -3,8 +3,7 @@
 from lightning_fsdp_ext.checkpoint.export import load_checkpoint
 from lightning_fsdp_ext.checkpoint.hugging_face import from_pretrained
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
-from lightning_fsdp_ext.engine.alerts import Unsupported
-from lightning_fsdp_ext.engine.summon import summon_full_params, unshard
+from lightning_fsdp_ext.engine import Unsupported, summon_full_params, unshard
 
 from . import _moved, fabric
 from ._lightning import STRATEGY_REGISTRY as _fabric_registry

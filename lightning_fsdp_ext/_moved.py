@@ -12,7 +12,9 @@ _MOVED = {
     "engine.statistics": "diagnostics.statistics",  # likewise
     "stock": "config.stock",  # the methods that a module pickled during fit was lent
     "companions": "integration.companions",  # in a pickled average of weights
-    "engine.hooks": "engine.runtime.hooks",  # the stand-in for a pickled module's hooks
+    "engine.hooks": "engine.core.forward",  # the stand-in for a pickled module's hooks
+    "engine.runtime": "engine.core",
+    "engine.runtime.hooks": "engine.core.forward",
 }
 
 

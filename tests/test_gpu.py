@@ -158,7 +158,7 @@ def test_an_average_on_the_host_stays_sharded():
 
     averages = []
     assert_like_ddp(seeded, callbacks=lambda: averages.append(WeightAveraging("cpu")) or averages[-1:])
-    assert all(p.is_cpu and not p._storage.is_local for p in averages[-1]._average_model.parameters())
+    assert all(p.is_cpu and not p._storage.is_rank_local for p in averages[-1]._average_model.parameters())
 
 
 class TalkingAside(Talking):

@@ -184,8 +184,8 @@ def test_the_search_tells_their_names_from_ours(source, names):
     assert borrowed(source) == names
 
 
-def test_only_torch_compat_uses_torchs_private_names():
-    others = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py") if path.name != "torch_compat.py"]
+def test_only_torch_private_uses_torchs_private_names():
+    others = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py") if path.name != "torch_private.py"]
     # Users write this one, as the name of a sharding strategy.
     assert borrowed("\n".join(others)) & set(PRIVATE.findall(" ".join(TORCH))) == {"_HYBRID_SHARD_ZERO2"}
 

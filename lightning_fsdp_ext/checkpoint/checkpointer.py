@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_fsdp_ext.engine.runtime.model import live_models
+from lightning_fsdp_ext.engine import live_models
 
 from . import derived, entries, export, files, full, keys, reader, restore, sharded
 from .files import Location

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_fsdp_ext.engine.tensor.contents import become
-from lightning_fsdp_ext.engine.tensor.pieces import cut_like, has_piece, is_derived, weight_name
+from lightning_fsdp_ext.engine import become, has_local_shard, is_derived, shard_like, weight_name
 
 from . import full, lazy
 from .team import Team, open_world
@@ -23,7 +22,7 @@ _WEIGHT = "fsdp_ext_sharded_like"  # the attribute
 def mark(value: Any) -> None:
     """Ahead of a save, which keeps the attributes of tensors."""
     for tensor in full.find_tensors(value):
-        if has_piece(tensor) and is_derived(tensor) and _is_bare(tensor):
+        if has_local_shard(tensor) and is_derived(tensor) and _is_bare(tensor):
             setattr(tensor, _WEIGHT, weight_name(tensor))
 
 
@@ -40,7 +39,7 @@ def shard(modules: Iterable[nn.Module]) -> None:
     """On all ranks together. The first module that has a weight of the name counts."""
     weights: dict[str, Tensor] = {}
     for module in modules:
-        for param in filter(has_piece, module.parameters()):
+        for param in filter(has_local_shard, module.parameters()):
             weights.setdefault(weight_name(param), param)
 
     # Each key names one tensor of the checkpoint, or one copy that a hook has made of it.
@@ -56,7 +55,7 @@ def shard(modules: Iterable[nn.Module]) -> None:
 
     for key in sorted(everywhere, key=repr):
         weight, aliases = waiting.pop(key)
-        sharded = cut_like(aliases[0], weight, aliases[0].device)  # type: ignore[arg-type]
+        sharded = shard_like(aliases[0], weight, aliases[0].device)  # type: ignore[arg-type]
         for alias in aliases:
             become(alias, sharded.data)
     for _, aliases in waiting.values():

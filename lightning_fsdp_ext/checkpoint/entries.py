@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_fsdp_ext.engine.runtime.model import live_models
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
+from lightning_fsdp_ext.engine import ShardedTensor, live_models
 
 from . import full, keys, lazy, pretrained
 from . import restore as restoring

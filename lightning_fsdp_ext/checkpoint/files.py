@@ -17,7 +17,7 @@ from typing import IO
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_fsdp_ext.engine.alerts import Unsupported
+from lightning_fsdp_ext.engine import Unsupported
 
 METADATA = ".metadata"
 # All that a sharded checkpoint's directory holds, whether we wrote it or Lightning's own strategies did.

@@ -10,11 +10,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from lightning_fsdp_ext.engine.build import quantised
-from lightning_fsdp_ext.engine.device import HOST, backend_of
-from lightning_fsdp_ext.engine.tensor.contents import as_plain
-from lightning_fsdp_ext.engine.tensor.pieces import full_tensor, identity
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
+from lightning_fsdp_ext.engine import HOST, ShardedTensor, as_plain, backend_of, full_tensor, identity, quantised
 
 from . import damage, files
 from .files import Location

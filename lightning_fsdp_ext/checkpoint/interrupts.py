@@ -17,8 +17,7 @@ from types import FrameType
 import torch
 
 from lightning_fsdp_ext import engine
-from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.torch_compat import in_backward
+from lightning_fsdp_ext.engine import World, torch_private
 
 from .team import open_world
 
@@ -121,4 +120,10 @@ def _is_mid_work(world: World) -> bool:
     """The engine also calls the user's code, as it does a checkpointed block or a closure. That is not its work."""
     callers = (frame.f_code.co_filename for frame in _interrupted())
     in_engine = next((name for name in callers if not name.startswith(_HELPERS)), "").startswith(_ENGINE)
-    return in_engine or in_backward() or world.writes.is_torn or world.schedule.busy or world.schedule.is_broken
+    return (
+        in_engine
+        or torch_private.in_backward()
+        or world.writes.is_torn
+        or world.schedule.busy
+        or world.schedule.is_broken
+    )

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_fsdp_ext.engine.torch_compat import CHECKPOINTED_CHILD, COMPILED_CHILD, MODULE_VERSIONS
+from lightning_fsdp_ext.engine import torch_private
 
 # What torch.compile and torch's checkpoint wrapper put into the names of their children.
-_WRAPPER = re.compile(rf"(?<![^.])({COMPILED_CHILD}|{CHECKPOINTED_CHILD})(\.|$)")
+_WRAPPER = re.compile(rf"(?<![^.])({torch_private.COMPILED_CHILD}|{torch_private.CHECKPOINTED_CHILD})(\.|$)")
 
 
 def bare(key: str) -> str:
@@ -89,6 +89,8 @@ def _renamed(state_dict: Any, rename: Callable[[str], str]) -> Any:
     if all(rename(key) == key for key in state_dict):
         return state_dict
     result: Any = OrderedDict((rename(key), value) for key, value in state_dict.items())
-    if (versions := getattr(state_dict, MODULE_VERSIONS, None)) is not None:
-        setattr(result, MODULE_VERSIONS, OrderedDict((rename(key), value) for key, value in versions.items()))
+    if (versions := getattr(state_dict, torch_private.MODULE_VERSIONS, None)) is not None:
+        setattr(
+            result, torch_private.MODULE_VERSIONS, OrderedDict((rename(key), value) for key, value in versions.items())
+        )
     return result

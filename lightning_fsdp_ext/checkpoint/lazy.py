@@ -16,22 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_fsdp_ext.engine.device import HOST
-from lightning_fsdp_ext.engine.layout import extent
-from lightning_fsdp_ext.engine.model import patch_torch
-from lightning_fsdp_ext.engine.tensor import ops
-from lightning_fsdp_ext.engine.tensor.contents import Deferred, as_plain, become
-from lightning_fsdp_ext.engine.torch_compat import (
-    TO_COPY,
-    set_data,
-    storage_users,
-    tree_leaves,
-    tree_map_only,
-    version,
-    without_dispatch,
-    without_torch_function,
-    wrapper_tensor,
-)
+from lightning_fsdp_ext.engine import HOST, Deferred, as_plain, become, extent, ops, patch_torch, torch_private
 
 from .files import OpenFile
 
@@ -110,12 +95,12 @@ class LazyTensor(Deferred):
 
     def give_memory(self) -> None:
         _make_writable(self)
-        with without_torch_function(), without_dispatch():
-            set_data(self, _shown(self))
+        with torch_private.without_torch_function(), torch_private.without_dispatch():
+            torch_private.set_data(self, _shown(self))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with without_torch_function():
+        with torch_private.without_torch_function():
             if func is Tensor.copy_ and (args[0].device.type == "meta" or _can_defer(args[0], args[1], False)):
                 return _defer_copy(*args[:2])
             return func(*args, **(kwargs or {}))
@@ -129,9 +114,9 @@ class LazyTensor(Deferred):
             flat = torch.empty(first._source.numel, dtype=first.dtype, device="meta")
             views = func(flat.as_strided(first.shape, first.stride(), first.storage_offset()), *args[1:], **kwargs)
             if not isinstance(views, Tensor) or views.dtype == first.dtype:
-                return tree_map_only(Tensor, lambda view: _view(first._source, view, type(first)), views)
+                return torch_private.tree_map_only(Tensor, lambda view: _view(first._source, view, type(first)), views)
         # Converting a model must not read it.
-        if op.name in (TO_COPY, "clone"):
+        if op.name in (torch_private.TO_COPY, "clone"):
             dtype = kwargs.get("dtype") or first.dtype
             device = _with_index(kwargs.get("device") or first.device)
             is_converted = (dtype, device) != (first.dtype, first.device) and device in (first.device, HOST)
@@ -141,9 +126,9 @@ class LazyTensor(Deferred):
         if (put_off := _put_off(func, op, args, kwargs) if _converting else None) is not None:
             return put_off
         named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
-        tree_map_only(LazyTensor, _make_writable, [named.get(name) for name in op.written])
-        tree_map_only(LazyTensor, _keep_if_computing, (args, kwargs))
-        args, kwargs = tree_map_only(LazyTensor, _shown, (args, kwargs))
+        torch_private.tree_map_only(LazyTensor, _make_writable, [named.get(name) for name in op.written])
+        torch_private.tree_map_only(LazyTensor, _keep_if_computing, (args, kwargs))
+        args, kwargs = torch_private.tree_map_only(LazyTensor, _shown, (args, kwargs))
         result = func(*args, **kwargs)
         return named[op.returned[0]] if len(op.returned) == 1 else result
 
@@ -235,7 +220,7 @@ def make_spilled(param: Tensor) -> bool:
     values = param._source.values if isinstance(param, LazyTensor) else param
     if values is None or values.device == HOST or not values.is_contiguous():
         return False
-    if not values.untyped_storage().nbytes() or storage_users(values.untyped_storage()) > 1:
+    if not values.untyped_storage().nbytes() or torch_private.storage_users(values.untyped_storage()) > 1:
         return False
     reader = values.detach().to(HOST).view(-1).__getitem__
     if isinstance(param, LazyTensor):
@@ -285,13 +270,15 @@ def note_common(tensors: Iterable[Any], mapped: OpenFile | None = None) -> None:
     """All ranks have these tensors from the same file. If that is `mapped`, they would show any change to it."""
     for tensor in tensors:
         if type(tensor) is Tensor:
-            _from_file[tensor] = _Loaded(version(tensor), mapped)
+            _from_file[tensor] = _Loaded(torch_private.version(tensor), mapped)
 
 
 def is_common(tensor: Any) -> bool:
     if isinstance(tensor, LazyTensor):
         return tensor.is_common
-    return type(tensor) is Tensor and tensor in _from_file and _from_file[tensor].version == version(tensor)
+    return (
+        type(tensor) is Tensor and tensor in _from_file and _from_file[tensor].version == torch_private.version(tensor)
+    )
 
 
 def _zeros(span: slice) -> Tensor:
@@ -320,15 +307,17 @@ def _blank(like: Tensor, device: torch.device) -> LazyTensor:
 
 
 def _put_off(func: Any, op: ops.Op, args: Any, kwargs: dict[str, Any]) -> LazyTensor | None:
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in torch_private.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     is_random = torch.Tag.nondeterministic_seeded in func.tags
     if op.written or is_random or str(kwargs.get("device", "cpu")) != "cpu":
         return None
     if not all(isinstance(tensor, LazyTensor) and tensor.is_common for tensor in tensors):
         return None
-    args, kwargs = tree_map_only(LazyTensor, lambda t: _view(replace(t._source), t, LazyTensor), (args, kwargs))
+    args, kwargs = torch_private.tree_map_only(
+        LazyTensor, lambda t: _view(replace(t._source), t, LazyTensor), (args, kwargs)
+    )
     try:
-        on_meta = tree_map_only(
+        on_meta = torch_private.tree_map_only(
             Tensor, lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"), args
         )
         like = func(*on_meta, **{key: value for key, value in kwargs.items() if key != "device"})
@@ -336,7 +325,7 @@ def _put_off(func: Any, op: ops.Op, args: Any, kwargs: dict[str, Any]) -> LazyTe
         return None
     if not (isinstance(like, Tensor) and like.is_contiguous() and like.numel()):
         return None
-    if op.name == TO_COPY:
+    if op.name == torch_private.TO_COPY:
         return lazy(_reader(args[0]), like.shape, like.dtype)
     return lazy(partial(_computed, func, args, kwargs, like), like.shape, like.dtype)
 
@@ -351,7 +340,7 @@ def _computed(func: Any, args: Any, kwargs: dict[str, Any], like: Tensor, span: 
             args, start = ([part[rows] for part in args[0]], *args[1:]), rows.start * row
         elif not dim and func is aten.stack.default:
             args, start = (args[0][rows], *args[1:]), rows.start * row
-    args, kwargs = tree_map_only(LazyTensor, _shown, (args, kwargs))
+    args, kwargs = torch_private.tree_map_only(LazyTensor, _shown, (args, kwargs))
     return func(*args, **kwargs).reshape(-1)[span.start - start : span.stop - start]
 
 
@@ -366,7 +355,9 @@ def _can_defer(target: Tensor, values: Any, of_ordinary: bool) -> bool:
     if not (target.is_cpu and target.is_contiguous() and target.grad is None):
         return False
     storage = target.untyped_storage()
-    return storage_users(storage) == 1 and storage.resizable()  # NumPy's memory, or a file's, cannot be resized
+    return (
+        torch_private.storage_users(storage) == 1 and storage.resizable()
+    )  # NumPy's memory, or a file's, cannot be resized
 
 
 @torch.inference_mode(False)
@@ -399,7 +390,7 @@ def _reader(tensor: Tensor) -> Reader:
 
 def _view(source: Source, like: Tensor, kind: type[LazyTensor]) -> LazyTensor:
     geometry: dict[str, Any] = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
-    tensor = wrapper_tensor(kind, like.shape, device=source.device, **geometry)
+    tensor = torch_private.wrapper_tensor(kind, like.shape, device=source.device, **geometry)
     tensor._source = source
     source.add(tensor)
     patch_torch()  # `plain.data = tensor` would otherwise leave `plain` with no memory

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
-from lightning_fsdp_ext.engine.torch_compat import StorageInfo, layout_named
+from lightning_fsdp_ext.engine import torch_private
 
 from .files import METADATA, Location
 
@@ -59,7 +59,14 @@ def _allowed_globals() -> dict[tuple[str, str], Any]:
     """Plain records, and what the user has allowed `torch.load` through `add_safe_globals`."""
     records = [each for each in vars(dcp).values() if isinstance(each, type) and each.__module__ == dcp.__name__]
     allowed: dict[tuple[str, str], Any] = {}
-    for each in (*records, StorageInfo, layout_named, torch.Size, OrderedDict, *torch.serialization.get_safe_globals()):
+    for each in (
+        *records,
+        torch_private.StorageInfo,
+        torch_private.layout_named,
+        torch.Size,
+        OrderedDict,
+        *torch.serialization.get_safe_globals(),
+    ):
         if isinstance(each, tuple):  # an object with the full name under which it was pickled
             module, _, name = each[1].rpartition(".")
             allowed[module, name] = each[0]

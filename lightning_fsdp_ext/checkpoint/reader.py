@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from lightning_fsdp_ext.engine.torch_compat import EXTRA_STATE, MODULE_VERSIONS, set_element
+from lightning_fsdp_ext.engine import torch_private
 
 from . import damage, full, keys
 from .boxes import boxes
@@ -69,17 +69,17 @@ def read(folder: Location, weights_only: bool | None, load: Load, mapped: bool) 
     data = _Data(folder, metadata, weights_only)
     nested: dict[str, Any] = {}
     for key, path in metadata.planner_data.items():
-        set_element(nested, path, data.value(key))
+        torch_private.set_element(nested, path, data.value(key))
     if "entries" in header or (load.as_entries and not header):
         for key, versions in header.get("entries", {}).items():
             nested[key] = OrderedDict(nested.get(key, {}))
             if versions is not None:
-                setattr(nested[key], MODULE_VERSIONS, versions)
+                setattr(nested[key], torch_private.MODULE_VERSIONS, versions)
         return {**checkpoint, **{key: _optimizer(value, bool(header)) for key, value in nested.items()}}
     # ModelParallelStrategy says "state_dict".
     checkpoint["state_dict"] = OrderedDict(nested.pop("model", None) or nested.pop("state_dict", {}))
     if header.get("module_versions") is not None:
-        setattr(checkpoint["state_dict"], MODULE_VERSIONS, header["module_versions"])
+        setattr(checkpoint["state_dict"], torch_private.MODULE_VERSIONS, header["module_versions"])
     count = header.get("optimizers", sum(bool(re.fullmatch(r"optimizer_\d+", key)) for key in nested) or None)
     if count is not None:
         states = (nested[f"optimizer_{index}"] for index in range(count))
@@ -133,7 +133,7 @@ class _Data:
         if isinstance(entry, dcp.BytesStorageMetadata):
             return self._load(dcp.MetadataIndex(key), self._weights_only)
         numel, dtype = entry.size.numel(), entry.properties.dtype
-        if numel <= 1 or EXTRA_STATE in key:  # modules and optimizers keep these as they get them
+        if numel <= 1 or torch_private.EXTRA_STATE in key:  # modules and optimizers keep these as they get them
             return self._range(key, slice(0, numel)).view(entry.size) if numel else torch.empty(entry.size, dtype=dtype)
         stored = [self._metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)] for chunk in entry.chunks]
         identity = tuple((info.relative_path, info.offset) for info in stored)

@@ -8,10 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_fsdp_ext.engine.build import quantised
-from lightning_fsdp_ext.engine.optim import known
-from lightning_fsdp_ext.engine.runtime.model import models_of
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
+from lightning_fsdp_ext.engine import ShardedTensor, models_of, quantised
+from lightning_fsdp_ext.engine import optimizers as known
 
 from . import keys
 from .lazy import DeferredCopies, LazyTensor, read

@@ -21,11 +21,18 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 
-from lightning_fsdp_ext.engine.build import quantised
-from lightning_fsdp_ext.engine.layout import memory_order
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece, identity, is_gradient, mesh_of, own_piece, span_of
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
-from lightning_fsdp_ext.engine.torch_compat import MODULE_VERSIONS, StorageInfo
+from lightning_fsdp_ext.engine import (
+    ShardedTensor,
+    has_local_shard,
+    identity,
+    is_gradient,
+    local_shard_of,
+    memory_order,
+    mesh_of,
+    quantised,
+    span_of,
+    torch_private,
+)
 
 from . import files, full, keys
 from .boxes import Box, boxes
@@ -75,11 +82,13 @@ class Save:
         self._header: dict[str, Any] = {
             "version": VERSION,
             "optimizers": len(checkpoint["optimizer_states"]) if "optimizer_states" in checkpoint else None,
-            "module_versions": getattr(checkpoint.get("state_dict"), MODULE_VERSIONS, None),
+            "module_versions": getattr(checkpoint.get("state_dict"), torch_private.MODULE_VERSIONS, None),
         }
         if isinstance(names, dict):
             modules = [key for key in names.keys() & checkpoint.keys() if names[key] is None]
-            self._header["entries"] = {key: getattr(checkpoint[key], MODULE_VERSIONS, None) for key in modules}
+            self._header["entries"] = {
+                key: getattr(checkpoint[key], torch_private.MODULE_VERSIONS, None) for key in modules
+            }
         self._values: dict[str, Any] = {}
         others = {}
         tied: dict[object, _Pieces] = {}
@@ -146,11 +155,11 @@ class Save:
         """Rank zero's entries make the checkpoint, as under DDP."""
         entries: dict[str, Any] = {}
         storage = {}
-        extents: dict[str, dict[Any, StorageInfo]] = defaultdict(dict)
+        extents: dict[str, dict[Any, torch_private.StorageInfo]] = defaultdict(dict)
         for file in written:
             for key, places in file.extents.items():
                 for box, extent in places.items():
-                    extents[key].setdefault(box, StorageInfo(file.name, *extent))
+                    extents[key].setdefault(box, torch_private.StorageInfo(file.name, *extent))
         for key in self._paths:
             value, found = self._values[key], extents[key]
             if None not in found and sum(math.prod(box.sizes) for box in found) != value.shape.numel():
@@ -221,7 +230,7 @@ def _optimizer_leaves(root: str, optimizer: Any, names: list[str]) -> Iterator[t
 
 def _in_pieces(values: dict[str, Any]) -> set[str]:
     """The keys of what every rank holds a piece of. A rank may have made one its own, and then rank zero's counts."""
-    keys = {key for key, value in values.items() if has_piece(value) and not is_gradient(value)}
+    keys = {key for key, value in values.items() if has_local_shard(value) and not is_gradient(value)}
     if world := open_world():
         spread = world.schedule.rendezvous("a save", zlib.crc32(repr(sorted(keys)).encode()))
         if spread.least != spread.greatest:
@@ -230,10 +239,10 @@ def _in_pieces(values: dict[str, Any]) -> set[str]:
 
 
 def _own_pieces(tensor: ShardedTensor, snapshot: bool) -> _Pieces:
-    replicas = mesh_of(tensor).replicas
+    replicas = mesh_of(tensor).replicate_group
     if replicas and replicas.rank:
         return _Pieces(tensor.shape, tensor.dtype, {})
-    piece = own_piece(tensor).to("cpu", copy=True) if snapshot else own_piece(tensor)
+    piece = local_shard_of(tensor).to("cpu", copy=True) if snapshot else local_shard_of(tensor)
     order = memory_order(tensor.shape, tensor.stride()) or ()
     own = boxes([tensor.shape[dim] for dim in order], span_of(tensor))
     parts = piece.split([math.prod(box.sizes) for box in own]) if own else ()

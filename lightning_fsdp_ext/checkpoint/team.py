@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from lightning_fsdp_ext.engine.comm.control import ControlGroup
-from lightning_fsdp_ext.engine.comm.world import World
+from lightning_fsdp_ext.engine import ControlGroup, World
 
 _T = TypeVar("_T")
 _BACKLOG = 2  # copies in host memory; ModelCheckpoint saves its best and its last back to back

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffload
 
-from lightning_fsdp_ext.engine.device import check_supported
-from lightning_fsdp_ext.engine.settings import Settings
+from lightning_fsdp_ext.engine import Settings, check_supported
 
 from . import options, stock
 from .dtypes import PrecisionMode, dtypes

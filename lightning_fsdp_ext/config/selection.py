@@ -10,8 +10,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp.wrap import CustomPolicy
 
-from lightning_fsdp_ext.engine.build.policy import SEQUENCES, is_callable, uncompiled
-from lightning_fsdp_ext.engine.torch_compat import chosen_by
+from lightning_fsdp_ext.engine import SEQUENCES, is_callable, torch_private, uncompiled
 
 TorchPolicy: Any = CustomPolicy.__base__  # what torch's wrap policies have in common
 # Strings come first, so that LightningCLI leaves names as they are.
@@ -71,7 +70,7 @@ class Selection:
                 raise ValueError(f"{self.key} lists a {type(item).__name__} that is not part of the model.")
             return [item]
         if isinstance(item, TorchPolicy):
-            return chosen_by(item, root)
+            return torch_private.chosen_by(item, root)
         if "recurse" in inspect.signature(item).parameters:
             chosen: list[nn.Module] = []
             _ask_recursively(item, root, chosen)

@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp.wrap import enable_wrap
 
-from lightning_fsdp_ext.engine.alerts import Unsupported
-from lightning_fsdp_ext.engine.runtime.model import models_of
-from lightning_fsdp_ext.engine.state import Averaging
+from lightning_fsdp_ext.engine import Averaging, Unsupported, models_of
 
 _WRAPPED = "_fsdp_ext_unit"
 # For each argument: the value that asks for what fsdp_ext does anyway, and what to do about any other.

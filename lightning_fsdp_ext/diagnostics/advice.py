@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_fsdp_ext.engine.device import backend_of
-from lightning_fsdp_ext.engine.runtime.model import ShardedModel
+from lightning_fsdp_ext.engine import ShardedModel, backend_of
 
 from .report import size
 
@@ -81,7 +80,7 @@ class Adviser:
 
 
 def _time_waits(model: ShardedModel, watch: Stopwatch | None) -> None:
-    for transport in filter(None, (model.mesh.shards, model.mesh.replicas, model.mesh.everyone)):
+    for transport in filter(None, (model.mesh.shard_group, model.mesh.replicate_group, model.mesh.world_group)):
         transport.timer = watch.waiting if watch else None
 
 
@@ -101,7 +100,7 @@ def _remedy(model: ShardedModel, accumulates: bool) -> str:
             settings.gather_budget != "auto" and len(model.residency.in_budget) < len(model.residency.units)
         ),
         "sharding_strategy='HYBRID_SHARD' keeps gathers inside a node": (
-            1 < (settings.node_size or mesh.shards.size) < mesh.shards.size
+            1 < (settings.node_size or mesh.shard_group.size) < mesh.shard_group.size
         ),
         "accumulation='local' reduces once for each window": (
             accumulates and not (settings.replicate or model.reducer.accumulates_locally)

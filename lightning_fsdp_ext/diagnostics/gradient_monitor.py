@@ -14,7 +14,7 @@ from lightning_fsdp_ext.config.selection import repeated_blocks
 from lightning_fsdp_ext.diagnostics import statistics
 from lightning_fsdp_ext.diagnostics.heat_map import HeatMap, require_matplotlib
 from lightning_fsdp_ext.diagnostics.statistics import Statistics
-from lightning_fsdp_ext.engine.torch_compat import scaler_states
+from lightning_fsdp_ext.engine import torch_private
 
 from .._lightning import Callback, LightningModule, TensorBoardLogger, Trainer, get_filesystem, rank_zero_warn
 
@@ -186,7 +186,7 @@ def _scale(trainer: Trainer, optimizer: Optimizer | None = None) -> float:
     scaler = _scaler(trainer)
     if scaler is None:
         return 1.0
-    stage = scaler_states(scaler).get(id(optimizer), {}).get("stage")
+    stage = torch_private.scaler_states(scaler).get(id(optimizer), {}).get("stage")
     return 1.0 if stage is OptState.UNSCALED else scaler.get_scale()
 
 

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fsdp_ext.engine.comm.transport import Transport
-from lightning_fsdp_ext.engine.tensor.pieces import full_tensor, has_piece, mesh_of, own_piece
-from lightning_fsdp_ext.engine.torch_compat import foreach_norm
+from lightning_fsdp_ext.engine import Transport, full_tensor, has_local_shard, local_shard_of, mesh_of, torch_private
 
 # A CPU's float32 norm loses digits over longer runs. Elsewhere the limit keeps temporaries small and counts exact.
 _CPU_CHUNK, _CHUNK = 2**18, 2**24
@@ -27,9 +25,9 @@ class Pieces:
         self.unstored: dict[int, int] = {}  # the zeros that a sparse tensor leaves out
         rows = []
         for row, tensor in enumerate(tensors):
-            if has_piece(tensor):
-                self._sharded.setdefault(mesh_of(tensor).shards, []).append(row)
-                values = own_piece(tensor)
+            if has_local_shard(tensor):
+                self._sharded.setdefault(mesh_of(tensor).shard_group, []).append(row)
+                values = local_shard_of(tensor)
             elif tensor.is_sparse:
                 values = tensor.detach().coalesce().values().reshape(-1)
                 if values.numel() < tensor.numel():
@@ -45,7 +43,7 @@ class Pieces:
 
     def squares(self) -> Tensor:
         wide = torch.float64 if any(chunk.dtype == torch.float64 for chunk in self.chunks) else torch.float32
-        norms = foreach_norm(self.chunks, 2, dtype=wide) if self.chunks else []
+        norms = torch_private.foreach_norm(self.chunks, 2, dtype=wide) if self.chunks else []
         return self.summed(on_host(norms).square())
 
     def combine(self, table: Tensor, op: Any) -> Tensor:

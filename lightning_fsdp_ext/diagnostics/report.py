@@ -2,10 +2,7 @@
 
 import itertools
 
-from lightning_fsdp_ext.engine.params.bucket import Bucket
-from lightning_fsdp_ext.engine.params.flat import FlatBuffer
-from lightning_fsdp_ext.engine.params.sharded_bucket import ShardedBucket
-from lightning_fsdp_ext.engine.runtime.model import ShardedModel
+from lightning_fsdp_ext.engine import Bucket, FlatBuffer, ShardedBucket, ShardedModel
 
 _ROWS = 8
 _LARGE_BYTES = 64 * 2**20
@@ -59,7 +56,7 @@ def imbalance(model: ShardedModel) -> str | None:
 
 
 def _numel(bucket: Bucket) -> int:
-    return sum(slot.cut.numel for slot in bucket.slots)
+    return sum(slot.spec.numel for slot in bucket.slots)
 
 
 def _gathered_bytes(bucket: Bucket) -> int:
@@ -69,7 +66,7 @@ def _gathered_bytes(bucket: Bucket) -> int:
 def _state_bytes(flat: FlatBuffer, sharded: bool) -> int:
     master = flat.dtypes.master.itemsize
     gradient = flat.dtypes.gradient.itemsize if sharded else master
-    nbytes = sum(slot.cut.numel * (master + slot.param.requires_grad * (gradient + 2 * master)) for slot in flat.slots)
+    nbytes = sum(slot.spec.numel * (master + slot.param.requires_grad * (gradient + 2 * master)) for slot in flat.slots)
     return nbytes * flat.layout.shard_size // flat.layout.size if sharded else nbytes
 
 

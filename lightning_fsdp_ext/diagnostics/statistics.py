@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
-from lightning_fsdp_ext.engine.runtime.model import models_of
+from lightning_fsdp_ext.engine import models_of
 
 from .pieces import Pieces, on_host
 

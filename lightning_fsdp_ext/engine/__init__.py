@@ -1,1 +1,95 @@
-"""The sharding engine, in plain torch. `docs/architecture.md` follows a step through it."""
+"""The sharding engine, in plain torch. `docs/architecture.md` follows a step through it.
+
+Code outside the engine imports these names, and no others.
+"""
+
+from .comm.control import ControlGroup
+from .comm.schedule import Pause, Schedule
+from .comm.transport import Transport
+from .compat import optimizers, torch_private
+from .compat.device import HOST, backend_of, check_supported
+from .core.arming import Arming
+from .core.bucket import Bucket
+from .core.flat import FlatBuffer
+from .core.sharded_bucket import ShardedBucket
+from .errors import Unsupported
+from .layout import extent, memory_order
+from .model import ShardedModel, live_models, models_of
+from .optim import placement, step
+from .plan import quantised
+from .plan.policy import SEQUENCES, is_callable, uncompiled
+from .plan.spill import make_room, spill
+from .settings import Settings
+from .sharding import move_model_to_host, patch_torch, shard
+from .state import Averaging
+from .summon import summon_full_params, unshard
+from .tensor import ops
+from .tensor.contents import Deferred, as_plain, become, swap_contents
+from .tensor.local_shards import (
+    full_tensor,
+    has_local_shard,
+    identity,
+    is_derived,
+    is_gradient,
+    local_shard_of,
+    mesh_of,
+    shard_like,
+    span_of,
+    weight_name,
+)
+from .tensor.sharded import ShardedTensor
+from .world import World
+
+__all__ = [
+    "HOST",
+    "SEQUENCES",
+    "Arming",
+    "Averaging",
+    "Bucket",
+    "ControlGroup",
+    "Deferred",
+    "FlatBuffer",
+    "Pause",
+    "Schedule",
+    "Settings",
+    "ShardedBucket",
+    "ShardedModel",
+    "ShardedTensor",
+    "Transport",
+    "Unsupported",
+    "World",
+    "as_plain",
+    "backend_of",
+    "become",
+    "check_supported",
+    "extent",
+    "full_tensor",
+    "has_local_shard",
+    "identity",
+    "is_callable",
+    "is_derived",
+    "is_gradient",
+    "live_models",
+    "local_shard_of",
+    "make_room",
+    "memory_order",
+    "mesh_of",
+    "models_of",
+    "move_model_to_host",
+    "ops",
+    "optimizers",
+    "patch_torch",
+    "placement",
+    "quantised",
+    "shard",
+    "shard_like",
+    "span_of",
+    "spill",
+    "step",
+    "summon_full_params",
+    "swap_contents",
+    "torch_private",
+    "uncompiled",
+    "unshard",
+    "weight_name",
+]

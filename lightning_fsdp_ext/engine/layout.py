@@ -6,7 +6,7 @@ from typing import NamedTuple
 ALIGNMENT = 64  # elements; kernels want aligned weights
 
 
-class Cut(NamedTuple):
+class ShardSpec(NamedTuple):
     """How one tensor is divided among the ranks. Tensors with equal cuts combine piece by piece."""
 
     offset: int
@@ -39,12 +39,12 @@ class Layout:
             end += _round_up(numel, ALIGNMENT)
         self.size = _round_up(end, ranks * ALIGNMENT)
         self.shard_size = self.size // ranks
-        self.cuts = [Cut(offset, numel, self.shard_size) for offset, numel in extents]
+        self.specs = [ShardSpec(offset, numel, self.shard_size) for offset, numel in extents]
 
     def gaps(self) -> list[range]:
         """The padding after each tensor."""
-        ends = [cut.offset for cut in self.cuts[1:]] + [self.size]
-        return [range(cut.offset + cut.numel, end) for cut, end in zip(self.cuts, ends, strict=True)]
+        ends = [spec.offset for spec in self.specs[1:]] + [self.size]
+        return [range(spec.offset + spec.numel, end) for spec, end in zip(self.specs, ends, strict=True)]
 
 
 def _clamp(value: int, top: int) -> int:

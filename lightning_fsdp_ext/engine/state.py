@@ -7,7 +7,13 @@ from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
 
-from .torch_compat import backward_id, call_after_backward, in_backward, outside_custom_function, without_functorch
+from .compat.torch_private import (
+    backward_id,
+    call_after_backward,
+    in_backward,
+    outside_custom_function,
+    without_functorch,
+)
 
 
 class Phase(Enum):

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from .build.quantised import own_weights, weights_of
 from .comm.transport import Transport
-from .runtime.model import models_of
+from .model import models_of
+from .plan.quantised import own_weights, weights_of
 from .state import SUMMONED
 from .tensor.contents import swap_contents, unshard_parameter
-from .tensor.pieces import cut_like, full_tensor
+from .tensor.local_shards import full_tensor, shard_like
 from .tensor.sharded import ShardedTensor
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -50,7 +50,7 @@ def summon_full_params(
         model.residency.valley.clear()
         if with_grads:
             model.finish_reduce()
-    shown = not rank0_only or mesh.everyone.rank == 0
+    shown = not rank0_only or mesh.world_group.rank == 0
     copies: list[_Copy] = []
     try:
         with mesh.schedule.noting_out_of_memory():
@@ -65,7 +65,7 @@ def summon_full_params(
     if together or (writeback and any(copy.is_edited() for copy in copies)):
         with mesh.writes.together("the end of summon_full_params, which writes edits back"), torch.no_grad():
             for copy in copies:
-                copy.write_back(mesh.everyone if rank0_only else None)
+                copy.write_back(mesh.world_group if rank0_only else None)
 
 
 def unshard(module: _Module) -> _Module:
@@ -134,7 +134,7 @@ class _Copy:
             if param.grad is not None:
                 param.grad.copy_(grad)
             else:
-                param.grad = cut_like(grad, param) if isinstance(param, ShardedTensor) else grad.to(param)
+                param.grad = shard_like(grad, param) if isinstance(param, ShardedTensor) else grad.to(param)
 
 
 def _copied(tensor: Tensor, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 from lightning_fsdp_ext.config import options, stock
 from lightning_fsdp_ext.config.config import Config
 from lightning_fsdp_ext.diagnostics import report
-from lightning_fsdp_ext.engine.runtime.model import ShardedModel
+from lightning_fsdp_ext.engine import ShardedModel
 
 from .._lightning import rank_zero_info, rank_zero_warn
 

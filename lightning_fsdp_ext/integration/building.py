@@ -17,8 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fsdp_ext.checkpoint import hugging_face
 from lightning_fsdp_ext.checkpoint.lazy import make_blank, make_computed
-from lightning_fsdp_ext.engine.device import HOST, backend_of
-from lightning_fsdp_ext.engine.torch_compat import has_python_dispatch, storage_users
+from lightning_fsdp_ext.engine import HOST, backend_of, torch_private
 
 from .unwritten import Recorder, is_plain
 
@@ -72,7 +71,7 @@ def _defer(param: Tensor, recorder: Recorder) -> None:
         return
     storage = param.untyped_storage()
     record = recorder.records.get(storage)
-    if record is None or record.nbytes != param.nbytes or storage_users(storage) > 1:
+    if record is None or record.nbytes != param.nbytes or torch_private.storage_users(storage) > 1:
         return
     del recorder.records[storage]
     if record.writes:
@@ -97,7 +96,7 @@ class _EmptyInit(TorchFunctionMode):
 
     def note_parameter(self, module: nn.Module, name: str, param: Tensor) -> None:
         self.params[param] = None
-        if nn.parameter.is_lazy(param) or has_python_dispatch(param) or param.layout is not torch.strided:
+        if nn.parameter.is_lazy(param) or torch_private.has_python_dispatch(param) or param.layout is not torch.strided:
             return
         if is_plain(param):
             self._recorder.release(param.untyped_storage())
@@ -136,7 +135,7 @@ class _EmptyInit(TorchFunctionMode):
         tensor = kwargs["tensor"] if "tensor" in kwargs else args[0]
         if tensor.is_meta:
             return func(*args, **kwargs)
-        if has_python_dispatch(tensor):
+        if torch_private.has_python_dispatch(tensor):
             return tensor
         if is_plain(tensor) and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
             self._recorder.begin(tensor)

@@ -12,7 +12,7 @@ from lightning_fsdp_ext.checkpoint import interrupts
 from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer
 from lightning_fsdp_ext.checkpoint.team import open_world
 from lightning_fsdp_ext.config.config import Config
-from lightning_fsdp_ext.engine.runtime.model import ShardedModel
+from lightning_fsdp_ext.engine import ShardedModel
 
 from .._lightning import AsyncCheckpointIO, CheckpointIO, DDPStrategy, TorchCheckpointIO, Trainer, callbacks
 

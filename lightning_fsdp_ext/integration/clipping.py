@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.amp.grad_scaler import OptState
 
-from lightning_fsdp_ext.engine.torch_compat import UNSCALES_IN_STEP, scaler_states
+from lightning_fsdp_ext.engine import torch_private
 
 from .._lightning import LightningModule, Precision
 
@@ -33,10 +33,12 @@ def unscaling(closure: Callable[[], Any], optimizer: Any, module: LightningModul
     trainer = module.trainer
     hook = getattr(module.configure_gradient_clipping, "__func__", None)
     stock = hook is LightningModule.configure_gradient_clipping
-    scales = trainer.scaler and trainer.scaler.is_enabled() and getattr(optimizer, UNSCALES_IN_STEP, False)
+    scales = (
+        trainer.scaler and trainer.scaler.is_enabled() and getattr(optimizer, torch_private.UNSCALES_IN_STEP, False)
+    )
     if scales and module.automatic_optimization:
         # After a step that returned no loss, Lightning clips but never updates the scaler, which would stay unscaled.
-        scaler_states(trainer.scaler).pop(id(optimizer), None)
+        torch_private.scaler_states(trainer.scaler).pop(id(optimizer), None)
     if not (scales and stock and trainer.gradient_clip_val):
         return closure
 
@@ -51,19 +53,23 @@ def unscaling(closure: Callable[[], Any], optimizer: Any, module: LightningModul
 
 def _clip(plugin: Precision, optimizer: Any, clip_val: float = 0.0, *args: Any, **kwargs: Any) -> None:
     clip = partial(type(plugin).clip_gradients, plugin, optimizer, clip_val, *args, **kwargs)
-    if not (clip_val > 0 and getattr(optimizer, UNSCALES_IN_STEP, False)):
+    if not (clip_val > 0 and getattr(optimizer, torch_private.UNSCALES_IN_STEP, False)):
         return clip()
     if scaler := getattr(plugin, "scaler", None):
         _unscale(scaler, optimizer)
-    setattr(optimizer, UNSCALES_IN_STEP, False)
+    setattr(optimizer, torch_private.UNSCALES_IN_STEP, False)
     try:
         clip()
     finally:
-        setattr(optimizer, UNSCALES_IN_STEP, True)
+        setattr(optimizer, torch_private.UNSCALES_IN_STEP, True)
 
 
 def _unscale(scaler: Any, optimizer: Any) -> None:
     # The scaler has no scale yet, and the optimizer no gradient, if the step returned no loss.
     has_gradients = any(param.grad is not None for group in optimizer.param_groups for param in group["params"])
-    if scaler.is_enabled() and has_gradients and scaler_states(scaler)[id(optimizer)]["stage"] is OptState.READY:
+    if (
+        scaler.is_enabled()
+        and has_gradients
+        and torch_private.scaler_states(scaler)[id(optimizer)]["stage"] is OptState.READY
+    ):
         scaler.unscale_(optimizer)

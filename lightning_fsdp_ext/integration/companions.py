@@ -9,13 +9,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_fsdp_ext.checkpoint.lazy import make_blank
-from lightning_fsdp_ext.engine.build.spill import make_room
-from lightning_fsdp_ext.engine.device import HOST
-from lightning_fsdp_ext.engine.optim import known, placement
-from lightning_fsdp_ext.engine.runtime.model import live_models
-from lightning_fsdp_ext.engine.tensor.contents import Deferred, become, swap_contents
-from lightning_fsdp_ext.engine.tensor.pieces import cut_like
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
+from lightning_fsdp_ext.engine import (
+    HOST,
+    Deferred,
+    ShardedTensor,
+    become,
+    live_models,
+    make_room,
+    placement,
+    shard_like,
+    swap_contents,
+)
+from lightning_fsdp_ext.engine import optimizers as known
 
 from .._lightning import Callback, LightningModule, Trainer, callbacks, optimizer_to_device
 
@@ -28,7 +33,7 @@ def place_optimizer(optimizer: Optimizer, device: torch.device, was_loaded: bool
 
 def move_optimizer_to_host(optimizer: Optimizer) -> None:
     """As DDP does at the end of a run."""
-    placement.move_pieces_to_host(optimizer)
+    placement.move_shards_to_host(optimizer)
     optimizer_to_device(optimizer, HOST)
 
 
@@ -126,7 +131,7 @@ def _follow(copy: Tensor, tensor: Tensor, device: torch.device | None) -> None:
     is_empty = copy.device.type == "meta" or (isinstance(copy, Deferred) and copy.is_empty)
     source = tensor if is_empty else copy
     if isinstance(tensor, ShardedTensor):
-        swap_contents(copy, cut_like(source, tensor, device or source.device))
+        swap_contents(copy, shard_like(source, tensor, device or source.device))
     elif is_empty or isinstance(copy, Deferred):
         become(copy, source.detach().clone())
 

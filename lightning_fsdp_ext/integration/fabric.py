@@ -22,11 +22,8 @@ from lightning_fsdp_ext.config.dtypes import dtypes
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics.advice import Adviser
-from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.model import shard
-from lightning_fsdp_ext.engine.optim import step as optim
-from lightning_fsdp_ext.engine.runtime.model import ShardedModel
-from lightning_fsdp_ext.engine.torch_compat import never_compiled
+from lightning_fsdp_ext.engine import ShardedModel, World, shard, torch_private
+from lightning_fsdp_ext.engine import step as optim
 
 from .._lightning import (
     BackwardSyncControl,
@@ -91,7 +88,7 @@ class ShardedModule(nn.Module):
         self._release = weakref.finalize(self, self.engine.release)
         self._release.atexit = False
 
-    @never_compiled
+    @torch_private.never_compiled
     def _begin(self) -> ExitStack:
         if self.engine.stale and torch.is_grad_enabled():
             self._release.detach()
@@ -107,12 +104,12 @@ class ShardedModule(nn.Module):
                     rank_zero_info(advice)
             return batch.pop_all()
 
-    @never_compiled
+    @torch_private.never_compiled
     def _arm(self, output: Any) -> None:
         for wrapper in (self, *self._lenders):
             wrapper.engine.reducer.arming.after_forward(output)
 
-    @never_compiled
+    @torch_private.never_compiled
     def _end(self, batch: ExitStack) -> None:
         batch.close()
 

@@ -12,10 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_fsdp_ext.checkpoint.restore import loading_weights
-from lightning_fsdp_ext.engine.comm.schedule import Pause, Schedule
-from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.summon import summon_full_params
-from lightning_fsdp_ext.engine.torch_compat import set_timeout
+from lightning_fsdp_ext.engine import Pause, Schedule, World, summon_full_params, torch_private
 
 from .._lightning import MultiProcessingLauncher, SIGTERMException, Trainer, TrainerFn
 
@@ -34,7 +31,7 @@ def start_world(strategy: Any, start: Callable[[], None], is_ending: Callable[[]
     if is_new:
         _STARTED.add(dist.group.WORLD)
     if timeout and dist.group.WORLD in _STARTED:
-        set_timeout(timeout, dist.group.WORLD)
+        torch_private.set_timeout(timeout, dist.group.WORLD)
     if (world := World.get(timeout)).size > 1:
         world.monitor.failures.start(world.groups.abort, is_ending)
 

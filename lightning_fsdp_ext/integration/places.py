@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_fsdp_ext.engine.device import backend_of
+from lightning_fsdp_ext.engine import backend_of
 
 
 def random_state(device: torch.device, loaders: list[Any]) -> list[Any]:

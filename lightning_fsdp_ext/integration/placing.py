@@ -13,8 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fsdp_ext.checkpoint.lazy import LazyTensor, make_spilled
-from lightning_fsdp_ext.engine.build.spill import spill
-from lightning_fsdp_ext.engine.device import HOST, backend_of
+from lightning_fsdp_ext.engine import HOST, backend_of, spill
 
 
 @contextmanager

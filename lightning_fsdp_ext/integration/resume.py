@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_fsdp_ext.checkpoint.checkpointer import EACH_RANK, Own
-from lightning_fsdp_ext.engine.runtime.model import live_models
-from lightning_fsdp_ext.engine.torch_compat import version
+from lightning_fsdp_ext.engine import live_models, torch_private
 
 from .._lightning import Callback, LightningModule, SIGTERMException, Trainer, rank_zero_warn, set_sampler_epoch
 from . import places
@@ -319,7 +318,7 @@ class ExactResume(Callback):
 def _traces(module: LightningModule, random_state: list[Any]) -> object:
     """Differs after a write to the module's tensors, or a draw from any generator that a checkpoint restores."""
     tensors = [*module.parameters(), *module.buffers()]
-    writes = sum(version(tensor) for tensor in tensors if not tensor.is_inference())
+    writes = sum(torch_private.version(tensor) for tensor in tensors if not tensor.is_inference())
     return writes, places.comparable(random_state)
 
 

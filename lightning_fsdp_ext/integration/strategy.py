@@ -18,12 +18,8 @@ from lightning_fsdp_ext.config.dtypes import dtypes
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics.advice import Adviser
-from lightning_fsdp_ext.engine.alerts import Unsupported
-from lightning_fsdp_ext.engine.comm.schedule import Pause
-from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.model import move_model_to_host, shard
-from lightning_fsdp_ext.engine.optim import step as optim
-from lightning_fsdp_ext.engine.runtime.model import ShardedModel, models_of
+from lightning_fsdp_ext.engine import Pause, ShardedModel, Unsupported, World, models_of, move_model_to_host, shard
+from lightning_fsdp_ext.engine import step as optim
 
 from .._lightning import (
     Accelerator,

@@ -12,16 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_fsdp_ext.engine.device import backend_of
-from lightning_fsdp_ext.engine.tensor import ops
-from lightning_fsdp_ext.engine.torch_compat import (
-    TO_COPY,
-    DispatchMode,
-    can_set_data,
-    tree_leaves,
-    tree_map_only,
-    without_dispatch,
-)
+from lightning_fsdp_ext.engine import backend_of, ops, torch_private
 
 Write = Callable[[UntypedStorage], object]
 _IGNORE_VALUES = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
@@ -57,7 +48,7 @@ class Record(NamedTuple):
         return storage
 
     def replay(self, storage: UntypedStorage) -> None:
-        with without_dispatch():
+        with torch_private.without_dispatch():
             for write in self.writes:
                 write(storage)
 
@@ -65,7 +56,7 @@ class Record(NamedTuple):
         return _View(dtype, span.start, (span.stop - span.start,), (1,)).over(self.build())
 
 
-class Recorder(DispatchMode):
+class Recorder(torch_private.DispatchMode):
     """Untouched pages take no memory on a host. A GPU has none, so there a recorded storage is freed between uses."""
 
     def __init__(self) -> None:
@@ -96,7 +87,7 @@ class Recorder(DispatchMode):
 
     def storages_in(self, value: Any) -> list[UntypedStorage]:
         """The recorded storages of the tensors in a nested value."""
-        tensors = filter(is_plain, tree_leaves(value)) if self.records else ()
+        tensors = filter(is_plain, torch_private.tree_leaves(value)) if self.records else ()
         return [storage for tensor in tensors if (storage := tensor.untyped_storage()) in self.records]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,16 +96,20 @@ class Recorder(DispatchMode):
         if not recorded:
             return func(*args, **kwargs)
         op = ops.describe(func)
-        if op.kind in (ops.Kind.VIEW, ops.Kind.FACTORY) or op.name in _IGNORE_VALUES or func is can_set_data:
+        if (
+            op.kind in (ops.Kind.VIEW, ops.Kind.FACTORY)
+            or op.name in _IGNORE_VALUES
+            or func is torch_private.can_set_data
+        ):
             return func(*args, **kwargs)
-        others = [leaf for leaf in tree_leaves((args[1:], kwargs)) if isinstance(leaf, Tensor)]
+        others = [leaf for leaf in torch_private.tree_leaves((args[1:], kwargs)) if isinstance(leaf, Tensor)]
         # torch passes the number in `weight[0] = 1` as a tensor.
         are_numbers = all(is_plain(each) and not each.ndim for each in others) and not self.storages_in(others)
         if func.namespace == "aten" and are_numbers and is_plain(args[0]):
             if op.written == ("self",) and op.kind is not ops.Kind.RESHAPE and not op.name.startswith("set_"):
                 self._record_write(func, args[0], args[1:], kwargs)
                 return args[0]
-            if op.name in ("clone", TO_COPY):
+            if op.name in ("clone", torch_private.TO_COPY):
                 return self._record_copy(args[0], kwargs)
         for storage in recorded:
             self.end(storage)
@@ -129,7 +124,9 @@ class Recorder(DispatchMode):
                 scratch = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device=target.device)
                 func(scratch, *args, **kwargs)
         options = {key: value for key, value in kwargs.items() if key != "generator"}
-        args, options = tree_map_only(Tensor, Tensor.clone, (args, options))  # the caller may change its own
+        args, options = torch_private.tree_map_only(
+            Tensor, Tensor.clone, (args, options)
+        )  # the caller may change its own
         self._append(target, partial(_write, func, _View.of(target), args, options, random_state))
 
     def _record_copy(self, source: Tensor, kwargs: dict[str, Any]) -> Tensor:

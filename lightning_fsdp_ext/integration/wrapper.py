@@ -7,10 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_fsdp_ext.config import stock
-from lightning_fsdp_ext.engine.alerts import Unsupported
-from lightning_fsdp_ext.engine.runtime.arming import Arming
-from lightning_fsdp_ext.engine.runtime.model import models_of
-from lightning_fsdp_ext.engine.state import Averaging
+from lightning_fsdp_ext.engine import Arming, Averaging, Unsupported, models_of
 
 
 class Wrapper:

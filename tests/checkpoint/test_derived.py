@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece, is_cut_like
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard, is_sharded_like
 from tests.support import fabric as fabrics
 from tests.support import gpu
 from tests.support.checkpoints import FORMATS, strategy, train
@@ -50,7 +50,7 @@ def test_it_is_cut_like_its_weight_under_another_policy_however_the_hook_copies_
         actual = Statistics(take)
         resumed = train(strategy(kind, auto_wrap_policy={nn.Linear}), Task, 2, tmp_path / "a", [actual])
         params = list(resumed.lightning_module.parameters())
-        assert all(map(is_cut_like, actual.means + actual.squares, params * 2))
+        assert all(map(is_sharded_like, actual.means + actual.squares, params * 2))
         assert not any(isinstance(each, nn.Parameter) for each in actual.means)
         assert_close(actual.values(), expected.values())
 
@@ -81,7 +81,7 @@ def test_under_fabric(when, tmp_path):
     state, module = {"average": None}, Net()
     for action in sorted(["load", "setup"], reverse=when == "after"):
         fabric.load(tmp_path / "a", state) if action == "load" else fabric.setup(module)
-    assert has_piece(state["average"]) and is_cut_like(state["average"], module.stem.weight)
+    assert has_local_shard(state["average"]) and is_sharded_like(state["average"], module.stem.weight)
     assert_close(plain(state["average"]), plain(saved))
 
 
@@ -97,5 +97,5 @@ def test_a_hook_that_moves_it_to_the_gpu_puts_only_a_share_there(tmp_path):
     train(ddp(), Task, epochs=2, callbacks=[expected := Statistics()])
     train(strategy("full"), Task, callbacks=[Statistics()]).save_checkpoint(tmp_path / "a")
     train(strategy("full"), Task, 2, tmp_path / "a", [actual := Statistics(to_gpu)])
-    assert all(has_piece(each) and each.is_cuda for each in actual.means + actual.squares)
+    assert all(has_local_shard(each) and each.is_cuda for each in actual.means + actual.squares)
     assert_close(actual.values(), expected.values())

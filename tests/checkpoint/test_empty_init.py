@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from lightning_fsdp_ext.integration.building import uninitialised
 from tests.support.checkpoints import assert_same
 from tests.support.harness import distributed, on_cpus_and_gpus
@@ -93,6 +93,6 @@ def test_a_weight_that_is_written_afterwards_is_still_sharded():
         module = Task()
     module.net.stem.weight.data[0] = 7
     runner.validate(module, loader(1), verbose=False)
-    assert all(map(has_piece, module.parameters()))
+    assert all(map(has_local_shard, module.parameters()))
     first_row, *others = plain(module.net.stem.weight)
     assert first_row.eq(7).all() and all(0 < row.abs().max() < 1 for row in others)

@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader
 from lightning_fsdp_ext import FSDPExtStrategy, Unsupported, from_pretrained
 from lightning_fsdp_ext.checkpoint import pretrained
 from lightning_fsdp_ext.checkpoint.lazy import LazyTensor
-from lightning_fsdp_ext.engine.build import adapters as lora
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece
+from lightning_fsdp_ext.engine.plan import adapters as lora
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support.checkpoints import assert_same, on_first_rank
 from tests.support.fabric import launched
 from tests.support.harness import distributed
@@ -174,7 +174,7 @@ def test_averages_of_a_model_that_starts_without_values(start, kind, tmp_path):
             load = partial(CAUSAL.from_pretrained, tmp_path, dtype=torch.float32)
             module = Tuning(load) if start == "pretrained" else Late() if empty and start == "late" else Task()
         fitter.fit(module, tokens() if start == "pretrained" else loader(2))
-        assert not empty or all(map(has_piece, average._average_model.parameters()))
+        assert not empty or all(map(has_local_shard, average._average_model.parameters()))
         results.append(weights(module))
     assert_close(*results)
 
@@ -235,5 +235,5 @@ def test_in_the_files_own_dtype_no_weight_passes_for_a_tied_one(kind, tmp_path):
     model = from_pretrained(CAUSAL, tmp_path)
     with reads() as spy:
         launched("fsdp_ext").setup(model)
-    assert all(map(has_piece, model.parameters()))
+    assert all(map(has_local_shard, model.parameters()))
     assert elements(spy) < 0.8 * sum(map(torch.numel, model.parameters()))

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_fsdp_ext import load_checkpoint
 from lightning_fsdp_ext.checkpoint import pretrained, reader
-from lightning_fsdp_ext.engine.build.assemble import Assembly
+from lightning_fsdp_ext.engine.plan.assemble import Assembly
 from tests.support.checkpoints import FORMATS, Run, assert_same, on_first_rank, state, strategy, train
 from tests.support.harness import distributed
 from tests.support.parity import Block, Net, Task, build, loader, trainer, weights
@@ -158,7 +158,7 @@ def test_full_file_is_cut_without_a_whole_copy(tmp_path):
 
 
 def _share(module):
-    return sum(param._storage.piece.numel() for param in module.parameters())
+    return sum(param._storage.local_shard.numel() for param in module.parameters())
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])

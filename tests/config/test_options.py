@@ -15,7 +15,7 @@ from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, wrap
 
 from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy
 from lightning_fsdp_ext.config import options
-from lightning_fsdp_ext.engine.runtime.model import models_of
+from lightning_fsdp_ext.engine.model import models_of
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed
 from tests.support.parity import (

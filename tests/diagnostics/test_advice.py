@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from lightning_fsdp_ext.engine import device
 from lightning_fsdp_ext.engine.comm.transport import Transport
+from lightning_fsdp_ext.engine.compat import device
 from tests.support.harness import distributed
 from tests.support.parity import Task, build, loader, logged, ours, trainer
 

@@ -156,7 +156,7 @@ def test_a_fused_optimizer_updates_the_other_units_beside_the_last_reduce(fused)
     calls, showing = [], optim._showing
 
     def spied(optimizer, shown):
-        calls.append((len(shown), bool(training[1].mesh.shards._pending)))
+        calls.append((len(shown), bool(training[1].mesh.shard_group._pending)))
         return showing(optimizer, shown)
 
     training = warmed_up(partial(SGD, fused=fused), **LOW)
@@ -168,7 +168,7 @@ def test_a_fused_optimizer_updates_the_other_units_beside_the_last_reduce(fused)
 @distributed(ranks=2)
 def test_reduces_do_not_pile_up_where_no_gather_waits_for_them():
     module, engine, optimizer = warmed_up(reshard_after_forward=False)
-    in_flight, shards = [], engine.mesh.shards  # a hook that held the engine would keep it alive
+    in_flight, shards = [], engine.mesh.shard_group  # a hook that held the engine would keep it alive
     for layer in module:
         layer.trained.weight.register_hook(lambda _: in_flight.append(len(shards._pending)))
     step(module, engine, optimizer)

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.utils import _foreach_utils
 
-from lightning_fsdp_ext.engine import patches
-from lightning_fsdp_ext.engine.model import patch_torch
-from lightning_fsdp_ext.engine.runtime.uses import InCall
+from lightning_fsdp_ext.engine.compat import patches
+from lightning_fsdp_ext.engine.core.unsharded import UnshardedParameter
+from lightning_fsdp_ext.engine.sharding import patch_torch
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed
 from tests.support.parity import twins
@@ -46,7 +46,7 @@ def test_undoing_restores_functions_captures_and_the_compiler():
     def patched():
         compiled = VariableBuilder._type_dispatch()
         applied = vars(torch.autograd.function._SingleLevelFunction)
-        return ["apply" in applied, hasattr(torch.jit._get_trace_graph, "__wrapped__"), InCall in compiled]
+        return ["apply" in applied, hasattr(torch.jit._get_trace_graph, "__wrapped__"), UnshardedParameter in compiled]
 
     twins()
     assert all(patched())

@@ -19,7 +19,7 @@ import lightning_fsdp_ext.pl
 from examples import fabric as example
 from lightning_fsdp_ext import FSDPExtStrategy as TrainerStrategy
 from lightning_fsdp_ext import unshard
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from lightning_fsdp_ext.fabric import FSDPExtStrategy
 from tests.support.fabric import assert_like_ddp, launched, loss_of, ours, program, train
 from tests.support.harness import distributed
@@ -259,7 +259,7 @@ def test_the_other_copy_of_fabric():
 def test_a_steady_step_sends_what_the_trainers_does():
     fabric, module = launched(ours()), build(Net)
     model, optimizer = fabric.setup(module, SGD(module.parameters()))
-    assert all(map(has_piece, module.parameters()))
+    assert all(map(has_local_shard, module.parameters()))
     for step in range(4):
         with tracing() as trace:
             fabric.backward(loss_of(model, step))

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
-from lightning_fsdp_ext.engine.comm import failures, world
+from lightning_fsdp_ext.engine import world
+from lightning_fsdp_ext.engine.guard import failures
 from tests.support import fabric as fabrics
 from tests.support import gpu, harness
 from tests.support.parity import assert_close, build, loader, ours, trainer, weights

@@ -18,8 +18,8 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from torch import nn
 
 from lightning_fsdp_ext import load_checkpoint, unshard
-from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece, own_piece
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard, local_shard_of
+from lightning_fsdp_ext.engine.world import World
 from tests.support.harness import FORKS, TIMEOUT, distributed
 from tests.support.hostile import tracing
 from tests.support.parity import (
@@ -100,7 +100,7 @@ def test_an_edit_and_a_later_fit(edit):
             seen.append(copy.deepcopy(tree(EDITS[edit](module.net))))
         seen += [module(batch()).detach(), weights(module)]
         trainer(strategy()).fit(module, loader(2))
-        assert strategy is ddp or all(map(has_piece, module.parameters()))
+        assert strategy is ddp or all(map(has_local_shard, module.parameters()))
         return seen, weights(module)
 
     def tree(value):
@@ -132,7 +132,7 @@ def test_what_all_ranks_do_alike_gathers_nothing():
         module.half().float()
         state = module.state_dict()
         trainer(ours()).fit(module, loader(1))
-    assert not trace.of("read") and all(map(has_piece, module.parameters()))
+    assert not trace.of("read") and all(map(has_local_shard, module.parameters()))
     assert_close({key: value.cpu() for key, value in state.items()}, weights(module))  # it followed the second fit
 
 
@@ -167,14 +167,14 @@ def test_a_model_that_cannot_fit_in_host_memory_is_refused_at_once():
 @distributed(ranks=2)
 def test_deleting_the_model_on_all_ranks_frees_its_shards():
     gc.collect()
-    World.get().schedule.callers.runs.clear()  # of models that earlier tests sharded by hand, and never released
+    World.get().schedule.threads.runs.clear()  # of models that earlier tests sharded by hand, and never released
     module = build()
     module.net.stem.weight.register_hook(lambda grad, module=module: grad)  # a cycle through a parameter
     trainer(ours()).fit(module, loader(1))
     gc.collect()
     dist.barrier()
-    shards = [weakref.ref(own_piece(param).untyped_storage()) for param in module.parameters()]
-    with mock.patch("lightning_fsdp_ext.engine.comm.intercept._SKEW", 20):  # a busy machine sets ranks far apart
+    shards = [weakref.ref(local_shard_of(param).untyped_storage()) for param in module.parameters()]
+    with mock.patch("lightning_fsdp_ext.engine.guard.collectives._SKEW", 20):  # a busy machine sets ranks far apart
         del module
         gc.collect()
     assert [shard() for shard in shards] == [None] * len(shards)

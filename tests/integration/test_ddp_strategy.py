@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from lightning_fsdp_ext import FSDPExtStrategy, Unsupported, summon_full_params
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support import fabric as fabrics
 from tests.support.harness import distributed, on_cpus_and_gpus
 from tests.support.parity import (
@@ -117,11 +117,11 @@ def test_trainer_model_has_ddps_attributes_and_passes_for_the_module():
         assert model.state_dict().keys() == module.state_dict().keys()
         assert type(copy.copy(model)) is Task
         with summon_full_params(model):
-            assert not has_piece(module.net.stem.weight)
+            assert not has_local_shard(module.net.stem.weight)
         with pytest.raises(Unsupported, match="equal numbers of batches"):
             model.join()
         model(torch.full((1, 5), float(dist.get_rank()))).sum().backward()  # DDP's forward arms it
-        assert has_piece(module.net.stem.weight.grad)
+        assert has_local_shard(module.net.stem.weight.grad)
 
     fitter, module = trainer(ours(), callbacks=LambdaCallback(on_train_start=check)), build()
     fitter.fit(module, loader(1))

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
 
 from lightning_fsdp_ext import FSDPExtStrategy
-from lightning_fsdp_ext.engine.runtime.aliases import Binding
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece
+from lightning_fsdp_ext.engine.core.autograd import Binding
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support.harness import distributed
 from tests.support.parity import SGD, assert_close, assert_like_ddp, build, ddp, trainer, weights
 
@@ -79,7 +79,7 @@ def test_saving_in_a_callback_and_after_fit(net, alone, tmp_path):
         module, saved = build(partial(Tuning, net)), []
         fitter = trainer(strategy, callbacks=LambdaCallback(on_train_batch_end=save))
         fitter.fit(module, tokens())
-        assert type(strategy) is not FSDPExtStrategy or all(map(has_piece, module.parameters()))
+        assert type(strategy) is not FSDPExtStrategy or all(map(has_local_shard, module.parameters()))
         save(fitter, module)
         assert saved or dist.get_rank()
         return saved

@@ -13,8 +13,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_fsdp_ext import MixedPrecisionPolicy, Unsupported
-from lightning_fsdp_ext.engine.optim.known import is_elementwise
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece
+from lightning_fsdp_ext.engine.compat.optimizers import is_elementwise
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support import fabric as fabrics
 from tests.support.harness import distributed, on_cpus_and_gpus, on_gpus
 from tests.support.parity import (
@@ -259,7 +259,7 @@ def test_a_state_dict_that_one_rank_took_early_follows_training():
         state = module.stem.state_dict() if fabric.global_rank == 1 else {}
         model, optimizer = fabric.setup(module, SGD(module.parameters()))
         fabrics.train(fabric, model, optimizer)
-        sharded.append([has_piece(module.stem.weight), has_piece(module.head.weight)])
+        sharded.append([has_local_shard(module.stem.weight), has_local_shard(module.head.weight)])
         return weights(module), state
 
     sharded = []
@@ -273,7 +273,7 @@ def test_the_move_to_a_gpu_ends_an_alias_so_nothing_stays_whole():
     module = build()
     state = module.state_dict()
     trainer(ours()).fit(module, loader(1))
-    assert has_piece(module.net.stem.weight) and not torch.equal(state["net.stem.weight"], module.net.stem.weight)
+    assert has_local_shard(module.net.stem.weight) and not torch.equal(state["net.stem.weight"], module.net.stem.weight)
 
 
 class Caching(Block):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from lightning_fsdp_ext.engine.build import policy
+from lightning_fsdp_ext.engine.plan import policy
 from tests.support.harness import distributed
 from tests.support.parity import SGD, Task, assert_like_ddp, loader
 

@@ -147,8 +147,10 @@ def test_low_precision_gradients_clip_and_are_never_all_in_fp32():
     fitter.fit(module, loader(2))
     grads = [param.grad for param in module.parameters()]
     assert torch.cat([grad.cpu().flatten().float() for grad in grads]).norm() == pytest.approx(0.01, rel=0.02)
-    stored = sum(storage.nbytes() for storage in {grad._storage.piece.untyped_storage() for grad in grads})
-    assert 2 * stored == sum(s.nbytes() for s in {p._storage.piece.untyped_storage() for p in module.parameters()})
+    stored = sum(storage.nbytes() for storage in {grad._storage.local_shard.untyped_storage() for grad in grads})
+    assert 2 * stored == sum(
+        s.nbytes() for s in {p._storage.local_shard.untyped_storage() for p in module.parameters()}
+    )
     with pytest.MonkeyPatch.context() as patch, Upcasts() as upcasts:
         patch.setattr(optim, "_UPCAST_BYTES", 1000)
         fitter.optimizers[0].step()

@@ -15,8 +15,8 @@ from torch import nn
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, IntxWeightOnlyConfig, quantize_
 
 from lightning_fsdp_ext import FSDPExtStrategy, summon_full_params, unshard
-from lightning_fsdp_ext.engine.build import quantised
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece
+from lightning_fsdp_ext.engine.plan import quantised
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support.checkpoints import FORMATS, assert_same, on_first_rank
 from tests.support.harness import distributed
 from tests.support.hostile import live_buffers, tracing
@@ -90,7 +90,7 @@ def test_the_numbers_are_ddps(kind, options):
     by_hand(twin) if kind in TORCHAO else trained(twin, ddp())
     assert_close(tensors(module), tensors(twin))
     large = [part for part in quantised.weights_of(module) if part.numel() > quantised.SMALL]
-    assert all(map(has_piece, large)) and len(large) >= DEPTH
+    assert all(map(has_local_shard, large)) and len(large) >= DEPTH
 
 
 @pytest.mark.parametrize("kind", LAYERS)
@@ -177,7 +177,7 @@ def test_it_becomes_whole_again(kind):
     with summon_full_params(module):
         assert_same(module(x), expected)
     for whole in (copy.deepcopy(module.net), unshard(module)):
-        assert not any(map(has_piece, quantised.weights_of(whole)))
+        assert not any(map(has_local_shard, quantised.weights_of(whole)))
         assert_same(whole(x), expected)
     assert type(module.net[1].base.weight).__name__ == name != "Parameter"
 

@@ -9,7 +9,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from lightning_fsdp_ext.engine.runtime.model import models_of
+from lightning_fsdp_ext.engine.model import models_of
 from tests.support.harness import distributed
 from tests.support.hostile import live_buffers
 from tests.support.models import Grouped, Odd, Recomputed, Wandering

@@ -52,7 +52,9 @@ def test_weight_averaging_is_sharded_swapped_in_saved_and_resumed(kind, tmp_path
             partial(seeded, Normalized), strategy(), ckpt_path=folder / "epoch=0.ckpt", max_epochs=2, **options
         )
         kinds = {type(param) for average in averages for param in average._average_model.parameters()}
-        assert name == "ddp" or not any(param._storage.is_local for param in averages[-1]._average_model.parameters())
+        assert name == "ddp" or not any(
+            param._storage.is_rank_local for param in averages[-1]._average_model.parameters()
+        )
         assert kinds == {ShardedTensor if name == "ours" else nn.Parameter}
         return first, saved["state_dict"], saved["current_model_state"], resumed
 

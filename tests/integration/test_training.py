@@ -10,8 +10,8 @@ from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch import nn
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
 
-from lightning_fsdp_ext.engine.build import policy
-from lightning_fsdp_ext.engine.runtime.model import models_of
+from lightning_fsdp_ext.engine.model import models_of
+from lightning_fsdp_ext.engine.plan import policy
 from lightning_fsdp_ext.engine.tensor import sharded
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import TRANSPORTS, distributed
@@ -107,7 +107,7 @@ def test_each_rank_holds_its_share():
     fitter.fit(module, loader())
     state = [value for values in fitter.optimizers[0].state.values() for value in values.values() if value.ndim]
     tensors = [*module.parameters(), *(param.grad for param in module.parameters()), *state]
-    storages = {tensor._storage.piece.untyped_storage() for tensor in tensors}
+    storages = {tensor._storage.local_shard.untyped_storage() for tensor in tensors}
     share = 16 * sum(param.numel() for param in module.parameters()) / dist.get_world_size()
     assert sum(storage.nbytes() for storage in storages) == pytest.approx(share, rel=0.02)
 

@@ -3,8 +3,9 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from lightning_fsdp_ext.engine.optim import known, step
-from lightning_fsdp_ext.engine.runtime import uses
+from lightning_fsdp_ext.engine.compat import optimizers as known
+from lightning_fsdp_ext.engine.core import unsharded as uses
+from lightning_fsdp_ext.engine.optim import step
 from lightning_fsdp_ext.engine.tensor import dispatch
 
 

@@ -171,7 +171,8 @@ def _serve(rank, size, backend, folder, pipe):
 
 def _use(name, meshes, patch):
     """Each transport has meshes of its own, which later tests reuse."""
-    from lightning_fsdp_ext.engine.comm import transport, world
+    from lightning_fsdp_ext.engine import world
+    from lightning_fsdp_ext.engine.comm import transport
     from tests.support import hostile
 
     shared = world.World.get()

@@ -110,7 +110,7 @@ def tracing():
     spy(Transport, "exchange", "exchange", 1)
     spy(Transport, "all_reduce_mean", "average", 0)
     for owner in (Transport, DirectTransport):
-        spy(owner, "all_gather_pieces", "read", 0)
+        spy(owner, "all_gather_uneven", "read", 0)
         spy(owner, "all_reduce", "combine", 0)
     try:
         yield trace

@@ -17,10 +17,10 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy
-from lightning_fsdp_ext.engine import model
-from lightning_fsdp_ext.engine.comm.world import World
-from lightning_fsdp_ext.engine.runtime.model import models_of
+from lightning_fsdp_ext.engine import sharding as model
+from lightning_fsdp_ext.engine.model import models_of
 from lightning_fsdp_ext.engine.settings import Settings
+from lightning_fsdp_ext.engine.world import World
 
 WIDTH = 13
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01)

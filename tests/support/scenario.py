@@ -15,8 +15,8 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_fsdp_ext.engine.comm import failures
 from lightning_fsdp_ext.engine.comm.transport import Transport
+from lightning_fsdp_ext.engine.guard import failures
 from tests.support.parity import Task, ours, weights
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..device import backend_of
+from ..compat.device import backend_of
 from .transport import Finisher, Handle
 
 _AHEAD = 64  # copies by which the host may lead the device

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from ..device import Backend
+from ..compat.device import Backend
+from ..compat.torch_private import abort_nccl_groups, default_store, set_timeout
+from ..guard.late_checks import LateChecks
 from ..state import Phases
-from ..torch_compat import abort_nccl_groups, default_store, set_timeout
 from . import network
 from .copier import Copier
-from .late_checks import LateChecks
 from .schedule import Schedule
 from .transport import Transport, patient_threads
 from .writes import Writes
@@ -93,9 +93,9 @@ class Mesh:
     """A transport along each direction, and what puts the collectives on them in order."""
 
     device: torch.device
-    shards: Transport
-    replicas: Transport | None
-    everyone: Transport
+    shard_group: Transport
+    replicate_group: Transport | None
+    world_group: Transport
     copier: Copier
     backend: Backend
     checks: LateChecks
@@ -106,6 +106,6 @@ class Mesh:
 
     def wait(self) -> None:
         """Complete every collective and copy in flight."""
-        for along in filter(None, (self.shards, self.replicas, self.everyone)):
+        for along in filter(None, (self.shard_group, self.replicate_group, self.world_group)):
             along.wait()
         self.copier.wait()

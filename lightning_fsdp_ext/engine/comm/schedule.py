@@ -14,11 +14,11 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ..alerts import Unsupported
-from ..device import HOST, backend_of, is_out_of_memory
+from ..compat.device import HOST, backend_of, is_out_of_memory
+from ..errors import Unsupported
+from ..guard.stalls import StallMonitor, some_ranks
 from .control import ControlGroup
-from .services import VARIANTS, Service, Services, number_of
-from .stalls import StallMonitor, some_ranks
+from .requests import VARIANTS, Service, Services, number_of
 
 FORECAST = 64  # requests that one round can settle ahead
 MOST_PATIENT = 4
@@ -80,7 +80,7 @@ class Schedule:
         self._history = _History()
         self.services = Services(self._history.forget)
         self.register = self.services.register
-        self.callers = monitor.callers
+        self.threads = monitor.threads
         self.committed = monitor.failures.committed
         self.backend = backend_of(HOST)  # of the device on which requests run
 
@@ -226,9 +226,9 @@ class Schedule:
         """A context in which this rank takes part in rounds. A generator would slow each collective."""
         if verdict := self._monitor.failures.verdict:
             raise RuntimeError(verdict)
-        self.callers.acquire(label)
+        self.threads.acquire(label)
         if self.busy:
-            self.callers.lock.release()
+            self.threads.lock.release()
             raise RuntimeError(
                 f"Cannot start {label} while this rank waits for {self._monitor.waiting_for}. Do not use a sharded "
                 "model from a signal handler."
@@ -243,7 +243,7 @@ class Schedule:
     def __exit__(self, kind: type | None, *error: object) -> None:
         self.is_broken |= kind not in (None, RanksDisagree)
         self.busy = False
-        self.callers.lock.release()
+        self.threads.lock.release()
 
 
 class _History:

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from .. import torch_compat
-from ..device import backend_of
-from ..layout import Cut
-from .stalls import StallMonitor
+from ..compat import torch_private
+from ..compat.device import backend_of
+from ..guard.stalls import StallMonitor
+from ..layout import ShardSpec
 
 _BUCKET_BYTES = 250 * 2**20
 
@@ -132,15 +132,15 @@ class Transport(Link):
         self._monitor.issued += 1
         dist.all_reduce(tensor, op, self.group)
 
-    def all_gather_pieces(self, piece: Tensor, cut: Cut) -> Tensor:
+    def all_gather_uneven(self, local_shard: Tensor, spec: ShardSpec) -> Tensor:
         """One tensor, flattened, from its pieces, now."""
-        whole = self.empty(cut.numel, piece.dtype)
-        rows = whole.view(torch.uint8).view(-1, piece.itemsize)  # the backends do not know every dtype
-        rows[cut.span(self.rank)] = piece.contiguous().view(torch.uint8).view(-1, piece.itemsize)
+        whole = self.empty(spec.numel, local_shard.dtype)
+        rows = whole.view(torch.uint8).view(-1, local_shard.itemsize)  # the backends do not know every dtype
+        rows[spec.span(self.rank)] = local_shard.contiguous().view(torch.uint8).view(-1, local_shard.itemsize)
         # The pieces differ in size. Broadcasts use the connections that exist, where an all-to-all would make more.
         finishers: list[Finisher] = []
-        for holder in cut.holders():
-            finishers += self._broadcast(rows[cut.span(holder)], holder)
+        for holder in spec.holders():
+            finishers += self._broadcast(rows[spec.span(holder)], holder)
         self._track(finishers).wait()
         return whole
 
@@ -160,13 +160,13 @@ class Transport(Link):
             # The backends know few of the one-byte dtypes.
             known = [each.detach().view(torch.uint8) if each.itemsize == 1 else each.detach() for each in tensors]
             with self._monitor.failures.committed:  # it allocates between its collectives
-                torch_compat.broadcast_coalesced(self.group, known, _BUCKET_BYTES, 0)
+                torch_private.broadcast_coalesced(self.group, known, _BUCKET_BYTES, 0)
 
     def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Finisher]:
-        return [self._waiter(torch_compat.all_gather(whole, shard, self.group, async_op=True))]
+        return [self._waiter(torch_private.all_gather(whole, shard, self.group, async_op=True))]
 
     def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Finisher]:
-        return [self._waiter(torch_compat.reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
+        return [self._waiter(torch_private.reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
 
     def _all_to_all(self, received: Tensor, sent: Tensor, sizes: Any = ()) -> list[Finisher]:
         ins, outs = sizes or (None, None)
@@ -212,12 +212,12 @@ class DirectTransport(Transport):
         self._track(self._swap({p: parts[p] for p in self._peers}, dict.fromkeys(self._peers, tensor))).wait()
         tensor.copy_(parts.sum(0) if op == dist.ReduceOp.SUM else parts.amax(0))
 
-    def all_gather_pieces(self, piece: Tensor, cut: Cut) -> Tensor:
-        whole = piece.new_empty(cut.numel)
-        holders = cut.holders()
-        receives = {peer: whole[cut.span(peer)] for peer in self._peers if peer in holders}
-        finishers = self._swap(receives, dict.fromkeys(self._peers if self.rank in holders else (), piece))
-        whole[cut.span(self.rank)] = piece
+    def all_gather_uneven(self, local_shard: Tensor, spec: ShardSpec) -> Tensor:
+        whole = local_shard.new_empty(spec.numel)
+        holders = spec.holders()
+        receives = {peer: whole[spec.span(peer)] for peer in self._peers if peer in holders}
+        finishers = self._swap(receives, dict.fromkeys(self._peers if self.rank in holders else (), local_shard))
+        whole[spec.span(self.rank)] = local_shard
         self._track(finishers).wait()
         return whole
 
@@ -258,7 +258,7 @@ def choose(group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor
 
 def named(action: str, unit: str) -> AbstractContextManager[Any]:
     """A range in the profiler's trace, if the profiler is on."""
-    return record_function(f"fsdp_ext: {action} {unit}") if torch_compat.is_profiling() else nullcontext()
+    return record_function(f"fsdp_ext: {action} {unit}") if torch_private.is_profiling() else nullcontext()
 
 
 @contextmanager

@@ -17,32 +17,32 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..alerts import Unsupported, warn
 from ..comm.copier import Transfer
 from ..comm.mesh import Mesh
-from ..comm.world import World
-from ..runtime.early_step import EarlyStep
-from ..runtime.model import live_models
+from ..compat.optimizers import INNER, author, can_step_in_parts, is_elementwise, runs_torchs_kernels
+from ..compat.torch_private import foreach_add_, has_load_hooks, has_step_hooks
+from ..core.early_step import EarlyStep
+from ..errors import Unsupported, warn
+from ..model import live_models
 from ..state import STEPPING
 from ..tensor.agreement import ONE_COPY, fingerprint, ranks_agree, rounded
-from ..tensor.pieces import (
-    cut_like,
-    from_piece,
+from ..tensor.local_shards import (
+    from_local_shard,
     full_tensor,
-    has_piece,
-    is_cut_like,
-    is_shared,
+    has_local_shard,
+    is_sharded,
+    is_sharded_like,
+    local_shard_of,
+    local_shard_to_write,
+    matching_shard,
     mesh_of,
     number_of,
-    own_piece,
-    piece_of,
-    piece_to_write,
+    shard_like,
 )
 from ..tensor.sharded import ShardedTensor
 from ..tensor.storage import after_update
-from ..torch_compat import foreach_add_, has_load_hooks, has_step_hooks
+from ..world import World
 from . import muon, placement
-from .known import INNER, author, can_step_in_parts, is_elementwise, runs_torchs_kernels
 
 _STEP = "an optimizer step"
 _COUNTED = 2**38
@@ -69,12 +69,12 @@ def adapt(optimizer: Optimizer, world: World) -> None:
     setattr(step, INNER, inner)
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
     if author(optimizer) == ("torch", "Muon"):
-        for mesh in dict.fromkeys(mesh_of(param) for param in _params(optimizer) if has_piece(param)):
-            mesh.shards.connect(all_to_all=True)
+        for mesh in dict.fromkeys(mesh_of(param) for param in _params(optimizer) if has_local_shard(param)):
+            mesh.shard_group.connect(all_to_all=True)
     # A wrapper that never called Optimizer.__init__ has no hooks, and leaves its state to the one inside.
     for each in (optimizer, *vars(optimizer).values()):
         if isinstance(each, Optimizer) and has_load_hooks(each):
-            each.register_load_state_dict_pre_hook(placement.cut_loaded_state)
+            each.register_load_state_dict_pre_hook(placement.shard_loaded_state)
 
 
 def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure: Any, kwargs: dict[str, Any]) -> Any:
@@ -107,7 +107,7 @@ def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure
 
     def update_early(clip_value: float | None, params: list[Any]) -> None:
         for param in params if clip_value else ():
-            own_piece(param.grad).clamp_(-clip_value, clip_value)  # type: ignore[operator]
+            local_shard_of(param.grad).clamp_(-clip_value, clip_value)  # type: ignore[operator]
         members = set(_params(optimizer))
         updated.update(params)
         update([param for param in params if param in members])
@@ -189,8 +189,8 @@ def _mesh(world: World) -> Mesh:
 def _compare_inputs(optimizer: Optimizer, params: Iterable[Tensor], world: World) -> bool:
     """The rendezvous before an update. It returns whether the ranks agree on the optimizer's options."""
     options = [value for group in optimizer.param_groups for value in group.values() if type(value) is float]
-    sharded = [param for param in params if is_shared(param) and param.grad is not None]
-    own: list[Any] = [param.grad for param in sharded if not is_shared(param.grad)]
+    sharded = [param for param in params if is_sharded(param) and param.grad is not None]
+    own: list[Any] = [param.grad for param in sharded if not is_sharded(param.grad)]
     # The fingerprint is far smaller than `_COUNTED`, so ranks that step unequal numbers of parameters stand out.
     summary = rounded(fingerprint(options)) + len(sharded) * _COUNTED
     spread = world.writes.before_one(_STEP, _HAS_OWN if own else summary)
@@ -229,7 +229,7 @@ def _muon_on_pieces(optimizer: Optimizer, params: list[Tensor], mesh: Mesh) -> l
         if spread.least != spread.greatest:
             raise Unsupported(_divides_work(optimizer))
         if matrices:
-            muon.step(optimizer, {piece: param for param, piece in shown.items()}, mesh.shards)
+            muon.step(optimizer, {local_shard: param for param, local_shard in shown.items()}, mesh.shard_group)
     return [param for param in params if param not in shown]
 
 
@@ -276,9 +276,9 @@ def _without_idle(optimizer: Optimizer, params: list[Tensor]) -> list[Tensor]:
     """Most pieces lie on other ranks. For those only count the step, which halves the update's Python at 8 ranks."""
     busy, idle, counts = [], [], []
     for param in params:
-        values = isinstance(param, ShardedTensor) and not own_piece(param).numel() and optimizer.state.get(param)
+        values = isinstance(param, ShardedTensor) and not local_shard_of(param).numel() and optimizer.state.get(param)
         if values and all(type(value) is (Tensor if key == "step" else ShardedTensor) for key, value in values.items()):
-            piece_to_write(param)  # type: ignore[arg-type]
+            local_shard_to_write(param)  # type: ignore[arg-type]
             idle.append(param)
             counts += [values["step"]] if "step" in values else []
         else:
@@ -298,7 +298,7 @@ def _batches(params: list[Tensor]) -> list[list[Tensor]]:
             if size >= _UPCAST_BYTES:
                 batches.append([])
                 size = 0
-            size += param.nbytes // mesh_of(param).shards.size
+            size += param.nbytes // mesh_of(param).shard_group.size
         batches[-1].append(param)
     return batches
 
@@ -336,32 +336,32 @@ def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iter
     shown: dict[Tensor, Tensor] = {}
     local: defaultdict[Tensor, Any] = defaultdict(dict)
     for param in params:
-        piece, values = param, state.get(param)
+        local_shard, values = param, state.get(param)
         if isinstance(param, ShardedTensor) and param.grad is not None:
-            piece = piece_to_write(param).data
-            grad = piece_of(param.grad, param).to(piece.device, piece.dtype if upcast else None)
+            local_shard = local_shard_to_write(param).data
+            grad = matching_shard(param.grad, param).to(local_shard.device, local_shard.dtype if upcast else None)
             values = values and {key: _state_piece(values, key, param) for key in values}
-            if pad and not piece.numel():
-                piece, grad = piece.new_zeros(1), grad.new_zeros(1)
+            if pad and not local_shard.numel():
+                local_shard, grad = local_shard.new_zeros(1), grad.new_zeros(1)
                 values = values and {key: v.new_zeros(1) if _is_piece(v) else v for key, v in values.items()}
-            piece.grad_dtype = None  # type: ignore[attr-defined]
-            piece.grad = grad
-        shown[param] = piece
+            local_shard.grad_dtype = None  # type: ignore[attr-defined]
+            local_shard.grad = grad
+        shown[param] = local_shard
         if values:
-            local[piece] = values
+            local[local_shard] = values
     optimizer.state = local
     try:
         with _showing(optimizer, shown):
             yield shown
     finally:
         optimizer.state = state
-        for param, piece in shown.items():
-            if piece in local and piece is param:
-                state[param] = local[piece]
-            elif piece in local:
-                _keep_state(state[param], local[piece], param)
-            if piece is not param:
-                piece.grad = None
+        for param, local_shard in shown.items():
+            if local_shard in local and local_shard is param:
+                state[param] = local[local_shard]
+            elif local_shard in local:
+                _keep_state(state[param], local[local_shard], param)
+            if local_shard is not param:
+                local_shard.grad = None
         torch.autograd.graph.increment_version(params)
 
 
@@ -370,10 +370,10 @@ def _state_piece(values: dict[str, Any], key: str, param: ShardedTensor) -> Any:
     if not isinstance(value, Tensor):
         return value
     if not value.ndim:  # torch loads a fused optimizer's step count onto the device that the parameter shows
-        return value.cpu() if own_piece(param).is_cpu else value
-    if not is_cut_like(value, param):
-        value = values[key] = cut_like(value, param)
-    return own_piece(value)
+        return value.cpu() if local_shard_of(param).is_cpu else value
+    if not is_sharded_like(value, param):
+        value = values[key] = shard_like(value, param)
+    return local_shard_of(value)
 
 
 def _keep_state(values: dict[str, Any], local: dict[str, Any], param: Any) -> None:
@@ -381,8 +381,8 @@ def _keep_state(values: dict[str, Any], local: dict[str, Any], param: Any) -> No
         kept = values.get(key)
         if not _is_piece(value):
             values[key] = value
-        elif kept is None or own_piece(kept) is not value:
-            values[key] = from_piece(value[: own_piece(param).numel()], param)
+        elif kept is None or local_shard_of(kept) is not value:
+            values[key] = from_local_shard(value[: local_shard_of(param).numel()], param)
 
 
 def _is_piece(value: Any) -> bool:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from ..alerts import Unsupported, users_line
-from ..comm.late_checks import refusal
 from ..comm.mesh import Mesh
-from ..device import HOST
+from ..compat.device import HOST
+from ..errors import Unsupported, users_line
+from ..guard.late_checks import refusal
 from ..state import STEPPING
 from .storage import ShardedStorage, checksum
 
@@ -34,9 +34,9 @@ def is_alike(action: object, storages: list[ShardedStorage], inputs: Inputs, wri
     there, so that the host does not wait.
     """
     mesh, inputs = storages[0].mesh, list(inputs)
-    if mesh.everyone.size == 1 or not mesh.groups.are_open:
-        return mesh.everyone.size == 1
-    is_running = bool(mesh.schedule.callers.runs)  # after a run, nothing would read a late check
+    if mesh.world_group.size == 1 or not mesh.groups.are_open:
+        return mesh.world_group.size == 1
+    is_running = bool(mesh.schedule.threads.runs)  # after a run, nothing would read a late check
     on_gpu = [value for value in inputs if is_running and _is_gpu_scalar(value)]
     kind = repr((action, [each.label for each in storages])) if on_gpu else ""
     compares_later = mesh.writes.agreements.get(kind, 0) >= _TRIALS
@@ -46,7 +46,7 @@ def is_alike(action: object, storages: list[ShardedStorage], inputs: Inputs, wri
     described = repr((action, operands, [_exactly(value, mesh) for value in inputs], compares_later))
     name = f"an operation on {storages[0].label} #{zlib.crc32(described.encode()):x}"
     # A rank that also logs something must not shake the others off a running average that all of them keep.
-    lasting = any(not each.origin and (each.request or 0) < mesh.writes.watermark for each in storages)
+    lasting = any(not each.owner and (each.request or 0) < mesh.writes.watermark for each in storages)
     agreed = mesh.schedule.try_rendezvous(name, patience=3 if writes else 1 + lasting)
     if on_gpu:
         mesh.writes.agreements[kind] = mesh.writes.agreements.get(kind, 0) + 1 if agreed else -math.inf
@@ -82,12 +82,12 @@ def ranks_agree(mesh: Mesh, name: str, total: Any, kind: str | None, message: st
 
 def _compare_on_gpu(mesh: Mesh, scalars: list[Any], tolerance: float, if_different: Callable[[], object]) -> None:
     """Only after a rendezvous."""
-    if mesh.everyone.size == 1:
+    if mesh.world_group.size == 1:
         return
     with mesh.schedule.committed:
         values = torch.stack([scalar.detach().double() for scalar in scalars]).nan_to_num(_NAN)
         extremes = torch.stack([values, -values])
-        mesh.everyone.all_reduce(extremes, ReduceOp.MAX)
+        mesh.world_group.all_reduce(extremes, ReduceOp.MAX)
     greatest, minus_least = extremes.unbind()
     mesh.checks.add((greatest + minus_least > tolerance).any(), if_different)
 
@@ -108,7 +108,7 @@ def before_writes(
     rebinding: bool = False,
 ) -> None:
     """Agree on a write. Where ranks differ, a target that training does not rest on becomes this rank's own."""
-    targets = [each for each in targets if not each.is_local]
+    targets = [each for each in targets if not each.is_rank_local]
     if not targets:
         return
     mesh, bound = targets[0].mesh, [each for each in targets if each.is_bound]
@@ -121,7 +121,7 @@ def before_writes(
             _agree_on_bound(bound, targets, fingerprint(inputs), action)
         elif not is_alike(action, targets + sources, inputs, writes=True):
             for each in targets:
-                each.make_local()
+                each.make_rank_local()
     for each in targets:
         each.before_write(in_call=True)
 
@@ -129,18 +129,18 @@ def before_writes(
 def _agree_on_bound(bound: list[ShardedStorage], targets: list[ShardedStorage], total: Any, action: object) -> None:
     """If the ranks differ, a gradient becomes this rank's own, as under DDP. So does a weight that nothing trains."""
     mesh, label = bound[0].mesh, bound[0].label
-    origins = [each.origin for each in bound if each.origin]
+    owners = [each.owner for each in bound if each.owner]
     name, message = f"a write to {label}", f"The ranks write different values to {label}. {ONE_COPY}"
-    is_evaluated = any(origin.may_differ for origin in origins)
+    is_evaluated = any(owner.may_differ for owner in owners)
     if ranks_agree(mesh, name, total, None if is_evaluated else f"{name} {action}", message):
         return
-    for origin in origins:
-        if origin.sync and origin.sync.is_early:
-            raise origin.sync.refusal(f"The ranks write different values to {origin.label}")
-        if not origin.sync and (not origin.may_differ or any(unit.running for unit, _ in origin.copies)):
+    for owner in owners:
+        if owner.sync and owner.sync.is_early:
+            raise owner.sync.refusal(f"The ranks write different values to {owner.label}")
+        if not owner.sync and (not owner.may_differ or any(unit.running for unit, _ in owner.copies)):
             raise Unsupported(message)
     for each in targets:
-        each.make_local(each.device)
+        each.make_rank_local(each.device)
 
 
 def refuse_write_in_recompute(target: ShardedStorage) -> None:
@@ -153,10 +153,10 @@ def refuse_write_in_recompute(target: ShardedStorage) -> None:
 
 def refuse_write_in_window(target: ShardedStorage, keeps_average: bool, has_input: bool) -> None:
     """Refuse a write whose result under DDP would depend on this rank's own gradient, where only an average is left."""
-    if target.origin and not target.is_bound:
+    if target.owner and not target.is_bound:
         return
     sync = target.sync
-    of_gradient = target.origin and target.origin.of_gradient
+    of_gradient = target.owner and target.owner.of_gradient
     if sync and sync.is_early and (sync.was_read or not keeps_average):
         raise sync.refusal(f"The program changes {target.label}")
     if of_gradient and of_gradient.was_read and of_gradient.is_early and has_input:

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..alerts import Unsupported
-from ..torch_compat import tree_leaves, tree_map_only
-from .pieces import full_tensor, is_shared, make_rank_local
-from .sharded import ShardedTensor, origin_of
+from ..compat.torch_private import tree_leaves, tree_map_only
+from ..errors import Unsupported
+from .local_shards import full_tensor, is_sharded, make_rank_local
+from .sharded import ShardedTensor, owner_of
 
 
 class ShardedOperands:
@@ -20,7 +20,7 @@ class ShardedOperands:
 
     def __init__(self, args: tuple[Any, ...]) -> None:
         self._args = args
-        self._storages = [leaf._storage for leaf in tree_leaves(args) if is_shared(leaf)]
+        self._storages = [leaf._storage for leaf in tree_leaves(args) if is_sharded(leaf)]
 
     def checksum(self) -> int:
         return zlib.crc32(repr([each.request or each.label for each in self._storages]).encode())
@@ -30,10 +30,10 @@ class ShardedOperands:
         if not self._storages:
             return self._args
         outputs, *inputs = self._args
-        for tensor in filter(is_shared, tree_leaves(outputs)):
-            if (origin := origin_of(tensor)) and not origin.sync and not origin.released:
+        for tensor in filter(is_sharded, tree_leaves(outputs)):
+            if (owner := owner_of(tensor)) and not owner.sync and not owner.released:
                 raise Unsupported(
-                    f"A collective may write {origin.label} on this rank, but not on all ranks. Give it "
+                    f"A collective may write {owner.label} on this rank, but not on all ranks. Give it "
                     "p.detach().cpu().to(p.device), and copy the result to the weight on every rank."
                 )
             make_rank_local(tensor)
@@ -41,4 +41,4 @@ class ShardedOperands:
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    return full_tensor(tensor) if is_shared(tensor) else tensor
+    return full_tensor(tensor) if is_sharded(tensor) else tensor

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..torch_compat import PARAMETER_MARK, swap_tensors
-from .pieces import StorageView, full_tensor, shaped
+from ..compat.torch_private import PARAMETER_MARK, swap_tensors
+from .local_shards import StorageView, full_tensor, shaped
 
 # Attributes that are not the user's.
 INTERNAL = frozenset({"_storage", "_dense", "_source", "_memory", "_use", PARAMETER_MARK})
@@ -78,5 +78,5 @@ def made_whole(tensor: Tensor, device: torch.device) -> Tensor:
     if not isinstance(tensor, StorageView):
         return tensor.detach()
     with torch.inference_mode(False):
-        tensor._storage.make_local(device)
-        return shaped(tensor._storage.piece, tensor).data
+        tensor._storage.make_rank_local(device)
+        return shaped(tensor._storage.local_shard, tensor).data

@@ -11,24 +11,24 @@ from torch import Tensor
 from torch.distributed import ReduceOp, Work
 from torch.overrides import enable_reentrant_dispatch
 
-from ..alerts import Unsupported
-from ..device import HOST, backend_of
+from ..compat.device import HOST, backend_of
+from ..compat.torch_private import FOREACH, TO_COPY, UNSCALE, without_dispatch
+from ..errors import Unsupported
 from ..state import STEPPING
-from ..torch_compat import FOREACH, TO_COPY, UNSCALE, without_dispatch
 from . import ops
 from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_recompute, refuse_write_in_window
-from .ops import Kind, Op
-from .pieces import (
+from .local_shards import (
     StorageView,
     copy_of,
-    from_piece,
+    from_local_shard,
     full_tensor,
-    is_cut_like,
-    is_shared,
-    piece_of,
+    is_sharded,
+    is_sharded_like,
+    matching_shard,
     shaped,
     view_of,
 )
+from .ops import Kind, Op
 from .storage import ALONE, ShardedStorage
 
 Call = Callable[[dict[str, Any]], Any]  # runs the operator with these arguments, by name
@@ -47,8 +47,8 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if op.kind is Kind.VIEW:
         return _on_view(func, args[0], args[1:], kwargs)
     if op.name == "record_stream":  # its schema calls it a write
-        piece = args[0]._storage.piece
-        return func(piece, *args[1:], **kwargs) if piece.device == args[0].device else None
+        local_shard = args[0]._storage.local_shard
+        return func(local_shard, *args[1:], **kwargs) if local_shard.device == args[0].device else None
     if op.kind is Kind.FACTORY:
         return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
 
@@ -56,15 +56,15 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = _sharded(named.values())
     if op.kind is Kind.RESHAPE:
         return _reshape_in_place(func, op, args, kwargs)
-    if op.name in _POINT_TO_POINT and any(map(is_shared, operands)):
+    if op.name in _POINT_TO_POINT and any(map(is_sharded, operands)):
         raise Unsupported(
             f"{operands[0]._storage.label} is sharded, and a rank that waits in a send or a receive cannot help to "
             "gather it. Make a whole copy with .cpu().to(device) on every rank first, and send or receive that."
         )
     mesh = operands[0]._storage.mesh
     for operand in operands:
-        if not (storage := operand._storage).is_local:
-            mesh.schedule.callers.admit(storage.label)
+        if not (storage := operand._storage).is_rank_local:
+            mesh.schedule.threads.admit(storage.label)
         if sync := storage.sync:
             if sync.early and op.name not in _BLIND and not _is_written(operand, op, named):
                 storage.note_read()
@@ -86,7 +86,7 @@ def _from_the_top(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[StorageView], computing: bool) -> Any:
     written = _sharded(named.get(name) for name in op.written)
-    sources = [each for operand in operands if not (each := operand._storage).is_local]
+    sources = [each for operand in operands if not (each := operand._storage).is_rank_local]
     mesh = operands[0]._storage.mesh
     stepping = mesh.phases.current is STEPPING
     inputs = partial(_inputs, func, op, named, operands[0])
@@ -103,9 +103,9 @@ def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[St
             _refuse_unrepeatable(op, named, written)
             for target, plain in _plain_sources(op, named):
                 # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
-                if not target._storage.origin and (plain.ndim or computing):
-                    target._storage.make_local()
-        is_shared_write = any(not tensor._storage.is_local for tensor in written)
+                if not target._storage.owner and (plain.ndim or computing):
+                    target._storage.make_rank_local()
+        is_shared_write = any(not tensor._storage.is_rank_local for tensor in written)
         with mesh.schedule.committed if is_shared_write else nullcontext():  # the other ranks write their pieces
             before_writes([tensor._storage for tensor in written], inputs(), action(), sources)
             return _write(call, op, named, written, computing)
@@ -113,10 +113,10 @@ def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[St
     result: Any = NotImplemented
     if op.kind is Kind.ELEMENTWISE and not own and (rows := _rows(op, named, computing)):
         if stepping:
-            result = _on_pieces(call, op, named, *rows)
+            result = _on_local_shards(call, op, named, *rows)
         elif is_alike(action(), sources, inputs(), writes=False):
             with mesh.schedule.committed:  # the other ranks give their results numbers
-                result = _on_pieces(call, op, named, *rows)
+                result = _on_local_shards(call, op, named, *rows)
             for made in _sharded([result]):
                 if made._storage.is_unnumbered:
                     made._storage.register()
@@ -127,7 +127,7 @@ def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[St
 
 def _write(call: Call, op: Op, named: dict[str, Any], written: list[StorageView], computing: bool) -> Any:
     rows = _rows(op, named, computing) if op.kind is Kind.ELEMENTWISE else None
-    result = _on_pieces(call, op, named, *rows) if rows else _on_whole(call, op, named, written, computing)
+    result = _on_local_shards(call, op, named, *rows) if rows else _on_whole(call, op, named, written, computing)
     for tensor in written:
         tensor._storage.after_write()
     return result
@@ -157,9 +157,9 @@ def _plain_sources(op: Op, named: dict[str, Any]) -> Iterable[tuple[StorageView,
     """Each tensor that is written, or else read, with each beside it that may differ from rank to rank."""
     columns = _columns(op, named)
     for row in zip(*columns.values(), strict=False):
-        if plain := [t for t in _tensors(row) if not isinstance(t, StorageView) or t._storage.is_local]:
+        if plain := [t for t in _tensors(row) if not isinstance(t, StorageView) or t._storage.is_rank_local]:
             targets = _sharded(t for key, t in zip(columns, row, strict=True) if key in op.written or not op.written)
-            yield from ((target, source) for target in targets for source in plain if not target._storage.is_local)
+            yield from ((target, source) for target in targets for source in plain if not target._storage.is_rank_local)
 
 
 def _inputs(func: Any, op: Op, named: dict[str, Any], first: StorageView, plain: bool = True) -> Iterable[Any]:
@@ -172,7 +172,7 @@ def _inputs(func: Any, op: Op, named: dict[str, Any], first: StorageView, plain:
         default = backend_of(first.device).generator
         yield zlib.crc32(bytes((named.get("generator") or default).get_state().tolist()))
     if op.name.startswith("c10d::") and op.name not in _UNIFORM:
-        yield first._storage.mesh.everyone.rank
+        yield first._storage.mesh.world_group.rank
     for value in named.values():
         yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, (int, float)))
 
@@ -189,7 +189,7 @@ def _on_view(func: Any, base: StorageView, args: Sequence[Any], kwargs: dict[str
     storage = base._storage
     if func is torch.ops.aten.detach.default:
         return view_of(base, base)
-    flat = torch.empty(storage.cut.numel, dtype=storage.piece.dtype, device="meta")
+    flat = torch.empty(storage.spec.numel, dtype=storage.local_shard.dtype, device="meta")
     result = func(shaped(flat, base), *args, **kwargs)
     if isinstance(result, (list, tuple)):
         return [view_of(base, view) for view in result]
@@ -197,14 +197,14 @@ def _on_view(func: Any, base: StorageView, args: Sequence[Any], kwargs: dict[str
 
 
 def _reshape_in_place(func: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    tensor, origin = args[0], args[0]._storage.origin
-    is_anchor = origin is not None and origin.anchor == id(tensor)
+    tensor, owner = args[0], args[0]._storage.owner
+    is_anchor = owner is not None and owner.anchor == id(tensor)
     if op.name not in _REORDERS or (is_anchor and tensor._storage.is_weight):
         raise Unsupported(
             f"{op.name}() cannot change the layout of {tensor._storage.label}, which is sharded. Use the form that is "
             "not in place, or list the module in ignored_modules."
         )
-    if is_anchor and (disown := origin.disown()):  # the next backward needs a gradient of the parameter's shape
+    if is_anchor and (disown := owner.disown()):  # the next backward needs a gradient of the parameter's shape
         tensor._storage.finish_reduce()
         disown()
     with without_dispatch():
@@ -225,7 +225,7 @@ def _rows(op: Op, named: dict[str, Any], computing: bool) -> tuple[dict[str, Any
     return (columns, leads) if keeps_order else None
 
 
-def _on_pieces(call: Call, op: Op, named: dict[str, Any], columns: dict[str, Any], leads: list[Any]) -> Any:
+def _on_local_shards(call: Call, op: Op, named: dict[str, Any], columns: dict[str, Any], leads: list[Any]) -> Any:
     rest = {key: value for key, value in named.items() if key not in columns and key != "memory_format"}
     rows = zip(*columns.values(), strict=True)
     local = [[_operand(tensor, lead) for tensor in row] for row, lead in zip(rows, leads, strict=True)]
@@ -237,22 +237,30 @@ def _on_pieces(call: Call, op: Op, named: dict[str, Any], columns: dict[str, Any
     # A result that shows the lead's device is offloaded like the lead. One that is asked for elsewhere is really there.
     device = rest.get("device")
     if device is not None and torch.empty(0, device=device).device == storage.device:
-        rest["device"], device = storage.piece.device, None
-    if storage.piece.device != storage.device and op.on_lists:
+        rest["device"], device = storage.local_shard.device, None
+    if storage.local_shard.device != storage.device and op.on_lists:
         result = _by_device(call, op, rest, list(columns))
     else:
         result = call({"memory_format": None, **rest})
-    if op.name == UNSCALE and not storage.is_local:  # all ranks must skip the same steps
-        storage.mesh.shards.all_reduce(named["found_inf"], ReduceOp.MAX)
+    if op.name == UNSCALE and not storage.is_rank_local:  # all ranks must skip the same steps
+        storage.mesh.shard_group.all_reduce(named["found_inf"], ReduceOp.MAX)
     if op.written:
         return _returned(op, named) if op.returned else None
 
-    def wrapped(piece: Tensor, lead: StorageView | None) -> Tensor:
-        return piece if lead is None else from_piece(piece, lead, None if device is None else piece.device)
+    def wrapped(local_shard: Tensor, lead: StorageView | None) -> Tensor:
+        return (
+            local_shard
+            if lead is None
+            else from_local_shard(local_shard, lead, None if device is None else local_shard.device)
+        )
 
     if op.on_lists:
-        return [wrapped(piece, lead) for piece, lead in zip(result, leads, strict=True)]
-    return tuple(wrapped(piece, leads[0]) for piece in result) if isinstance(result, tuple) else wrapped(result, *leads)
+        return [wrapped(local_shard, lead) for local_shard, lead in zip(result, leads, strict=True)]
+    return (
+        tuple(wrapped(local_shard, leads[0]) for local_shard in result)
+        if isinstance(result, tuple)
+        else wrapped(result, *leads)
+    )
 
 
 def _by_device(call: Call, op: Op, named: dict[str, Any], columns: list[str]) -> Any:
@@ -292,20 +300,20 @@ def _is_plain_scalar(tensor: Tensor) -> bool:
 
 
 def _alike(tensor: Tensor, lead: StorageView) -> bool:
-    return is_cut_like(tensor, lead) and tensor.shape == lead.shape
+    return is_sharded_like(tensor, lead) and tensor.shape == lead.shape
 
 
 def _operand(tensor: Tensor, lead: StorageView | None) -> Tensor:
     if lead is None:
         return tensor
     if isinstance(tensor, StorageView) and (tensor is lead or _alike(tensor, lead)):
-        local = tensor._storage.piece
-    elif _is_plain_scalar(tensor) and lead._storage.piece.device == HOST:
+        local = tensor._storage.local_shard
+    elif _is_plain_scalar(tensor) and lead._storage.local_shard.device == HOST:
         return lead._storage.mesh.checks.scalar_on_host(tensor)
     else:
-        local = piece_of(full_tensor(tensor).expand(lead.shape), lead) if tensor.ndim else full_tensor(tensor)
+        local = matching_shard(full_tensor(tensor).expand(lead.shape), lead) if tensor.ndim else full_tensor(tensor)
     # What shows the lead's device follows its piece to the host.
-    return local.to(lead._storage.piece.device) if tensor.device == lead.device else local
+    return local.to(lead._storage.local_shard.device) if tensor.device == lead.device else local
 
 
 def _on_reduction(call: Call, op: Op, named: dict[str, Any], operands: list[StorageView]) -> Any:
@@ -316,7 +324,7 @@ def _on_reduction(call: Call, op: Op, named: dict[str, Any], operands: list[Stor
     # Partial results travel as float64, which holds neither of these dtypes.
     if in_part or not all(t._dense and t.dtype != torch.int64 and not t.is_complex() for t in operands):
         return NotImplemented
-    if not mesh.groups.are_open or any(t._storage.mesh is not mesh or t._storage.is_local for t in operands):
+    if not mesh.groups.are_open or any(t._storage.mesh is not mesh or t._storage.is_rank_local for t in operands):
         return NotImplemented
     name = f"{op.name} of {first._storage.label}" + (f" and {len(operands) - 1} more" if op.on_lists else "")
     details = (
@@ -329,7 +337,7 @@ def _on_reduction(call: Call, op: Op, named: dict[str, Any], operands: list[Stor
     elif not mesh.schedule.try_rendezvous(name):
         return NotImplemented
     with mesh.schedule.committed:
-        values = iter(ops.reduce(op.name, named, [t._storage.piece for t in operands], mesh.shards).unbind())
+        values = iter(ops.reduce(op.name, named, [t._storage.local_shard for t in operands], mesh.shard_group).unbind())
     # torch itself reduces a list's plain tensors, and a stand-in gives each other result its dtype and shape.
     stand_ins = _mapped(lambda t: torch.empty((1,) * t.ndim, dtype=t.dtype, device=t.device), named["self"])
     results = call({**named, "self": stand_ins})
@@ -345,27 +353,29 @@ def _on_whole(call: Call, op: Op, named: dict[str, Any], written: list[Any], com
 
     def gathered(tensor: StorageView) -> Tensor:
         storage = tensor._storage
-        if storage.is_local and storage.piece.device == storage.device:
-            flats[storage] = storage.piece.data
+        if storage.is_rank_local and storage.local_shard.device == storage.device:
+            flats[storage] = storage.local_shard.data
         elif storage not in flats:
             resident = None
             if computing and not changed and storage.is_weight:
                 # Autocast's cast of a weight that is gathered in that very dtype needs no master copy.
-                resident = storage.in_unit((tensor.dtype == storage.piece.dtype and cast) or storage.piece.dtype)
+                resident = storage.in_unit(
+                    (tensor.dtype == storage.local_shard.dtype and cast) or storage.local_shard.dtype
+                )
             flats[storage] = storage.all_gather() if resident is None else resident
         return shaped(flats[storage], tensor)
 
     cast = named.get("dtype") if op.name == TO_COPY else None
     result = call({key: _mapped(gathered, value) for key, value in named.items()})
-    if cast and (weight := named["self"])._dense and (origin := weight._storage.origin):
+    if cast and (weight := named["self"])._dense and (owner := weight._storage.owner):
         same = (result.stride(), result.device) == (weight.stride(), weight.device)
-        if same and not origin.is_quantised and any(unit.running for unit, _ in origin.copies):
+        if same and not owner.is_quantised and any(unit.running for unit, _ in owner.copies):
             weight._storage.mesh.phases.keep((result, copy_of(weight, cast)))
     # The user's own collective must finish before its result is kept. NCCL's synchronous ones return no Work.
     if op.name.startswith("c10d::") and (work := Work.unbox(result[-1] if isinstance(result, tuple) else result)):
         work.wait()
     for storage in changed:
-        storage.piece.copy_(flats[storage][storage.span])
+        storage.local_shard.copy_(flats[storage][storage.span])
     return _returned(op, named) if op.returned else result
 
 

@@ -11,7 +11,16 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from ..comm.transport import Transport
-from ..torch_compat import FOREACH, FUSED_STEPS, TO_COPY, UNSCALE, OpOverload, foreach_norm, overload_name, schema_of
+from ..compat.torch_private import (
+    FOREACH,
+    FUSED_STEPS,
+    TO_COPY,
+    UNSCALE,
+    OpOverload,
+    foreach_norm,
+    overload_name,
+    schema_of,
+)
 
 
 class Kind(enum.Enum):
@@ -87,20 +96,20 @@ class Reduction(NamedTuple):
 
 
 def _each(function: Callable[[Tensor], Tensor], combine: str, **more: Any) -> Reduction:
-    return Reduction(lambda pieces: [function(piece) for piece in pieces], combine, **more)
+    return Reduction(lambda local_shards: [function(local_shard) for local_shard in local_shards], combine, **more)
 
 
-def _wide(piece: Tensor) -> torch.dtype:
+def _wide(local_shard: Tensor) -> torch.dtype:
     """Partial results are not rounded to half precision."""
-    return torch.promote_types(piece.dtype, torch.float32) if piece.is_floating_point() else torch.int64
+    return torch.promote_types(local_shard.dtype, torch.float32) if local_shard.is_floating_point() else torch.int64
 
 
 def _norm(named: dict[str, Any]) -> Reduction:
     order = float(named.get("ord", 2))
 
-    def local(pieces: list[Tensor]) -> Sequence[Tensor]:
-        dtypes = {_wide(piece) for piece in pieces} | {named.get("dtype")}
-        return foreach_norm(pieces, order, dtype=torch.float64 if torch.float64 in dtypes else torch.float32)
+    def local(local_shards: list[Tensor]) -> Sequence[Tensor]:
+        dtypes = {_wide(local_shard) for local_shard in local_shards} | {named.get("dtype")}
+        return foreach_norm(local_shards, order, dtype=torch.float64 if torch.float64 in dtypes else torch.float32)
 
     if math.isinf(order):
         return Reduction(local, "max" if order > 0 else "min")
@@ -109,9 +118,9 @@ def _norm(named: dict[str, Any]) -> Reduction:
 
 
 def _sum(named: dict[str, Any], count: int = 1) -> Reduction:
-    def local(piece: Tensor) -> Tensor:
-        piece = piece.to(named.get("dtype") or piece.dtype)
-        return piece.sum(dtype=_wide(piece))
+    def local(local_shard: Tensor) -> Tensor:
+        local_shard = local_shard.to(named.get("dtype") or local_shard.dtype)
+        return local_shard.sum(dtype=_wide(local_shard))
 
     return _each(local, "sum", after=lambda sums: sums / count)
 
@@ -129,18 +138,18 @@ _REDUCTIONS: dict[str, Callable[[dict[str, Any]], Reduction]] = {
 }
 
 
-def reduce(name: str, named: dict[str, Any], pieces: list[Tensor], transport: Transport) -> Tensor:
+def reduce(name: str, named: dict[str, Any], local_shards: list[Tensor], transport: Transport) -> Tensor:
     """One float64 result for each piece's tensor, the same on every rank, with one all-reduce."""
     reduction = _REDUCTIONS[name](named)
-    filled = [piece for piece in pieces if piece.numel()]
+    filled = [local_shard for local_shard in local_shards if local_shard.numel()]
     sign = -1 if reduction.combine == "min" else 1
     neutral = 0 if reduction.combine == "sum" else -math.inf
-    values = torch.full((len(pieces),), neutral, dtype=torch.float64, device=transport.device)
+    values = torch.full((len(local_shards),), neutral, dtype=torch.float64, device=transport.device)
     if filled:
         partial = reduction.before(torch.stack(list(reduction.local(filled))).to(values)) * sign
         # Indexing with a list would copy it to the device and wait.
         results, missing = iter(partial.unbind()), values[0]
-        values = torch.stack([next(results) if piece.numel() else missing for piece in pieces])
+        values = torch.stack([next(results) if local_shard.numel() else missing for local_shard in local_shards])
     if reduction.combine == "sum":
         transport.all_reduce(values, ReduceOp.SUM)
     else:

@@ -9,12 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..alerts import Unsupported
 from ..comm.mesh import Mesh
-from ..device import HOST
-from ..layout import Cut
-from ..state import STEPPING
-from ..torch_compat import (
+from ..compat.device import HOST
+from ..compat.torch_private import (
     apply_function,
     in_functorch_transform,
     never_compiled,
@@ -23,10 +20,13 @@ from ..torch_compat import (
     without_dispatch,
     without_functorch,
 )
+from ..errors import Unsupported
+from ..layout import ShardSpec
+from ..state import STEPPING
 from .contents import as_plain
 from .dispatch import dispatch
-from .origin import Origin
-from .pieces import StorageView, full_tensor, has_piece, shaped, view_of, wrap
+from .local_shards import StorageView, full_tensor, has_local_shard, shaped, view_of, wrap
+from .owner import Owner
 from .rebind import rebind
 from .storage import ShardedStorage
 
@@ -87,12 +87,12 @@ class ShardedTensor(StorageView):
 
     def __repr__(self) -> str:  # type: ignore[override]
         """A part of a tensor shows its values. Printing a whole one, or a state dict, gathers nothing."""
-        if not has_piece(self):
+        if not has_local_shard(self):
             return repr(as_plain(self, full_tensor(self)))
         span = self._storage.span
         return (
             f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}', "
-            f"requires_grad={self.requires_grad}, piece={span.start}:{span.stop} of {self._storage.cut.numel})"
+            f"requires_grad={self.requires_grad}, piece={span.start}:{span.stop} of {self._storage.spec.numel})"
         )
 
     def _whole(self) -> Tensor:
@@ -105,7 +105,7 @@ class ShardedTensor(StorageView):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # The copy of a model has no engine, so its weights are whole. The copy of a temporary can stay sharded.
-        if self._storage.origin is None and not isinstance(self, nn.Parameter):
+        if self._storage.owner is None and not isinstance(self, nn.Parameter):
             return self.detach().clone().requires_grad_(self.requires_grad)
         plain = as_plain(self, full_tensor(self))
         vars(plain).update(copy.deepcopy(vars(plain), memo))
@@ -146,16 +146,16 @@ def plain_weight(tensor: ShardedTensor) -> Tensor:
     storage = tensor._storage
     storage.finish_reduce()
     # bitsandbytes would hold on to the copy until backward, and its kernels are operators anyway.
-    if not (storage.is_weight or storage.is_local) or (storage.origin and storage.origin.is_quantised):
+    if not (storage.is_weight or storage.is_rank_local) or (storage.owner and storage.owner.is_quantised):
         return tensor
-    storage.mesh.schedule.callers.admit(storage.label)
-    flat = storage.piece if storage.piece.device == storage.device and storage.is_local else None
-    flat = storage.for_compute(storage.piece.dtype) if flat is None else flat
+    storage.mesh.schedule.threads.admit(storage.label)
+    flat = storage.local_shard if storage.local_shard.device == storage.device and storage.is_rank_local else None
+    flat = storage.for_compute(storage.local_shard.dtype) if flat is None else flat
     return _StandIn.apply(tensor, lambda tensor: shaped(flat, tensor).data)
 
 
-def origin_of(tensor: Any) -> Origin | None:
-    return tensor._storage.origin if isinstance(tensor, ShardedTensor) else None
+def owner_of(tensor: Any) -> Owner | None:
+    return tensor._storage.owner if isinstance(tensor, ShardedTensor) else None
 
 
 def _memory(tensor: ShardedTensor, device: torch.device) -> Tensor:
@@ -165,27 +165,27 @@ def _memory(tensor: ShardedTensor, device: torch.device) -> Tensor:
     """
     storage, phases = tensor._storage, tensor._storage.mesh.phases
     storage.finish_reduce()
-    if storage.is_local and storage.piece.device == storage.device:
-        return storage.piece
-    if storage.is_local and not phases.computing:
-        storage.make_local(device)
-        return storage.piece
-    storage.mesh.schedule.callers.admit(storage.label)
-    if phases.computing and (storage.is_weight or storage.is_local):
+    if storage.is_rank_local and storage.local_shard.device == storage.device:
+        return storage.local_shard
+    if storage.is_rank_local and not phases.computing:
+        storage.make_rank_local(device)
+        return storage.local_shard
+    storage.mesh.schedule.threads.admit(storage.label)
+    if phases.computing and (storage.is_weight or storage.is_rank_local):
         for kept in phases.kept():
             if kept[1] is storage:
                 return kept[0]
-        phases.keep((memory := storage.for_compute(storage.piece.dtype), storage))
+        phases.keep((memory := storage.for_compute(storage.local_shard.dtype), storage))
         return memory
     if phases.current is STEPPING:
         raise Unsupported(
             f"{storage.label} is sharded, so it has no memory for a kernel to update. Use an optimizer that is written "
             "with torch's operators, or list the module in ignored_modules."
         )
-    if storage.origin and storage.origin.released:
-        storage.make_local(device)
-        return storage.piece
-    if not (storage.origin and storage.origin.anchor == id(tensor)):
+    if storage.owner and storage.owner.released:
+        storage.make_rank_local(device)
+        return storage.local_shard
+    if not (storage.owner and storage.owner.anchor == id(tensor)):
         vars(tensor)["_memory"] = storage.lend(device)  # a thread may still be writing it to a file
     return storage.lend(device)
 
@@ -197,15 +197,15 @@ def give_memory(tensor: ShardedTensor) -> None:
         raise Unsupported(
             f"During training, {storage.label} cannot become the .data of an ordinary tensor. Use t.data.copy_(value)."
         )
-    storage.make_local(storage.device)
+    storage.make_rank_local(storage.device)
     with without_dispatch(), torch.inference_mode(False):
-        set_data(tensor, shaped(storage.piece, tensor))
+        set_data(tensor, shaped(storage.local_shard, tensor))
 
 
-def new_sharded(piece: Tensor, cut: Cut, mesh: Mesh, like: Tensor, origin: Origin) -> Tensor:
+def new_sharded(local_shard: Tensor, spec: ShardSpec, mesh: Mesh, like: Tensor, owner: Owner) -> Tensor:
     """A weight or a gradient of a model."""
-    storage = ShardedStorage(piece, cut, mesh, mesh.device, origin.label)
-    storage.origin = origin
+    storage = ShardedStorage(local_shard, spec, mesh, mesh.device, owner.label)
+    storage.owner = owner
     storage.register()
     return wrap(ShardedTensor, storage, like)
 
@@ -220,15 +220,15 @@ def keep_aliases(param: Tensor, successor: Any) -> None:
 class GradientTensor:
     """The tensor that a parameter shows as `.grad`. A new one for each step would cost 10 microseconds a parameter."""
 
-    def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, like: Tensor, origin: Origin) -> None:
-        self.origin = origin
-        self.tensor: Any = new_sharded(piece, cut, mesh, like, origin)
-        self.origin.anchor = id(self.tensor)
-        self.origin.disown = weakref.WeakMethod(self.disown)
+    def __init__(self, local_shard: Tensor, spec: ShardSpec, mesh: Mesh, like: Tensor, owner: Owner) -> None:
+        self.owner = owner
+        self.tensor: Any = new_sharded(local_shard, spec, mesh, like, owner)
+        self.owner.anchor = id(self.tensor)
+        self.owner.disown = weakref.WeakMethod(self.disown)
         self._unshared = self._references()
 
-    def show(self, piece: Tensor) -> None:
-        self.tensor._storage.piece = piece
+    def show(self, local_shard: Tensor) -> None:
+        self.tensor._storage.local_shard = local_shard
 
     def disown_if_kept(self) -> None:
         """A gradient that the user kept past `zero_grad()` keeps its values, as it does in torch."""
@@ -239,10 +239,10 @@ class GradientTensor:
     def disown(self) -> None:
         """Leave the present tensor to the user, with a copy of its values, and show a new one."""
         old = self.tensor._storage
-        new = old.beside(old.piece)
+        new = old.beside(old.local_shard)
         old.hand_over(new)
         self.tensor = wrap(ShardedTensor, new, self.tensor)
-        self.origin.anchor = id(self.tensor)
+        self.owner.anchor = id(self.tensor)
 
     def _references(self) -> tuple[int, int]:
         return sys.getrefcount(self.tensor), sys.getrefcount(self.tensor._storage)

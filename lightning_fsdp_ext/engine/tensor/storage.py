@@ -8,17 +8,17 @@ from collections.abc import Container, Iterable
 import torch
 from torch import Tensor
 
-from ..alerts import Unsupported
 from ..comm.copier import Transfer
-from ..comm.late_checks import differ, refusal
 from ..comm.mesh import Mesh
 from ..comm.writes import Writes
-from ..device import HOST, backend_of
-from ..layout import Cut
+from ..compat.device import HOST, backend_of
+from ..core.gradient_sync import GradientSync
+from ..core.unit import Weights, write_refused
+from ..errors import Unsupported
+from ..guard.late_checks import differ, refusal
+from ..layout import ShardSpec
 from ..state import STEPPING
-from ..units.gradient_sync import GradientSync
-from ..units.unit import Weights, write_refused
-from .origin import Origin
+from .owner import Owner
 
 ALONE = "Not all ranks made it, or kept it. To work on some ranks only, start from a whole copy, as .cpu() gives."
 
@@ -30,16 +30,16 @@ class ShardedStorage:
     _own_buffers: Container[torch.UntypedStorage] = ()
     _foreign_buffers: Container[torch.UntypedStorage] = ()
 
-    def __init__(self, piece: Tensor, cut: Cut, mesh: Mesh, device: torch.device, name: str) -> None:
+    def __init__(self, local_shard: Tensor, spec: ShardSpec, mesh: Mesh, device: torch.device, name: str) -> None:
         self.request: int | None = None  # the same on all ranks, so that one can read it alone
-        self.piece = piece
+        self.local_shard = local_shard
         self.device = device  # what its tensors show, also while the piece is offloaded to the host
-        self.cut = cut
+        self.spec = spec
         self.mesh = mesh
         self.name = name  # of the weight or gradient that it is, or comes from
-        self.origin: Origin | None = None
+        self.owner: Owner | None = None
         self.window: GradientSync | None = None  # of a gradient that became local with an early average in it
-        self.is_local = False  # the piece is the whole, and this rank's own
+        self.is_rank_local = False  # the piece is the whole, and this rank's own
         self.lent: dict[torch.device, tuple[Tensor, int]] = {}  # whole copies that somebody may point to, and checksums
 
     def __del__(self) -> None:
@@ -47,39 +47,43 @@ class ShardedStorage:
 
     @property
     def span(self) -> slice:
-        return self.cut.span(0 if self.is_local else self.mesh.shards.rank)
+        return self.spec.span(0 if self.is_rank_local else self.mesh.shard_group.rank)
 
     @property
     def is_weight(self) -> bool:
-        return self.origin is not None and self.origin.sync is None
+        return self.owner is not None and self.owner.sync is None
 
     @property
     def sync(self) -> GradientSync | None:
         """What knows whether these values are a gradient that was averaged earlier than under DDP."""
-        return self.origin.sync if self.origin else self.window
+        return self.owner.sync if self.owner else self.window
 
     @property
     def is_bound(self) -> bool:
         """Whether training rests on it, so that it must stay sharded and the same on all ranks."""
-        return self.origin is not None and not self.origin.released
+        return self.owner is not None and not self.owner.released
 
     @property
     def is_unnumbered(self) -> bool:
-        return self.request is None and not self.is_local
+        return self.request is None and not self.is_rank_local
 
     @property
     def label(self) -> str:
-        return self.name if self.origin else f"a tensor made from {self.name}"
+        return self.name if self.owner else f"a tensor made from {self.name}"
 
-    def is_cut_like(self, other: "ShardedStorage") -> bool:
-        return self.cut == other.cut and self.mesh.shards is other.mesh.shards and self.is_local == other.is_local
+    def is_sharded_like(self, other: "ShardedStorage") -> bool:
+        return (
+            self.spec == other.spec
+            and self.mesh.shard_group is other.mesh.shard_group
+            and self.is_rank_local == other.is_rank_local
+        )
 
     # Birth and death.
 
-    def beside(self, piece: Tensor, device: torch.device | None = None) -> "ShardedStorage":
+    def beside(self, local_shard: Tensor, device: torch.device | None = None) -> "ShardedStorage":
         """A temporary that is cut like this storage. It shows `device`, or else the same one as this storage."""
-        storage = ShardedStorage(piece, self.cut, self.mesh, device or self.device, self.name)
-        storage.is_local = self.is_local
+        storage = ShardedStorage(local_shard, self.spec, self.mesh, device or self.device, self.name)
+        storage.is_rank_local = self.is_rank_local
         self.mesh.schedule.services.newcomers.append(weakref.ref(storage))
         return storage
 
@@ -93,16 +97,16 @@ class ShardedStorage:
         self._own_buffers = _weakly(each for each in escaped if each not in self._foreign_buffers)
         successor._foreign_buffers = _weakly(each for each in escaped if each not in successor._own_buffers)
         self.pass_on_role(successor)
-        successor.piece = self.piece
-        self.piece = self.piece.clone()
+        successor.local_shard = self.local_shard
+        self.local_shard = self.local_shard.clone()
 
     def pass_on_role(self, successor: "ShardedStorage") -> None:
         """The successor takes the origin and the number. This storage goes on as a temporary."""
         successor._retire()
-        successor.origin = self.origin
+        successor.owner = self.owner
         successor.name = self.name
         successor.register(self.request)
-        self.origin = self.request = None
+        self.owner = self.request = None
         self.mesh.schedule.services.newcomers.append(weakref.ref(self))
 
     def become(self, other: "ShardedStorage") -> None:
@@ -114,34 +118,39 @@ class ShardedStorage:
         if self.request is not None:
             self.register(self.request)
 
-    def make_local(self, device: torch.device | None = None) -> None:
+    def make_rank_local(self, device: torch.device | None = None) -> None:
         """Stop being sharded on this rank, so as to hold values of its own. It goes on serving its old piece."""
         self.finish_reduce()
-        if self.is_local:
-            self.piece = self.piece.to(device or self.piece.device)
+        if self.is_rank_local:
+            self.local_shard = self.local_shard.to(device or self.local_shard.device)
             return
         self.take_back()
-        device = device or (HOST if self.origin else self.piece.device)
+        device = device or (HOST if self.owner else self.local_shard.device)
         self._reserve(device)
         whole = self.all_gather().to(device)
-        if self.is_bound and (disown := self.origin.disown()):  # type: ignore[union-attr]
+        if self.is_bound and (disown := self.owner.disown()):  # type: ignore[union-attr]
             self.window = self.sync if self.sync and self.sync.early else None
             disown()  # the next backward needs a sharded gradient with this one's number
         self.hold(whole)
 
     def hold(self, whole: Tensor) -> None:
         self._retire()
-        if self.origin:
-            self.origin.anchor = 0
-        self.piece, self.cut, self.is_local, self.origin = whole, Cut(0, self.cut.numel, self.cut.numel), True, None
+        if self.owner:
+            self.owner.anchor = 0
+        self.local_shard, self.spec, self.is_rank_local, self.owner = (
+            whole,
+            ShardSpec(0, self.spec.numel, self.spec.numel),
+            True,
+            None,
+        )
 
     def _retire(self, server: "ShardedStorage | None" = None) -> None:
         """Give up the number. Another rank may still ask for it, unless all drop it together."""
         number, self.request = self.request, None
         if number is not None:
-            wanted = self.mesh.shards.size > 1 and not (server and self.is_bound)
+            wanted = self.mesh.shard_group.size > 1 and not (server and self.is_bound)
             wanted &= self.mesh.phases.current is not STEPPING and self.mesh.groups.are_open
-            server = server or ShardedStorage(self.piece, self.cut, self.mesh, self.device, self.name)
+            server = server or ShardedStorage(self.local_shard, self.spec, self.mesh, self.device, self.name)
             self.mesh.schedule.services.keep(number, server._assemble if wanted else None, f"a read of {self.label}")
 
     # Reads.
@@ -151,15 +160,15 @@ class ShardedStorage:
             self.sync.note_read(self.label)
 
     def finish_reduce(self) -> None:
-        if (origin := self.origin) and origin.sync and origin.residency():
-            origin.sync.finish(wait=True)
-            self.mesh.backend.share(self.piece)
+        if (owner := self.owner) and owner.sync and owner.residency():
+            owner.sync.finish(wait=True)
+            self.mesh.backend.share(self.local_shard)
 
     def in_unit(self, dtype: torch.dtype) -> Tensor | None:
         """A weight that is read outside its module's call, flattened, from its unit's buffer if that will do."""
-        if self.origin and (residency := self.origin.residency()) and not residency.stale:
-            self.origin.note_use()
-            for unit, weights in reversed(self.origin.copies):
+        if self.owner and (residency := self.owner.residency()) and not residency.stale:
+            self.owner.note_use()
+            for unit, weights in reversed(self.owner.copies):
                 if weights.dtype in (dtype, weights.shard.dtype):
                     residency.need(unit)
                     return self._within(weights)
@@ -173,16 +182,16 @@ class ShardedStorage:
 
     def all_gather(self) -> Tensor:
         """A new flat tensor with all the values."""
-        if self.origin:
-            self.origin.note_use()
-        if self.is_local or self.mesh.shards.size == 1:
-            return self.piece.to(self.device, copy=True)
+        if self.owner:
+            self.owner.note_use()
+        if self.is_rank_local or self.mesh.shard_group.size == 1:
+            return self.local_shard.to(self.device, copy=True)
         if not self.mesh.groups.are_open:
             raise RuntimeError(
                 f"Cannot read {self.label}: its pieces are on other ranks, and the process group was destroyed. Save "
                 "the model, or call unshard(model) on all ranks, before destroy_process_group()."
             )
-        self.mesh.schedule.callers.admit(self.label)
+        self.mesh.schedule.threads.admit(self.label)
         if self.request is not None:
             whole = self.mesh.schedule.launch(self.request)
         else:
@@ -195,24 +204,24 @@ class ShardedStorage:
     def _assemble(self, wanted: bool = True, variant: int = 0) -> Tensor:
         """The result is on the device of the collectives."""
         self.mesh.wait()  # a reduce may still be writing the piece
-        return self.mesh.shards.all_gather_pieces(self.piece.to(self.mesh.device), self.cut)
+        return self.mesh.shard_group.all_gather_uneven(self.local_shard.to(self.mesh.device), self.spec)
 
     def differs_from(self, values: Tensor) -> Tensor:
         """Whether a gathered copy of this weight's piece was overwritten. The answer stays on the device."""
-        assert self.origin is not None
-        if self.piece.device == values.device or not self.origin.copies:
-            return differ(values, self.piece.to(values))
+        assert self.owner is not None
+        if self.local_shard.device == values.device or not self.owner.copies:
+            return differ(values, self.local_shard.to(values))
         with self.mesh.backend.on_engine_stream():
             uploaded = torch.empty_like(values)
-            upload = self.mesh.copier.upload([Transfer(uploaded, self.piece)])
+            upload = self.mesh.copier.upload([Transfer(uploaded, self.local_shard)])
             self.mesh.copier.hold_back_stream()
-        for _, weights in self.origin.copies:
+        for _, weights in self.owner.copies:
             weights.upload = upload
         self.mesh.backend.share(uploaded)
         return differ(values, uploaded)
 
     def _within(self, weights: Weights) -> Tensor:
-        return weights.buffer.data[self.cut.offset : self.cut.offset + self.cut.numel]
+        return weights.buffer.data[self.spec.offset : self.spec.offset + self.spec.numel]
 
     # Whole copies for code that wants a pointer.
 
@@ -227,7 +236,7 @@ class ShardedStorage:
 
     def _all_gather_for(self, device: torch.device) -> Tensor:
         """Where a GPU has no room for all weights, the copy is in pinned host memory, which its kernels can address."""
-        bulk = self.origin and self.origin.bulk
+        bulk = self.owner and self.owner.bulk
         backend = backend_of(device)
         fits = not (backend.is_gpu and bulk) or 2 * bulk.nbytes <= backend.free_bytes()
         self._reserve(device if fits else HOST)
@@ -237,8 +246,8 @@ class ShardedStorage:
     def take_back(self) -> None:
         while self.lent:
             lent, before = self.lent.popitem()[1]
-            if self.origin and self.origin.bulk:
-                self.origin.bulk.nbytes += lent.nbytes
+            if self.owner and self.owner.bulk:
+                self.owner.bulk.nbytes += lent.nbytes
             if checksum(lent) != before:
                 raise Unsupported(
                     f"{self.label} was written through its pointer, which leads to a copy, so the write is lost. Make "
@@ -247,7 +256,7 @@ class ShardedStorage:
 
     def _reserve(self, device: torch.device) -> None:
         """Who wants one weight whole usually wants all of its kind, so fail before the first if those do not fit."""
-        own, bulk = self.cut.numel * self.piece.itemsize, self.origin and self.origin.bulk
+        own, bulk = self.spec.numel * self.local_shard.itemsize, self.owner and self.owner.bulk
         needed = max(own, bulk.nbytes if bulk else 0)
         if device == HOST and needed > (free := backend_of(HOST).free_bytes()):
             raise RuntimeError(
@@ -262,22 +271,22 @@ class ShardedStorage:
 
     def keep_for_backward(self, rebinding: bool) -> None:
         """Ahead of a write's rendezvous. Under DDP, graphs that hold a copy or a view would not see the write."""
-        saved = self.origin and self.origin.saved()
-        if self.origin and saved and (rebinding or saved.is_copy):
-            saved.values, saved.is_rebound, self.origin.saved = self.all_gather(), rebinding, lambda: None
+        saved = self.owner and self.owner.saved()
+        if self.owner and saved and (rebinding or saved.is_copy):
+            saved.values, saved.is_rebound, self.owner.saved = self.all_gather(), rebinding, lambda: None
 
     def before_write(self, in_call: bool = False) -> None:
         """Only after a rendezvous. A write that is allowed `in_call` must be followed by `after_write`."""
         if self.lent:
             self.take_back()
-        if not (origin := self.origin):
+        if not (owner := self.owner):
             return
-        origin.note_use()
-        if origin.sync:
+        owner.note_use()
+        if owner.sync:
             self.mesh.wait()
-        if origin.tie:
-            raise Unsupported(origin.tie.message)
-        for unit, weights in origin.copies:
+        if owner.tie:
+            raise Unsupported(owner.tie.message)
+        for unit, weights in owner.copies:
             weights.upload.wait()
             if not unit.running:
                 unit.reshard(weights)
@@ -291,22 +300,22 @@ class ShardedStorage:
 
         Those are `t` of `p.data = t`, and this weight's range of each old gathered buffer that a view keeps alive.
         """
-        if not self.origin:
+        if not self.owner:
             return []
-        found = [] if (given := self.origin.given()) is None else [given]
+        found = [] if (given := self.owner.given()) is None else [given]
         for buffer in self._escaped():
             if buffer.untyped_storage() not in self._foreign_buffers:
-                found.append(buffer[self.cut.offset :][: self.cut.numel])
+                found.append(buffer[self.spec.offset :][: self.spec.numel])
         return found
 
     def _escaped(self) -> list[Tensor]:
-        return [buffer for _, weights in self.origin.copies for buffer in weights.escaped()] if self.origin else []
+        return [buffer for _, weights in self.owner.copies for buffer in weights.escaped()] if self.owner else []
 
     def after_write(self) -> None:
         """Show the new values to the calls that are running, and in its followers."""
-        if not self.origin:
+        if not self.owner:
             return
-        wholes = [self._within(weights) for _, weights in self.origin.copies if weights.buffer is not None]
+        wholes = [self._within(weights) for _, weights in self.owner.copies if weights.buffer is not None]
         if self.mesh.phases.current is not STEPPING and (followers := self.followers()):
             wholes += followers
             self.mesh.writes.shared.add(self)
@@ -315,10 +324,10 @@ class ShardedStorage:
 
     def share_with(self, given: Tensor) -> None:
         """Under DDP, `p.data = t` makes `t` follow `p`. Here that takes a gather for each write, while `t` lives."""
-        assert self.origin is not None
+        assert self.owner is not None
         memory = weakref.ref(given.untyped_storage())
         place, options = (given.storage_offset(), [given.numel()], [1]), {"dtype": given.dtype, "device": given.device}
-        self.origin.given = lambda: None if (own := memory()) is None else torch.empty(0, **options).set_(own, *place)  # type: ignore[call-overload]
+        self.owner.given = lambda: None if (own := memory()) is None else torch.empty(0, **options).set_(own, *place)  # type: ignore[call-overload]
         self.mesh.writes.shared.add(self)
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from lightning_fsdp_ext.engine.build import policy
+from lightning_fsdp_ext.engine.plan import policy
 from tests.support.parity import Block
 
 

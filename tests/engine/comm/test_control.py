@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from lightning_fsdp_ext.engine.comm.control import ControlGroup
-from lightning_fsdp_ext.engine.comm.world import World
+from lightning_fsdp_ext.engine.world import World
 from tests.support.harness import distributed
 
 

@@ -35,7 +35,7 @@ def test_replicas_exchange_gradients_once_per_optimizer_step():
     module, mesh = build(), init_device_mesh("cpu", (2, 2))
     with tracing() as trace:
         trainer(hybrid(device_mesh=mesh), accumulate_grad_batches=3).fit(module, loader(6))
-    assert module.net.stem.weight._storage.mesh.shards.size == 2
+    assert module.net.stem.weight._storage.mesh.shard_group.size == 2
     assert (len(trace.of("reduce")), len(trace.of("average"))) == (6 * 4, 2 * 4)
 
 
@@ -47,7 +47,7 @@ def test_hybrid_sharding_stays_within_a_node_by_default():
         module = build()
         trainer(hybrid(device_mesh=None), devices=2, num_nodes=2).fit(module, loader(1))
     mesh = module.net.stem.weight._storage.mesh
-    assert dist.get_process_group_ranks(mesh.shards.group) == [dist.get_rank() // 2 * 2 + i for i in (0, 1)]
+    assert dist.get_process_group_ranks(mesh.shard_group.group) == [dist.get_rank() // 2 * 2 + i for i in (0, 1)]
 
 
 @on_gpus(ranks=4)

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from lightning_fsdp_ext.engine.comm import network
-from lightning_fsdp_ext.engine.comm.world import World
+from lightning_fsdp_ext.engine.world import World
 from tests.support.checkpoints import run_ranks
 from tests.support.commands import LOOPBACK
 

@@ -15,9 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_fsdp_ext import summon_full_params, unshard
-from lightning_fsdp_ext.engine.comm import stalls
 from lightning_fsdp_ext.engine.comm.schedule import RanksDisagree
-from lightning_fsdp_ext.engine.comm.world import World
+from lightning_fsdp_ext.engine.guard import stalls
+from lightning_fsdp_ext.engine.world import World
 from tests.support.harness import TRANSPORTS, distributed, on_cpus_and_gpus
 from tests.support.models import Experts, NextToken, Normalized, Wandering, gpt2
 from tests.support.parity import (

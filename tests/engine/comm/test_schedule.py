@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from lightning_fsdp_ext.engine.comm.callers import Callers
+from lightning_fsdp_ext.engine.comm.requests import VARIANTS
 from lightning_fsdp_ext.engine.comm.schedule import RanksDisagree, Schedule
-from lightning_fsdp_ext.engine.comm.services import VARIANTS
+from lightning_fsdp_ext.engine.guard.threads import Threads
 
 
 class Control:
@@ -43,7 +43,7 @@ class Service:
 
 def monitor():
     failures = SimpleNamespace(verdict=None, committed=None)
-    return SimpleNamespace(activity=0, rounds=0, launched=0, issued=0, callers=Callers(), failures=failures)
+    return SimpleNamespace(activity=0, rounds=0, launched=0, issued=0, threads=Threads(), failures=failures)
 
 
 def simulate(ranks, program, requests=12):

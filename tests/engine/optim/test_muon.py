@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_fsdp_ext.engine.optim import muon
 from lightning_fsdp_ext.engine.optim.step import adapt
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support.checkpoints import FORMATS, assert_same, state, strategy, train
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
@@ -76,7 +76,7 @@ def test_each_matrix_is_orthogonalised_once_and_travels_twice_in_bf16():
     assert totals.tolist() == [len(matrices), 2 * 2 * sum(param.numel() for param in matrices)]
     assert abs(spy.call_count - len(matrices) / dist.get_world_size()) <= 2
     assert len(trace) == len(trace.of("exchange")) <= 10
-    assert all(has_piece(optimizer.state[param]["momentum_buffer"]) for param in matrices)
+    assert all(has_local_shard(optimizer.state[param]["momentum_buffer"]) for param in matrices)
 
 
 @distributed(ranks=2)

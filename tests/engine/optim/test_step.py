@@ -67,7 +67,7 @@ def test_a_rank_with_no_piece_of_a_parameter_counts_its_steps_too(fused):
         module(batch(step)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert any(not param._storage.piece.numel() for param in module.parameters())
+    assert any(not param._storage.local_shard.numel() for param in module.parameters())
     for name, param in module.named_parameters():
         assert optimizer.state[param]["step"] == (3 if name.startswith("blocks.1.") else 4), name
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_fsdp_ext.engine.comm.transport import Transport
-from lightning_fsdp_ext.engine.tensor.pieces import own_piece
+from lightning_fsdp_ext.engine.tensor.local_shards import local_shard_of
 from tests.support import gpu
 from tests.support.harness import on_cpus_and_gpus, on_gpus
 from tests.support.hostile import live_buffers
@@ -55,7 +55,7 @@ def test_offloaded_shards_take_no_device_memory_and_reach_no_collective(mesh, of
 
     def note_shards(*args):
         for param in module.parameters():
-            shards.update(own_piece(tensor).untyped_storage() for tensor in (param, param.grad))
+            shards.update(local_shard_of(tensor).untyped_storage() for tensor in (param, param.grad))
 
     shards = set()  # noted during the run, since its end moves them to the host
     strategy = ours(cpu_offload=offload, sharding_strategy="HYBRID_SHARD", device_mesh=mesh)
@@ -123,6 +123,6 @@ def test_a_write_waits_for_the_upload_of_its_shard():
         engine.mesh.wait()
         module(batch())
         with gpu.expected_races() as races:
-            own_piece(held_here).mul_(2)  # this write goes past the engine, so it does not wait
+            local_shard_of(held_here).mul_(2)  # this write goes past the engine, so it does not wait
     assert races
     engine.mesh.wait()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_fsdp_ext.engine.runtime import budget
+from lightning_fsdp_ext.engine.core import budget
 from tests.support import gpu
 from tests.support.harness import distributed, on_gpus
 from tests.support.hostile import tracing

@@ -83,7 +83,7 @@ def test_graphs_and_shards_are_freed_without_the_cycle_collector():
         del loss
         assert saved[0]() is None
         shards = [weakref.ref(each.shard.untyped_storage()) for unit in engine.parts.units for each in unit.weights]
-        shards += [weakref.ref(param.grad._storage.piece.untyped_storage()) for param in module.parameters()]
+        shards += [weakref.ref(param.grad._storage.local_shard.untyped_storage()) for param in module.parameters()]
         torch.distributed.barrier()
         del module, engine, optimizer
         assert [reference() for reference in shards] == [None] * len(shards)

@@ -206,7 +206,11 @@ def test_converting_a_module_converts_its_pieces():
     module, _, twin = after_backward()
     module.cpu().double()
     twin.double()
-    assert module.stem.weight._storage.piece.dtype == module.stem.weight.grad._storage.piece.dtype == torch.float64
+    assert (
+        module.stem.weight._storage.local_shard.dtype
+        == module.stem.weight.grad._storage.local_shard.dtype
+        == torch.float64
+    )
     output = module(batch().double())
     assert_close((output, gradients(module)), (twin(batch().double()), gradients(twin)))
     with pytest.raises(RuntimeError, match="changed its dtype or device after it was sharded"):

@@ -12,7 +12,7 @@ from safetensors.torch import load, save
 from torch import nn
 
 from lightning_fsdp_ext import Unsupported
-from lightning_fsdp_ext.engine.tensor.pieces import has_piece, own_piece
+from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard, local_shard_of
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
 from tests.support.parity import ADAMW, SGD, Block, Task, assert_close, assert_like_ddp, batch, fit, ours, plain, twins
@@ -53,8 +53,8 @@ class Averaging(Task):
             self.averages = self.update(self.averages, [param.detach() for param in self.parameters()]) or self.averages
 
     def on_train_end(self):
-        if None in self.stages and self.is_shared and has_piece(self.net.stem.weight):
-            assert all(map(has_piece, self.averages))
+        if None in self.stages and self.is_shared and has_local_shard(self.net.stem.weight):
+            assert all(map(has_local_shard, self.averages))
         if "keep" not in self.stages:
             self.averages = None
 
@@ -111,7 +111,7 @@ def test_a_piece_is_freed_once_all_ranks_have_dropped_it():
         early, late = (module.stem.weight.detach() * factor for factor in (2, 3))
         dist.barrier()
     assert not trace
-    pieces = [weakref.ref(own_piece(tensor)) for tensor in (early, late)]
+    pieces = [weakref.ref(local_shard_of(tensor)) for tensor in (early, late)]
     del early
     if dist.get_rank():
         del late

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
+from lightning_fsdp_ext.engine.core.packing import WORD, Packing
 from lightning_fsdp_ext.engine.layout import ALIGNMENT
-from lightning_fsdp_ext.engine.units.packing import WORD, Packing
 
 DTYPES = [torch.bfloat16, torch.float32, torch.float64, torch.uint8]
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_fsdp_ext.engine.units.valley import Valley
+from lightning_fsdp_ext.engine.core.keep import Valley
 from tests.support.harness import distributed, on_cpus_and_gpus
 from tests.support.hostile import tracing
 from tests.support.parity import (

@@ -1,1 +1,0 @@
-"""From a module tree to units with values."""

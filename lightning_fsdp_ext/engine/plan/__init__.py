@@ -1,0 +1,1 @@
+"""From a module tree to units that have their values."""

@@ -1,1 +1,0 @@
-"""The running model: forward hooks, the aliases of gathered weights, and backward."""
