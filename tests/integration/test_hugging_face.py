@@ -108,12 +108,9 @@ def test_merging_and_resizing_after_fit(tied, alone):
 
 
 @distributed(ranks=2)
-def test_a_steady_step_of_lora_neither_compares_weights_nor_casts_inputs_up():
-    module, dtypes = build(partial(Tuning, lora)), set()
-    module.net.get_base_model().model.layers[0].mlp.down_proj.lora_A.default.register_forward_pre_hook(
-        lambda _, args: dtypes.add(args[0].dtype)
-    )
+def test_a_steady_step_of_lora_compares_no_weights():
+    module = build(partial(Tuning, lora))
     with mock.patch.object(Binding, "differs_from_shard", autospec=True, return_value=False) as compared:
         reset = LambdaCallback(on_train_batch_start=lambda *_: compared.reset_mock())
         trainer(FSDPExtStrategy(), callbacks=reset, precision="bf16-mixed").fit(module, tokens())
-    assert not compared.called and dtypes == {torch.bfloat16}  # a comparison would wait for the device
+    assert not compared.called  # a comparison would wait for the device

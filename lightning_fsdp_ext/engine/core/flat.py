@@ -28,7 +28,6 @@ class Slot:
         strides = memory_order(param.shape, param.stride()) is not None and param.stride()
         self.geometry = tuple(param.shape), strides or torch.empty(param.shape, device="meta").stride(), spec.offset
         self.was_frozen = not param.requires_grad
-        self.shows_low = False  # under autocast, its module only casts an input to the dtype that it shows
         self.node: torch.autograd.graph.Node | None = None  # where autograd delivers the gradient
 
 

@@ -191,8 +191,7 @@ class UnshardedParameter(ShardedTensor):
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         use = self._use
-        is_low = use.forward.cast_all or (use.binding.slot.shows_low and use.casts(True))
-        return use.binding.weights.dtype if is_low else use.binding.weights.shard.dtype
+        return use.binding.weights.dtype if use.forward.cast_all else use.binding.weights.shard.dtype
 
     @property
     def itemsize(self) -> int:  # type: ignore[override]

@@ -32,7 +32,6 @@ class Assembly:
     def __init__(self, found: Survey, common: set[Tensor], mesh: Mesh, settings: Settings) -> None:
         self.parts = Parts(found.names)
         self._cast, self._common, self._mesh, self._settings = found.cast, common, mesh, settings
-        self._shown_low = found.shown_low
         self._packed = {part for _, parts in found.quantised.values() for part in parts}
         self._layers = {param: layer for param, (layer, _) in found.quantised.items()}
         self._bindings: dict[Tensor, Binding] = {}
@@ -93,7 +92,7 @@ class Assembly:
             for slot in flat.slots:
                 owner, is_low = self._origins[slot.param], weights.dtype != weights.shard.dtype
                 binding = Binding(unit, weights, flat, slot, bucket, owner, counter_of(slot.param), is_low)
-                self._bindings[slot.param], slot.shows_low = binding, slot.param in self._shown_low
+                self._bindings[slot.param] = binding
                 owner.copies, owner.bulk = [(unit, weights)], self._bulks[slot.param.requires_grad]
                 owner.bulk.nbytes += slot.param.nbytes
                 owner.of_gradient = bucket.sync if slot.param.requires_grad else None
