@@ -14,13 +14,11 @@ import torch.distributed as dist
 import transformers as hf
 from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
 from safetensors.torch import load_file, save_file
-from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_fsdp_ext import FSDPExtStrategy, Unsupported, from_pretrained
 from lightning_fsdp_ext.checkpoint import pretrained
 from lightning_fsdp_ext.checkpoint.lazy import LazyTensor
-from lightning_fsdp_ext.engine.plan import adapters as lora
 from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support.checkpoints import assert_same, on_first_rank
 from tests.support.fabric import launched
@@ -204,14 +202,6 @@ def test_with_a_transformers_that_has_changed_it_takes_the_librarys_own_path(cha
     with mock.patch.object(hf.PreTrainedModel, "_load_pretrained_model", staticmethod(changed)):
         assert_same(tensors(from_pretrained(CAUSAL, tmp_path)), expected)
     assert "loads the whole pretrained model" in caplog.text
-
-
-def test_an_adapter_shows_the_compute_dtype_only_while_peft_uses_that_for_a_cast(monkeypatch):
-    layer = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(nn.Linear(4, 4)))[0]
-    assert len(lora.may_show_compute_dtype(layer)) == 1
-    forward = type(layer).forward
-    monkeypatch.setattr(type(layer), "forward", lambda self, x: forward(self, x) + x.to(self.lora_A.default.weight))
-    assert not lora.may_show_compute_dtype(layer)
 
 
 def test_a_model_keeps_its_weights_when_its_folder_is_saved_to_again(tmp_path):

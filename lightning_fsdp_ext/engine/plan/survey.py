@@ -11,7 +11,7 @@ from ..compat.torch_private import NormBase, has_python_dispatch, ignored_by_ddp
 from ..settings import Settings
 from ..tensor.contents import Deferred
 from ..tensor.sharded import ShardedTensor
-from . import adapters, quantised
+from . import quantised
 from .sharing import Links
 
 # Autocast casts all the weights of these layers before it uses them, so gathering them low changes no number.
@@ -31,7 +31,6 @@ class Survey:
     cast: set[Tensor] = field(default_factory=set)  # gathered in autocast's dtype
     # For each quantised weight, its layer and all its tensors.
     quantised: dict[Tensor, tuple[nn.Module, list[Tensor]]] = field(default_factory=dict)
-    shown_low: set[Tensor] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -53,8 +52,6 @@ def survey(root: nn.Module, settings: Settings, borrowed: Set[Tensor], linked: L
     for module in root.modules():
         # Batch normalization's kernels need weights in the dtype of the running statistics.
         keeps_statistics = isinstance(module, NormBase) and module.track_running_stats
-        if settings.compute_dtype:
-            result.shown_low.update(adapters.may_show_compute_dtype(module))
         for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
             if parts := list(quantised.parts(module, param).values()):
                 result.quantised[param] = module, parts
