@@ -1,5 +1,6 @@
-"""Each patch on torch works, and can be undone."""
+"""The patches for sharded tensors are applied once, and those for a run end with it."""
 
+import gc
 import os
 from contextlib import nullcontext
 
@@ -11,7 +12,6 @@ from torch.utils import _foreach_utils
 
 from lightning_fsdp_ext.engine.compat import patches
 from lightning_fsdp_ext.engine.core.unsharded import UnshardedParameter
-from lightning_fsdp_ext.engine.sharding import patch_torch
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed
 from tests.support.parity import twins
@@ -27,35 +27,25 @@ def test_collectives_are_announced_until_the_patch_ends():
 
 
 @distributed(ranks=1)
-def test_the_patches_for_sharded_tensors_can_be_undone():
+def test_the_guard_on_data_survives_garbage_collection():
     module, _, _ = twins()
+    gc.collect()
     with pytest.raises(RuntimeError, match="cannot become"):
         torch.zeros(13).data = module.stem.bias
-    assert ShardedTensor in _foreach_utils._foreach_supported_types
-    patch_torch().close()
-    patch_torch.cache_clear()
-    try:
-        assert ShardedTensor not in _foreach_utils._foreach_supported_types
-        assert not any("shallow_copy" in name for name in torch.library._impls)
-    finally:
-        patch_torch()
 
 
 @distributed(ranks=1)
-def test_undoing_restores_functions_captures_and_the_compiler():
-    def patched():
-        compiled = VariableBuilder._type_dispatch()
-        applied = vars(torch.autograd.function._SingleLevelFunction)
-        return ["apply" in applied, hasattr(torch.jit._get_trace_graph, "__wrapped__"), UnshardedParameter in compiled]
+def test_the_patches_for_sharded_tensors_are_applied_once():
+    def patched_functions():
+        apply = vars(torch.autograd.function._SingleLevelFunction)["apply"]
+        compiled = VariableBuilder._type_dispatch()[UnshardedParameter]
+        return [apply, compiled, torch.autograd._engine_run_backward, torch.jit._get_trace_graph.__wrapped__]
 
     twins()
-    assert all(patched())
-    patch_torch().close()
-    patch_torch.cache_clear()
-    try:
-        assert not any(patched())
-    finally:
-        patch_torch()
+    first = patched_functions()
+    twins()
+    assert patched_functions() == first
+    assert _foreach_utils._foreach_supported_types.count(ShardedTensor) == 1
 
 
 def test_only_a_successful_exit_is_announced(monkeypatch):

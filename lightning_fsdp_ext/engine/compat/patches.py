@@ -1,6 +1,13 @@
-"""Every change that the package makes to torch or Python. Each is a context manager, and leaving it undoes the change.
+"""Every change that the package makes to torch or Python, where neither offers a hook. Importing applies none.
 
-Importing the package applies none. All were checked against torch 2.13.
+There are two kinds:
+
+- A plain function changes torch for the rest of the process, since a sharded tensor can outlive its model. For example,
+  `weight = model.head.weight` can still be passed to an autograd.Function after the model has been deleted.
+  `sharding.patch_torch` calls each of these once. A second call would apply the patch twice.
+- A context manager holds its patch for a run, and undoes it on leaving.
+
+All were checked against torch 2.13.
 """
 
 import os
@@ -25,14 +32,91 @@ from .torch_private import (
     types_with_foreach,
 )
 
+_LIBRARIES: list[torch.library.Library] = []  # torch removes a Library's kernels when the object is collected
+
+
+# Patches for the rest of the process.
+
+
+def enable_foreach(kind: type[Tensor]) -> None:
+    """Let torch use foreach operators on `kind`. Clipping then needs one all-reduce in all, not one for each norm."""
+    types_with_foreach.append(kind)
+
+
+def guard_data_assignment(kinds: tuple[type[Tensor], ...], give_memory: Callable[[Any], None]) -> None:
+    """Call `give_memory(value)` before `plain.data = value`, if `value` is of one of these kinds.
+
+    These kinds have no memory of their own, so the assignment would leave `plain` with none.
+    """
+
+    def check(tensor: Tensor, value: Tensor) -> bool:
+        if isinstance(value, kinds) and not isinstance(tensor, kinds):
+            give_memory(value)
+        return torch_can_set_data(tensor, value)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(can_set_data, check, "PythonTLSSnapshot")  # only tensor subclasses have this dispatch key
+    _LIBRARIES.append(library)
+
+
+def intercept_autograd_functions(apply: Callable[..., Any]) -> None:
+    """Run every autograd.Function through `apply(cls, *args)`, since torch does not show them to tensor subclasses.
+
+    Libraries keep references to `Function.apply`, so the patch goes on the base class that this method calls.
+    """
+    FunctionBase.apply = classmethod(apply)
+
+
+def wrap_backward(translate: Callable[[Any], Any], around: Callable[[], AbstractContextManager[None]]) -> None:
+    """Run each backward inside `around()`, and replace each of its `inputs` by `translate(input)`."""
+    original = getattr(torch.autograd, RUN_BACKWARD)
+
+    def run(outputs: Any, grads: Any, retain: Any, create: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if inputs:
+            inputs = tuple(map(translate, inputs))
+        with around():
+            return original(outputs, grads, retain, create, inputs, *args, **kwargs)
+
+    setattr(torch.autograd, RUN_BACKWARD, run)
+
+
+def unwrap_for_compiler(kind: type[Tensor], path: Sequence[str], stand_in: Callable[[Any], Tensor | None]) -> None:
+    """Let torch.compile trace the plain tensor `stand_in(value)`, found at the attributes `path`, in place of a `kind`.
+
+    Otherwise torch.compile treats the subclass as an arbitrary Python object, and breaks the graph at its methods.
+    """
+    compile_as(kind, path, stand_in)
+
+
+def announce_captures(before: Callable[[nn.Module], object]) -> None:
+    """Call `before(module)` ahead of scripting, tracing or exporting, which read tensors without any operator."""
+
+    def announced(capture: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(capture)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            module = args[0] if args else kwargs.get("mod")
+            if isinstance(module, nn.Module):
+                before(module)
+            return capture(*args, **kwargs)
+
+        return call
+
+    for path, name in CAPTURES.items():
+        owner = import_module(path)
+        if hasattr(owner, name):
+            setattr(owner, name, announced(getattr(owner, name)))
+
+
+# Patches for one run.
+
 
 @contextmanager
 def announced_collectives(
     before: Callable[[ProcessGroup, str, tuple[Any, ...]], tuple[Any, ...]], around: AbstractContextManager[None]
 ) -> Iterator[None]:
-    """Call `before` with the group, the method's name and its arguments ahead of every collective.
+    """Call `before(group, method_name, args)` ahead of every collective.
 
-    The collective then gets the arguments that `before` returns, and runs in `around`. torch has no hook for that.
+    The collective then gets the arguments that `before` returns, and runs inside `around`.
     """
 
     def collective(group: ProcessGroup, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -49,90 +133,8 @@ def announced_collectives(
 
 
 @contextmanager
-def list_operators_for(kind: type[Tensor]) -> Iterator[None]:
-    """torch's clipping then takes all norms in one list operator, and so in one all-reduce instead of one for each."""
-    types_with_foreach.append(kind)
-    yield
-    types_with_foreach.remove(kind)
-
-
-@contextmanager
-def guarded_data(kinds: tuple[type[Tensor], ...], give_memory: Callable[[Any], None]) -> Iterator[None]:
-    """Call `give_memory` ahead of `plain.data = value` for these kinds, which would leave `plain` with none."""
-
-    def check(tensor: Tensor, value: Tensor) -> bool:
-        if isinstance(value, kinds) and not isinstance(tensor, kinds):
-            give_memory(value)
-        return torch_can_set_data(tensor, value)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(can_set_data, check, "PythonTLSSnapshot")  # a key that only tensor subclasses have
-    yield
-    del library  # which takes its kernels back
-
-
-@contextmanager
-def applied_functions(apply: Callable[..., Any]) -> Iterator[None]:
-    """Apply every autograd.Function through `apply(cls, *args)`, since torch shows them to no tensor subclass.
-
-    This class lies below the `apply` that libraries keep a reference to.
-    """
-    FunctionBase.apply = classmethod(apply)
-    yield
-    del FunctionBase.apply
-
-
-@contextmanager
-def watched_backward(
-    translate: Callable[[Any], Any], around: Callable[[], AbstractContextManager[None]]
-) -> Iterator[None]:
-    """Each backward runs inside `around()`, and each of its `inputs` goes through `translate`."""
-    original = getattr(torch.autograd, RUN_BACKWARD)
-
-    def run(outputs: Any, grads: Any, retain: Any, create: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = inputs and tuple(map(translate, inputs))
-        with around():
-            return original(outputs, grads, retain, create, inputs, *args, **kwargs)
-
-    setattr(torch.autograd, RUN_BACKWARD, run)
-    yield
-    setattr(torch.autograd, RUN_BACKWARD, original)
-
-
-@contextmanager
-def compiled_as(kind: type[Tensor], path: Sequence[str], stand_in: Callable[[Any], Tensor | None]) -> Iterator[None]:
-    """torch.compile would take such a subclass for any Python object, and break the graph at its methods."""
-    undo = compile_as(kind, path, stand_in)
-    yield
-    undo()
-
-
-@contextmanager
-def announced_captures(before: Callable[[nn.Module], object]) -> Iterator[None]:
-    """Call `before` ahead of scripting, tracing or exporting a module. Those take its tensors past every operator."""
-
-    def announced(capture: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(capture)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            for module in (*args[:1], kwargs.get("mod")):
-                if isinstance(module, nn.Module):
-                    before(module)
-            return capture(*args, **kwargs)
-
-        return call
-
-    owners = {import_module(path): name for path, name in CAPTURES.items()}
-    originals = [(owner, name, getattr(owner, name)) for owner, name in owners.items() if hasattr(owner, name)]
-    for owner, name, original in originals:
-        setattr(owner, name, announced(original))
-    yield
-    for owner, name, original in originals:
-        setattr(owner, name, original)
-
-
-@contextmanager
 def announced_exit(before: Callable[[], None]) -> Iterator[None]:
-    """Call `before` ahead of a successful `os._exit`, which is how forked processes end. It skips `atexit`."""
+    """Call `before` ahead of `os._exit(0)`. A forked process ends that way, and so runs no `atexit` handler."""
     original = os._exit
 
     def leave(status: int) -> Any:

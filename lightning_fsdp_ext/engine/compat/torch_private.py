@@ -80,20 +80,24 @@ def in_traced_function() -> bool:
     return frame is not None
 
 
-def compile_as(kind: type, path: Sequence[str], stand_in: Callable[[Any], Any]) -> Callable[[], object]:
-    """Have torch.compile take the attribute at `path` for an object, if `stand_in` returns it. Returns the undoing."""
+def compile_as(kind: type, path: Sequence[str], stand_in: Callable[[Any], Any]) -> None:
+    """Have torch.compile trace `stand_in(value)` for each `value` of this kind, unless that is None.
+
+    `path` names the attributes that lead from the value to its stand-in. The compiler's guards follow them.
+    """
     from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.source import AttrSource
     from torch._dynamo.variables.builder import VariableBuilder
 
     def wrap(builder: Any, value: Any) -> Any:
-        if (shown := stand_in(value)) is None:
+        shown = stand_in(value)
+        if shown is None:
             return builder.wrap_user_defined(value)
         builder.install_guards(GuardBuilder.TYPE_MATCH)
-        return VariableBuilder(builder.tx, reduce(AttrSource, path, builder.source))(shown)
+        source = reduce(AttrSource, path, builder.source)
+        return VariableBuilder(builder.tx, source)(shown)
 
     VariableBuilder._type_dispatch()[kind] = wrap
-    return partial(VariableBuilder._type_dispatch().pop, kind)
 
 
 def never_traced(function: Any) -> Any:
