@@ -4,7 +4,7 @@ import itertools
 import zlib
 from collections import Counter
 from collections.abc import Set
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import cache
 
@@ -83,16 +83,14 @@ def move_model_to_host(root: nn.Module, model: ShardedModel) -> None:
 
 
 @cache
-def patch_torch() -> ExitStack:
+def patch_torch() -> None:
     """Done for the first sharded or deferred tensor, and never undone: such tensors may outlive their model."""
-    stack = ExitStack()
-    stack.enter_context(patches.list_operators_for(ShardedTensor))
-    stack.enter_context(patches.guarded_data((ShardedTensor, Deferred), _give_memory))
-    stack.enter_context(patches.applied_functions(apply_to_plain_weights))
-    stack.enter_context(patches.watched_backward(parameter_behind, _noting_out_of_memory))
-    stack.enter_context(patches.compiled_as(UnshardedParameter, ("_use", "alias"), shown_to_compiler))
-    stack.enter_context(patches.announced_captures(unshard))
-    return stack
+    patches.enable_foreach(ShardedTensor)
+    patches.guard_data_assignment((ShardedTensor, Deferred), _give_memory)
+    patches.intercept_autograd_functions(apply_to_plain_weights)
+    patches.wrap_backward(parameter_behind, _noting_out_of_memory)
+    patches.unwrap_for_compiler(UnshardedParameter, ("_use", "alias"), shown_to_compiler)
+    patches.announce_captures(unshard)
 
 
 def _noting_out_of_memory() -> AbstractContextManager[None]:
