@@ -11,7 +11,8 @@ from types import FrameType
 
 import torch
 
-_OURS = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}", contextlib.__file__)
+# A frame in one of these places is not the user's.
+_LIBRARY_PATHS = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}", contextlib.__file__)
 
 
 class Unsupported(RuntimeError):
@@ -21,10 +22,12 @@ class Unsupported(RuntimeError):
 
 
 def warning_from_here(message: str) -> Callable[[], None]:
-    """Call the result to give the warning, now or once it turns out to be due."""
+    """A function that gives this warning at the user's current line. A check that finishes later can call it."""
     frame = _users_frame()
-    module, seen = frame.f_globals.get("__name__", ""), frame.f_globals.setdefault("__warningregistry__", {})
-    return partial(warnings.warn_explicit, message, UserWarning, frame.f_code.co_filename, frame.f_lineno, module, seen)
+    module = frame.f_globals.get("__name__", "")
+    registry = frame.f_globals.setdefault("__warningregistry__", {})  # Python's record of the warnings already shown
+    filename = frame.f_code.co_filename
+    return partial(warnings.warn_explicit, message, UserWarning, filename, frame.f_lineno, module, registry)
 
 
 def warn(message: str) -> None:
@@ -32,13 +35,13 @@ def warn(message: str) -> None:
 
 
 def users_line() -> str:
-    """For an error that is raised later than the line that causes it."""
+    """The user's current file and line, for an error that is raised later than the line that causes it."""
     frame = _users_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _users_frame() -> FrameType:
     frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_PATHS):
         frame = frame.f_back
     return frame

@@ -1,4 +1,9 @@
-"""Where parameters lie in a flat buffer, and which part of each a rank holds. Pure arithmetic."""
+"""Where parameters lie in a flat buffer, and which part of each a rank holds. Pure arithmetic.
+
+Tensors lie end to end, and the buffer is split into equal shards whatever their boundaries. A rank's local shard of a
+tensor is therefore one range of the flattened tensor, and may be empty. For example, tensors of 100 and 60 elements
+start at 0 and 128 in a buffer of 256. Of two ranks, rank 0 holds all of the first and rank 1 all of the second.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -7,24 +12,24 @@ ALIGNMENT = 64  # elements; kernels want aligned weights
 
 
 class ShardSpec(NamedTuple):
-    """How one tensor is divided among the ranks. Tensors with equal cuts combine piece by piece."""
+    """How one tensor is divided among the ranks. Tensors with equal specs combine local shard by local shard."""
 
     offset: int
     numel: int
     shard_size: int
 
     def span(self, rank: int) -> slice:
-        """The rank's piece, as a range of the flattened tensor."""
+        """The rank's local shard, as a range of the flattened tensor."""
         start = rank * self.shard_size - self.offset
         return slice(_clamp(start, self.numel), _clamp(start + self.shard_size, self.numel))
 
     def in_shard(self, rank: int) -> slice:
-        """The rank's piece, as a range of its shard."""
+        """The rank's local shard, as a range of that rank's shard of the flat buffer."""
         start = self.offset - rank * self.shard_size
         return slice(_clamp(start, self.shard_size), _clamp(start + self.numel, self.shard_size))
 
     def holders(self) -> range:
-        """The ranks whose piece is not empty."""
+        """The ranks whose local shard is not empty."""
         return range(self.offset // self.shard_size, (self.offset + self.numel - 1) // self.shard_size + 1)
 
 

@@ -1,6 +1,11 @@
 """All that the package knows about kinds of device. No other module names CUDA.
 
 `backend_of(device)` gives the backend of a CPU or of a GPU, and raises for any other device.
+
+The engine queues all its work on one stream, the device's default stream, and allocates its buffers there. The user's
+code may run on any stream, so a tensor that passes between the two needs a wait, and must not be reused while the other
+stream still reads it. For example, a forward under `torch.cuda.stream(side)` gets its gathered weights through `share`.
+That makes `side` wait for the gather, and keeps the allocator from reusing the buffer until `side` is done with it.
 """
 
 import time
@@ -26,10 +31,7 @@ class Usage(NamedTuple):
 
 
 class Backend(ABC):
-    """The engine queues all its work on one stream, the device's default stream, and allocates its buffers there.
-
-    The user's code may run on any stream. `on_engine_stream` and `share` connect the two.
-    """
+    """One device's generator, memory and streams. The default methods suit a device that has no streams."""
 
     is_gpu: bool
 
@@ -68,10 +70,10 @@ class Backend(ABC):
         raise NotImplementedError(f"torch does not count the memory of tensors on {self.device}.")
 
     def reset_peak(self) -> None:  # noqa: B027
-        """Start `usage().peak` again."""
+        """Reset `usage().peak` to the current usage."""
 
     def empty_cache(self) -> None:  # noqa: B027
-        """Give the allocator's unused memory back. It waits for all kernels, also for a stuck collective."""
+        """Release the allocator's unused memory. This waits for all kernels, even for a stuck collective."""
 
     def empty_on_host(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Host memory that this device can copy to and from without blocking the host."""
@@ -81,7 +83,7 @@ class Backend(ABC):
     # Streams.
 
     def on_engine_stream(self) -> AbstractContextManager[None]:
-        """Work in this context follows all that the current stream has queued, and that stream then waits for it."""
+        """Switch to the engine's stream, which first waits for the current one. On leaving, the current one waits."""
         return _NO_SWITCH
 
     def share(self, buffer: Tensor) -> None:  # noqa: B027
@@ -99,7 +101,7 @@ class Backend(ABC):
 
     @abstractmethod
     def mark(self, timing: bool = False) -> Any:
-        """An event at the present end of the current stream."""
+        """An event that completes after all the work that the current stream has queued so far."""
 
 
 class Cpu(Backend):
@@ -124,7 +126,7 @@ class Cuda(Backend):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        torch.cuda.init()  # or there would be no generators yet
+        torch.cuda.init()  # creates the default generators
         self._engine_stream = torch.cuda.default_stream(device)
 
     @property
@@ -132,10 +134,11 @@ class Cuda(Backend):
         return torch.cuda.default_generators[self.device.index]
 
     def capacity(self) -> int:
-        # Other processes and NCCL take their share outside torch's allocator, at any time.
+        # Other processes and NCCL can allocate at any time outside torch's allocator, so this is measured anew.
         free, total = torch.cuda.mem_get_info(self.device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.device))
-        return min(allowed, free + torch.cuda.memory_reserved(self.device))
+        obtainable = free + torch.cuda.memory_reserved(self.device)
+        return min(allowed, obtainable)
 
     def free_bytes(self) -> int:
         return self.capacity() - self.usage().current
@@ -178,7 +181,8 @@ class Cuda(Backend):
         return event
 
     def _side_stream(self) -> Any:
-        """The current stream, unless it is the engine's. Each use of a weight asks, so the common answer is quick."""
+        """The current stream, or None if it is the engine's."""
+        # This runs for each use of a weight, and torch.accelerator answers faster than torch.cuda.
         if torch.accelerator.current_stream(self.device.index).stream_id == self._engine_stream.stream_id:
             return None
         return torch.cuda.current_stream(self.device)
@@ -213,7 +217,7 @@ _BACKENDS: dict[str, Callable[[torch.device], Backend]] = {"cpu": Cpu, "cuda": C
 
 
 def check_supported(device: torch.device) -> None:
-    """It does not touch the device, so a process may still fork afterwards."""
+    """Raise for a device that has no backend. This does not initialise the device, so the process can still fork."""
     if device.type not in _BACKENDS:
         raise ValueError(f"fsdp_ext does not support the device {device.type!r}. Use accelerator='cuda' or 'cpu'.")
 
@@ -225,6 +229,6 @@ def backend_of(device: torch.device) -> Backend:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # torch's host allocator has no class of error of its own.
-    is_of_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_of_host or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+    # torch's host allocator raises a plain RuntimeError.
+    is_host_error = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_host_error or isinstance(error, (torch.OutOfMemoryError, MemoryError))

@@ -1,21 +1,33 @@
-"""Which optimizers are known well enough to be shown pieces in place of parameters.
+"""Recognises the optimizers whose step may run on local shards in place of whole parameters.
 
-A function's name proves nothing, since `functools.wraps` copies it. So wrappers are known by their code objects, and a
-step by the module in whose globals it runs.
+That gives DDP's numbers only if the step treats each element on its own, and torch has no flag that says so. So we keep
+a list of such optimizers, and check that a step really is the listed code. In any doubt its author is `UNKNOWN`, and
+the step takes the general path, which is slower and always right.
+
+For example, a subclass of SGD that only sets other defaults has the author ("torch", "SGD"). With a user's decorator
+around its `step`, it is `UNKNOWN`. A function's name proves nothing, since `functools.wraps` copies it. So torch's own
+wrappers are known by their code objects, and a step by the module in whose globals it runs.
 """
 
 from functools import cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from .torch_private import has_step_hooks
 
-INNER = "_unsharded_step"  # on the step that `adapt` assigns: the one that it replaced
-UNKNOWN = "", ""
-# By the package and the name of the class that defines `step`.
+
+class Author(NamedTuple):
+    """Who wrote an optimizer's step."""
+
+    package: str  # the top-level package
+    name: str  # of the class that defines `step`
+
+
+UNKNOWN = Author("", "")
+INNER = "_unsharded_step"  # the attribute of the engine's step that holds the step which it has replaced
 _ELEMENTWISE = {
     "torch": {"SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD"},
     "deepspeed": {"FusedAdam", "DeepSpeedCPUAdam"},
@@ -30,45 +42,64 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 def can_step_in_parts(optimizer: Optimizer) -> bool:
     """Whether stepping some parameters now and the rest later is known to equal one step."""
-    return author(optimizer)[0] == "torch" and is_elementwise(optimizer) and not has_step_hooks(optimizer)
+    return author(optimizer).package == "torch" and is_elementwise(optimizer) and not has_step_hooks(optimizer)
+
+
+def is_zero_redundancy(optimizer: Optimizer) -> bool:
+    """Whether it is torch's ZeroRedundancyOptimizer, which steps different parameters on each rank."""
+    return any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
 
 
 def runs_torchs_kernels(optimizer: Optimizer) -> bool:
-    """Those want gradients in their parameters' dtype. Other optimizers get them as they are."""
-    kinds = type(optimizer).__mro__[:-2]
+    """Whether the step calls torch's optimizer kernels, which need each gradient in its parameter's dtype."""
+    kinds = type(optimizer).__mro__[:-2]  # without Optimizer and object, which every optimizer has
     if not any(kind.__module__.startswith("torch.") for kind in kinds):
         return False
     step_is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")  # also through `functools.wraps`
     return step_is_torchs or any(group.get("fused") or group.get("foreach") for group in optimizer.param_groups)
 
 
-def author(optimizer: Optimizer) -> tuple[str, str]:
-    """The package and the class that wrote all the code of this optimizer's step, or else UNKNOWN."""
+def author(optimizer: Optimizer) -> Author:
+    """The package and the class that wrote all the code of this optimizer's step, or else `UNKNOWN`."""
     step = _unwrapped(getattr(optimizer.step, INNER, optimizer.step))
+    kind = _defining_class(optimizer, step)
+    if kind is None or _overrides_a_helper(optimizer, kind):
+        return UNKNOWN
+    module = step.__globals__["__name__"]
+    package = module.partition(".")[0]
+    if package != kind.__module__.partition(".")[0]:  # another package has patched the class's step
+        return UNKNOWN
+    if module.startswith("torch.") and not module.startswith("torch.optim."):  # such as torch.distributed's wrappers
+        return UNKNOWN
+    return Author(package, kind.__name__)
+
+
+def _defining_class(optimizer: Optimizer, step: Any) -> type | None:
+    """The optimizer's class or base class that has `step` as its method, and is a global of the module of `step`."""
     scope = getattr(step, "__globals__", {})
-    kinds = type(optimizer).__mro__
-    for index, kind in enumerate(kinds):
+    for kind in type(optimizer).__mro__:
         if scope.get(kind.__name__) is kind and _unwrapped(vars(kind).get("step")) is step:
-            subclasses = [each for each in kinds[:index] if not each.__module__.startswith("torch.optim")]
-            if any(_overrides_a_helper(each, kind) for each in (optimizer, *subclasses)):
-                return UNKNOWN
-            module = scope["__name__"]
-            if module.partition(".")[0] != kind.__module__.partition(".")[0]:  # another module has replaced the step
-                return UNKNOWN
-            if module.startswith("torch.") and not module.startswith("torch.optim."):  # as in torch.distributed
-                return UNKNOWN
-            return module.partition(".")[0], kind.__name__
-    return UNKNOWN
+            return kind
+    return None
 
 
-def _overrides_a_helper(owner: object, base: type) -> bool:
-    """Such as the method that collects a group's tensors, which `step` calls and which would see pieces."""
-    private = (name for name in vars(owner) if name.startswith("_") and not name.startswith("__"))
-    return any(callable(getattr(base, name, None)) for name in private)
+def _overrides_a_helper(optimizer: Optimizer, base: type) -> bool:
+    """Whether the instance or a subclass replaces a private method of `base`.
+
+    The step calls such methods, for example to collect a group's tensors, so unknown code would see local shards.
+    """
+    kinds = type(optimizer).__mro__
+    subclasses = [kind for kind in kinds[: kinds.index(base)] if not kind.__module__.startswith("torch.optim")]
+    for owner in (optimizer, *subclasses):
+        for name in vars(owner):
+            is_private = name.startswith("_") and not name.startswith("__")
+            if is_private and callable(getattr(base, name, None)):
+                return True
+    return False
 
 
 def _unwrapped(step: Any) -> Any:
-    """Without the wrappers that torch puts around a step, which do not look at parameters."""
+    """The step's function, without the wrappers that torch puts around it. Those do not look at parameters."""
     step = getattr(step, "__func__", step)
     while getattr(step, "__code__", None) in _torchs_wrappers():
         step = step.__wrapped__
@@ -77,14 +108,14 @@ def _unwrapped(step: Any) -> Any:
 
 @cache
 def _torchs_wrappers() -> set[CodeType]:
-    """Those for schedulers, for hooks and the profiler, and for the gradient mode."""
+    """The code of the wrappers for schedulers, for hooks and the profiler, and for the gradient mode."""
     probe = torch.optim.SGD([torch.zeros(1, device="cpu")])
-    torch.optim.lr_scheduler.ConstantLR(probe)
-    files = {torch.optim.lr_scheduler.__file__, Optimizer.step.__code__.co_filename}
+    torch.optim.lr_scheduler.ConstantLR(probe)  # wraps the probe's step
+    torchs_files = {torch.optim.lr_scheduler.__file__, Optimizer.step.__code__.co_filename}
     codes = {torch.no_grad()(lambda: None).__code__}
     step: Any = probe.step
     while hasattr(step, "__wrapped__"):
-        if step.__code__.co_filename in files:
+        if step.__code__.co_filename in torchs_files:
             codes.add(step.__code__)
         step = step.__wrapped__
     return codes

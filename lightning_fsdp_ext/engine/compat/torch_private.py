@@ -29,22 +29,38 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Tensors and their memory.
 
-# `buffer.as_strided(shape, strides, offset).data` in a third of the time: no view, and a version counter of its own.
-# Some versions of torch refuse a torch.Size here.
+# `alias(buffer, shape, strides, offset)` equals `buffer.as_strided(...).data`, in a third of the time. The result is no
+# view, and has a version counter of its own. Pass tuples, since some versions of torch refuse a torch.Size.
 alias: Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor] = _reinterpret_tensor
 share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 version = attrgetter("_version")  # counts in-place writes
 is_view = Tensor._is_view
-foreach_add_, foreach_copy_, foreach_zero_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_zero_
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_zero_ = torch._foreach_zero_
 foreach_norm = torch._foreach_norm
 
 
+def write_count(tensor: Tensor) -> int:
+    """The number of in-place writes so far. An inference tensor does not count them, and gives 0."""
+    return 0 if tensor.is_inference() else version(tensor)
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
+    """The number of tensors in this storage. torch's own count includes the Python object for the storage."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+def is_shared_with_others(tensor: Tensor, known_users: int) -> bool:
+    """Whether more tensors use this tensor's storage than the `known_users`, which include the tensor itself."""
+    return storage_users(tensor.untyped_storage()) > known_users
+
+
 def swap_tensors(first: Tensor, second: Tensor) -> None:
-    """Unlike torch's own, it accepts the references that RNNs and weight norm keep. `first` keeps its hooks."""
+    """Swap the contents of two tensors. `first` keeps its hooks.
+
+    `torch.utils.swap_tensors` would refuse a tensor to which an RNN or weight norm keeps a reference.
+    """
     torch._C._swap_tensor_impl(first, second)
     for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if getattr(first, hooks) is not None:
@@ -56,15 +72,19 @@ def swap_tensors(first: Tensor, second: Tensor) -> None:
 PARAMETER_MARK = "_is_param"  # the attribute that makes a subclass's instance count as an nn.Parameter
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
-without_dispatch, without_functorch = torch._C._DisableTorchDispatch, torch._C._DisableFuncTorch
+without_dispatch = torch._C._DisableTorchDispatch
+without_functorch = torch._C._DisableFuncTorch
 never_compiled = torch._disable_dynamo
 _SKIPPED = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-schema_of, overload_name = attrgetter("_schema"), attrgetter("_overloadname")
-TO_COPY, UNSCALE, FOREACH = "_to_copy", "_amp_foreach_non_finite_check_and_unscale_", "_foreach_"
+schema_of = attrgetter("_schema")
+overload_name = attrgetter("_overloadname")
+TO_COPY = "_to_copy"
+UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+FOREACH = "_foreach_"  # the prefix of the operators on lists of tensors
 FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
-set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]  # past a subclass's own setter
-can_set_data = torch.ops.aten._has_compatible_shallow_copy_type.default  # asked before `tensor.data = value`
-torch_can_set_data = partial(can_set_data._op_dk, torch.DispatchKey.CompositeImplicitAutograd)  # its stock kernel
+set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]  # bypasses a subclass's own setter
+can_set_data = torch.ops.aten._has_compatible_shallow_copy_type.default  # `tensor.data = value` calls it first
+torch_can_set_data = partial(can_set_data._op_dk, torch.DispatchKey.CompositeImplicitAutograd)  # torch's kernel
 
 
 def break_graph() -> None:
@@ -73,11 +93,14 @@ def break_graph() -> None:
 
 @torch.compiler.assume_constant_result
 def in_traced_function() -> bool:
-    """Whether torch.compile is inside a static `forward`, as that of an autograd.Function is."""
+    """Whether torch.compile is tracing a `forward` that takes no `self`, such as an autograd.Function's."""
     frame: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
-    while frame and not (frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",)):
+    while frame:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_varnames[:1] != ("self",):
+            return True
         frame = frame.parent
-    return frame is not None
+    return False
 
 
 def compile_as(kind: type, path: Sequence[str], stand_in: Callable[[Any], Any]) -> None:
@@ -101,7 +124,7 @@ def compile_as(kind: type, path: Sequence[str], stand_in: Callable[[Any], Any]) 
 
 
 def never_traced(function: Any) -> Any:
-    """Like `never_compiled`, at no cost for each call."""
+    """Keep torch.compile out of a function and its callees. Unlike `never_compiled`, this adds no cost to a call."""
     eval_frame.set_code_exec_strategy(function.__code__, _SKIPPED)
     return function
 
@@ -122,21 +145,23 @@ def has_python_dispatch(tensor: Tensor) -> bool:
 
 # Autograd.
 
-backward_id = torch._C._current_graph_task_id  # of the innermost running backward
+backward_id = torch._C._current_graph_task_id  # of the innermost running backward, or -1
 call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 backward_will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 outside_custom_function = torch._C._is_fwd_grad_enabled  # an autograd.Function turns forward-mode gradients off
 in_functorch_transform = torch._C._are_functorch_transforms_active
 saved_tensors_hooks_in_force = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
-gradient_hooks, post_accumulate_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+gradient_hooks = attrgetter("_backward_hooks")
+post_accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction
-apply_function = vars(torch._C._FunctionBase)["apply"]  # takes the class first
-saved_by = attrgetter("_raw_saved_tensors")  # of a Function's node
+apply_function = vars(torch._C._FunctionBase)["apply"]  # torch's own `apply`, called as `(cls, *args)`
+saved_by = attrgetter("_raw_saved_tensors")  # the tensors that an autograd.Function's node has saved
 RUN_BACKWARD = "_engine_run_backward"  # the function of torch.autograd in which `grad` and `backward` both end
 is_profiling = torch.autograd._profiler_enabled
 
 
 def is_checkpoint_hook(pack: Any) -> bool:
+    """Whether this pack hook for saved tensors is that of torch's non-reentrant activation checkpointing."""
     return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook")
 
 
@@ -147,10 +172,12 @@ def in_backward() -> bool:
 # Modules and state dicts.
 
 PARAMETERS = "_parameters"  # the attribute that holds a module's own parameters
-own_parameters, own_buffers = attrgetter(PARAMETERS), attrgetter("_buffers")
+own_parameters = attrgetter(PARAMETERS)
+own_buffers = attrgetter("_buffers")
 NormBase = nn.modules.batchnorm._NormBase  # batch and instance normalization
 INITIALISERS = ("reset_parameters", "_reset_parameters")
-COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # inside torch's two wrappers
+COMPILED_CHILD = "_orig_mod"  # the module inside torch.compile's wrapper
+CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"  # the module inside torch's CheckpointWrapper
 REPARAMETRIZED = "_orig"  # ends the name of a weight that spectral_norm has replaced
 # Where TorchScript, its tracer, the old ONNX exporter and torch.export first look at a module.
 CAPTURES = {
@@ -158,7 +185,8 @@ CAPTURES = {
     "torch.jit": "_get_trace_graph",
     "torch.export._trace": "_export",
 }
-MODULE_VERSIONS, EXTRA_STATE = "_metadata", "_extra_state"  # an attribute of state dicts, and the end of a key
+MODULE_VERSIONS = "_metadata"  # the attribute of a state dict that holds each module's version
+EXTRA_STATE = "_extra_state"  # ends the key of what a module's `get_extra_state` returns
 
 
 def forward_pre_hooks(module: nn.Module) -> Iterable[Any]:
@@ -171,6 +199,7 @@ def ignored_by_ddp(root: nn.Module) -> set[str]:
 
 
 def chosen_by(wrap_policy: Any, root: nn.Module) -> Iterable[nn.Module]:
+    """The modules that one of FSDP1's policy objects, such as a ModuleWrapPolicy, would wrap."""
     return wrap_policy._run_policy(root, ignored_modules=set(), root_kwargs={})
 
 
@@ -181,16 +210,21 @@ scaler_states = attrgetter("_per_optimizer_states")  # by the id of the optimize
 
 
 def is_initialised(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `Optimizer.__init__` has run. A wrapper around another optimizer often skips it."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether hooks for `load_state_dict` can be registered on the optimizer."""
     return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    own = is_initialised(optimizer) and (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-    return bool(own or optimizers._global_optimizer_pre_hooks or optimizers._global_optimizer_post_hooks)
+    if optimizers._global_optimizer_pre_hooks or optimizers._global_optimizer_post_hooks:
+        return True
+    if not is_initialised(optimizer):
+        return False
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 # Process groups. torch 2.13 renamed several of these.
@@ -200,6 +234,7 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sca
 set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 broadcast_coalesced = dist._broadcast_coalesced
 default_store = dist.distributed_c10d._get_default_store
+# The methods of a process group in which all of its ranks must take part.
 GROUP_METHODS = vars(dist.ProcessGroup).keys() & {
     *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "monitored_barrier", "gather", "scatter"),
     *("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single", "all_gather_single_coalesced"),
@@ -210,7 +245,7 @@ GROUP_METHODS = vars(dist.ProcessGroup).keys() & {
 
 
 def abort_nccl_groups(device: torch.device) -> None:
-    """In the order that torch uses on every rank, and as one NCCL group call. Otherwise the aborts can deadlock."""
+    """Abort all NCCL groups, in the same order on every rank and in one NCCL group call, or the aborts can deadlock."""
     names = dist.distributed_c10d._world.pg_names
     groups = [group for group in names if "nccl" in dist.get_backend(group)]
     if not groups:
