@@ -1,10 +1,14 @@
-"""How flat buffers of several dtypes share one collective.
+"""Lets flat buffers of several dtypes share one collective.
 
-A collective moves one row for each rank, so a row holds that rank's shard of every flat buffer. No flat buffer is then
-in one piece, and each must be copied out after an all-gather, or in before a reduce. But one of them, the *main* one,
-is usually far larger than the rest, and that copy can be spared. With `t` bytes of the others in a row, row `r` starts
-`r * t` bytes after the position where shard `r` belongs. So that shard travels rotated by `r * t` bytes. All but those
-bytes then land where they belong, and those land at the start of the next shard:
+A collective moves one *row* for each rank, so a row holds that rank's shard of every flat buffer. The shards of one
+flat buffer are then not adjacent, and must be copied out after an all-gather, or in before a reduce.
+
+One flat buffer, the *main* one, is usually far larger than the others, and most of its copy can be spared. Say the
+others take `t` words of each row. Row `r` then starts `r * t` words after the position where the main buffer's shard
+`r` belongs. So that shard travels rotated: its first `r * t` words, its *head*, go last. The rest then lands where it
+belongs, and only the head must move, from the start of the next shard to the start of its own.
+
+With three ranks and `t = 1`, where capitals are heads and x, y, z are the other buffers' shards:
 
     main flat buffer   | a a a a a a | B b b b b b | C C c c c c |
     rows               | a a a a a a x | b b b b b B y | c c c c C C z |
@@ -12,101 +16,135 @@ bytes then land where they belong, and those land at the start of the next shard
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 WORD = torch.int64  # rows are copied as words, which every backend takes and which divide any shard
 
+# Moving the heads one by one takes a kernel for each rank. Moving them at once takes two, which move four times the
+# bytes. The first is chosen for few ranks, if the longest head is more than 1/64 of a shard.
+_MAX_SEPARATE_COPIES = 15
+_LONG_HEAD_DIVISOR = 64
+
+Allocate = Callable[[int, torch.dtype], Tensor]  # takes a number of elements
+
+
+class _Part(NamedTuple):
+    """A range of one of this rank's shards that is contiguous in its row."""
+
+    buffer: int  # the index of the flat buffer
+    elements: slice  # of the shard
+
 
 class Packing:
-    """Rows for flat buffers whose shards have these sizes and dtypes. Offsets here count words."""
+    """The rows for flat buffers whose shards have these sizes and dtypes. Widths and offsets count words."""
 
     def __init__(self, sizes: Sequence[int], dtypes: Sequence[torch.dtype], ranks: int, rank: int) -> None:
         self.dtypes = dtypes
         self._ranks = ranks
         self._widths = [size * dtype.itemsize // WORD.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
         self.row = sum(self._widths)
-        largest, *rest = sorted(range(len(sizes)), key=self._widths.__getitem__, reverse=True)
-        self._others = self.row - self._widths[largest]
-        # Past this, moving the rotated bytes would cost more than copying the whole.
-        self._main = largest if 2 * (ranks - 1) * self._others <= self._widths[largest] else None
-        self._starts, start = [0] * len(sizes), 0
-        for index in (largest, *rest):
-            self._starts[index], start = start, start + self._widths[index]
 
-        # Each part of this rank's row: its flat buffer, its range of that shard, and its range of the row.
-        self._parts: list[tuple[int, slice, slice]] = []
-        for index, (start, width) in enumerate(zip(self._starts, self._widths, strict=True)):
-            turn = rank * self._others if index == self._main else 0
-            scale = sizes[index] // width
-            for first, last in ((turn, width), (0, turn)):
-                if first < last:
-                    self._parts.append((index, slice(first * scale, last * scale), slice(start, start + last - first)))
-                    start += last - first
-        self._parts.sort(key=lambda part: part[2].start)
-        self._lengths = [in_row.stop - in_row.start for _, _, in_row in self._parts]
+        order = sorted(range(len(sizes)), key=self._widths.__getitem__, reverse=True)  # of the shards in a row
+        largest = order[0]
+        self._others_width = self.row - self._widths[largest]
+        longest_head = (ranks - 1) * self._others_width
+        # With heads longer than half a shard, moving them would cost more than copying the whole buffer.
+        self._main = largest if 2 * longest_head <= self._widths[largest] else None
+
+        self._starts = [0] * len(sizes)  # of each flat buffer's shard in a row
+        self._parts: list[_Part] = []  # in the order of this rank's row
+        self._part_widths: list[int] = []
+        start = 0
+        for index in order:
+            width = self._widths[index]
+            self._starts[index] = start
+            start += width
+            head = rank * self._others_width if index == self._main else 0
+            per_word = sizes[index] // width
+            for first, end in ((head, width), (0, head)):
+                if first < end:
+                    self._parts.append(_Part(index, slice(first * per_word, end * per_word)))
+                    self._part_widths.append(end - first)
 
     def parts(self, shards: Sequence[Tensor]) -> list[Tensor]:
         """The parts of this rank's shards, in the order of its row."""
-        return list(shards) if len(self._parts) == 1 else [shards[index][part] for index, part, _ in self._parts]
+        if len(self._parts) == 1:
+            return list(shards)
+        return [shards[buffer][elements] for buffer, elements in self._parts]
 
     def in_rows(self, rows: Tensor) -> list[Tensor]:
-        """Where those lie in `rows`, whose last dimension is this rank's row."""
+        """For each of the `parts`, its view in `rows`, whose last dimension is this rank's row."""
         if len(self._parts) == 1:
             return [rows.view(self.dtypes[0])]
-        local_shards = zip(self._parts, rows.split_with_sizes(self._lengths, -1), strict=True)
-        return [local_shard.view(self.dtypes[index]) for (index, _, _), local_shard in local_shards]
+        views = rows.split_with_sizes(self._part_widths, -1)
+        return [view.view(self.dtypes[part.buffer]) for part, view in zip(self._parts, views, strict=True)]
 
     def pairs(self, shards: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        return zip((index for index, _, _ in self._parts), self.parts(shards), self.in_rows(rows), strict=True)
+        """For each part: the index of its flat buffer, its view in `shards`, and its view in `rows`."""
+        return zip((part.buffer for part in self._parts), self.parts(shards), self.in_rows(rows), strict=True)
 
-    def unpack(self, rows: Tensor, empty: Callable[[int, torch.dtype], Tensor]) -> list[Tensor]:
-        """The flat buffers, from all ranks' rows. The main one keeps their memory."""
+    def unpack(self, rows: Tensor, empty: Allocate) -> list[Tensor]:
+        """The flat buffers, from all ranks' rows. The main one takes over the memory of `rows`."""
         buffers = self._buffers(rows, empty)
-        for buffer, column in self._columns(buffers, rows):
-            buffer.copy_(column)
-        self._shift(rows, source=1)
+        for buffer, in_rows in self._copied_buffers(buffers, rows):
+            buffer.copy_(in_rows)
+        self._move_heads(rows, unpacking=True)
         return [buffer.view(dtype) for buffer, dtype in zip(buffers, self.dtypes, strict=True)]
 
-    def pack(self, fills: Sequence[Callable[[Tensor], None]], empty: Callable[[int, torch.dtype], Tensor]) -> Tensor:
-        """All ranks' rows, from flat buffers that `fills` write."""
+    def pack(self, fills: Sequence[Callable[[Tensor], None]], empty: Allocate) -> Tensor:
+        """All ranks' rows. Each of `fills` writes one flat buffer into the tensor that it is given."""
         rows = empty(self._ranks * self.row, WORD)
         buffers = self._buffers(rows, empty)
         for fill, buffer, dtype in zip(fills, buffers, self.dtypes, strict=True):
             fill(buffer.view(dtype))
-        self._shift(rows, source=0)
-        for buffer, column in self._columns(buffers, rows):
-            column.copy_(buffer)
+        self._move_heads(rows, unpacking=False)
+        for buffer, in_rows in self._copied_buffers(buffers, rows):
+            in_rows.copy_(buffer)
         return rows
 
-    def _buffers(self, rows: Tensor, empty: Callable[[int, torch.dtype], Tensor]) -> list[Tensor]:
-        if not self._others:
+    def _buffers(self, rows: Tensor, empty: Allocate) -> list[Tensor]:
+        """Memory for each flat buffer, as words: the start of `rows` for the main one, and new memory for the rest."""
+        if not self._others_width:
             return [rows]
         sizes = [self._ranks * width for width in self._widths]
         return [rows[:size] if index == self._main else empty(size, WORD) for index, size in enumerate(sizes)]
 
-    def _columns(self, buffers: list[Tensor], rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _copied_buffers(self, buffers: list[Tensor], rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each flat buffer but the main one, and its shards in `rows`. Both have the shape (ranks, width)."""
         for index, (buffer, start, width) in enumerate(zip(buffers, self._starts, self._widths, strict=True)):
             if index != self._main:
                 yield buffer.view(-1, width), rows.as_strided((self._ranks, width), (self.row, 1), start)
 
-    def _shift(self, rows: Tensor, source: int) -> None:
-        """Move each rotated part between its own shard's position (0) and the next one's (1)."""
-        if self._main is None or not self._others or self._ranks == 1:
+    def _move_heads(self, rows: Tensor, unpacking: bool) -> None:
+        """Unpacking moves each head from the start of the next shard to the start of its own. Packing moves it back."""
+        if self._main is None or not self._others_width or self._ranks == 1:
             return
-        width, count, others = self._widths[self._main], self._ranks - 1, self._others
-        if count < 16 and 64 * count * others > width:
-            # One copy for each rank moves a quarter of the bytes. In this order none overwrites what another reads.
-            for rank in range(1, self._ranks) if source else range(count, 0, -1):
-                old, new = (rows.narrow(0, (rank + place) * width, rank * others) for place in (source, 1 - source))
-                new.copy_(old)
+        width = self._widths[self._main]
+        heads = self._ranks - 1  # rank zero's head is empty
+        source = width if unpacking else 0  # where a head is, counted from the start of its own shard
+        target = 0 if unpacking else width
+        longest_head = heads * self._others_width
+
+        if heads <= _MAX_SEPARATE_COPIES and _LONG_HEAD_DIVISOR * longest_head > width:
+            # In this order, no copy overwrites a head that has yet to move.
+            ranks = range(1, self._ranks) if unpacking else range(heads, 0, -1)
+            for rank in ranks:
+                start = rank * width
+                length = rank * self._others_width
+                rows.narrow(0, start + target, length).copy_(rows.narrow(0, start + source, length))
             return
-        shape, strides = (count, count, others), (width, others, 1)
-        old, new = (rows.as_strided(shape, strides, (1 + place) * width) for place in (source, 1 - source))
-        new.copy_(torch.where(_triangle(count, rows.device), old, new))
+
+        # View the longest head's worth of each shard from rank 1 on. The heads are the lower triangle of that view.
+        shape = (heads, heads, self._others_width)
+        strides = (width, self._others_width, 1)
+        sources = rows.as_strided(shape, strides, width + source)
+        targets = rows.as_strided(shape, strides, width + target)
+        targets.copy_(torch.where(_lower_triangle(heads, rows.device), sources, targets))
 
 
 @cache
-def _triangle(size: int, device: torch.device) -> Tensor:
+def _lower_triangle(size: int, device: torch.device) -> Tensor:
     return torch.ones(size, size, dtype=torch.bool, device=device).tril_().unsqueeze(-1)
