@@ -17,8 +17,8 @@ from .layout import extent, memory_order
 from .model import ShardedModel, live_models, models_of
 from .optim import placement, step
 from .plan import quantised
+from .plan.materialize import make_room, spill
 from .plan.policy import SEQUENCES, is_callable, uncompiled
-from .plan.spill import make_room, spill
 from .settings import Settings
 from .sharding import move_model_to_host, patch_torch, shard
 from .state import Averaging

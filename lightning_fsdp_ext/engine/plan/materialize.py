@@ -1,39 +1,88 @@
-"""Starts a model that has no values yet, without ever holding it whole.
+"""Starts a model that may be too large to be whole on one GPU.
 
-Meta tensors are sharded first, filled with a mark that no real value has. The modules' own initialisers then run on
-the sharded tensors, with one seed on all ranks, and whatever still bears the mark is an error.
+A model that has its values is *spilled*: its parameters move to the host, and wait there to be sharded one by one.
+
+A model from the meta device has no values, and is never whole anywhere. Its *blank* tensors are sharded first and
+initialised afterwards, by the modules' own code. All ranks draw the same random numbers, so the local shards fit
+together. No tensor may be left without values, so each is filled with a mark beforehand. For a meta `nn.Linear`:
+
+1. `unblank` and `prepare` find that `weight` and `bias` are blank.
+2. Sharding gives each rank its local shards of them.
+3. `initialise` fills those with NaN, and runs `reset_parameters()` on the sharded tensors. A NaN that is left is an
+   error that names the tensor.
 """
 
 import gc
-import inspect
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..compat.device import HOST, backend_of
-from ..compat.torch_private import INITIALISERS, own_buffers, own_parameters, version
+from ..compat.libraries import initialisers
+from ..compat.torch_private import has_python_dispatch, is_shared_with_others, own_buffers, own_parameters, write_count
 from ..tensor.contents import Deferred, become
 from ..tensor.local_shards import local_shard_of
 from ..tensor.sharded import ShardedTensor
 from ..world import World
 
+_HEADROOM = 0.1  # the fraction of the GPU's memory that is left free for NCCL and for the first shards
 _MARK = 0xA5  # each byte of a blank tensor whose dtype has no NaN
 
 
-def unblank(root: nn.Module) -> set[Tensor]:
-    """Blank tensors become meta ones, and deferred ones that share values become ordinary ones that share memory.
+# A model that has its values.
 
-    Returns those that are both, and so have memory but still need their initialisers.
+
+def make_room(root: nn.Module, device: torch.device, for_a_copy: bool = False) -> None:
+    """Spill the model if the GPU has too little free memory to shard it, or with `for_a_copy` to copy it."""
+    backend = backend_of(device)
+    if not backend.is_gpu:
+        return
+    params = [param for param in root.parameters() if not nn.parameter.is_lazy(param)]
+    sizes = [param.nbytes for param in params if param.layout is torch.strided and param.device == device]
+    if not sizes:
+        return
+    # Sharding frees a parameter only after it has made a copy to broadcast, and has allocated the shard.
+    needed = sum(sizes) if for_a_copy else 2 * max(sizes)
+    headroom = _HEADROOM * backend.capacity()
+    if backend.free_bytes() < needed + headroom:
+        spill(params, device)
+        backend.empty_cache()
+
+
+def spill(params: Iterable[Tensor], device: torch.device) -> list[Tensor]:
+    """Move the parameters that are on `device` to the host, and return those that have moved."""
+    moved: list[Tensor] = []
+    for param in list(params):
+        if param.device == device and _can_spill(param):
+            param.data = param.data.to(HOST)
+            moved.append(param)
+    return moved
+
+
+def _can_spill(param: Tensor) -> bool:
+    if param.layout is not torch.strided or has_python_dispatch(param):
+        return False
+    # Another tensor in the same storage would keep the memory allocated, and would stop following the parameter.
+    return param.untyped_storage().nbytes() > 0 and not is_shared_with_others(param, known_users=1)
+
+
+# A model that has no values yet: before sharding.
+
+
+def unblank(root: nn.Module) -> set[Tensor]:
+    """Turn the deferred tensors that sharding cannot read into ordinary ones.
+
+    Those that share their values get real, shared memory. The other blank ones become meta tensors. Returns those that
+    are both blank and shared, since nothing else shows that they still need their initialisers.
     """
     deferred = [tensor for tensor in _tensors(root).values() if isinstance(tensor, Deferred)]
     if any(tensor.needs_memory for tensor in deferred):
-        gc.collect()  # A view that only a cycle keeps must not cost a read of the whole weight.
+        gc.collect()  # a view that is garbage already must not cost a read of the whole weight
     shared = {tensor for tensor in deferred if tensor.needs_memory}
     blanks = {tensor: tensor.blank for tensor in deferred if tensor.blank is not None}
     for tensor in deferred:
@@ -45,18 +94,32 @@ def unblank(root: nn.Module) -> set[Tensor]:
 
 
 def prepare(root: nn.Module, world: World, tied_blanks: set[Tensor]) -> tuple[dict[str, int], set[Tensor]]:
-    """Rank zero's meta tensors, with the number of writes to each, and the tensors that need no broadcast."""
+    """Agree on which tensors are blank. All ranks call this together.
+
+    Returns the names of rank zero's blank tensors, each with the number of writes that it has had. Also returns the
+    tensors that are the same on all ranks, and so need no broadcast.
+    """
     tensors = _tensors(root)
-    blank = {name: _writes(t) for name, t in tensors.items() if t.device.type == "meta" or t in tied_blanks}
-    common = [name for name, t in tensors.items() if name in blank or (isinstance(t, Deferred) and t.is_common)]
-    spread = world.schedule.rendezvous("a look for meta tensors", zlib.crc32(repr((blank, common)).encode()))
-    if spread.least != spread.greatest:
+    blank: dict[str, int] = {}
+    common: list[str] = []
+    for name, tensor in tensors.items():
+        if tensor.device.type == "meta" or tensor in tied_blanks:
+            blank[name] = write_count(tensor)
+            common.append(name)
+        elif isinstance(tensor, Deferred) and tensor.is_common:
+            common.append(name)
+    digest = zlib.crc32(repr((blank, common)).encode())
+    spread = world.schedule.rendezvous("a look for meta tensors", digest)
+    if spread.least != spread.greatest:  # as when only rank zero has loaded the weights
         return world.control.broadcast(blank), set()
-    return blank, set(map(tensors.__getitem__, common))
+    return blank, {tensors[name] for name in common}
+
+
+# A model that has no values yet: after sharding.
 
 
 def read_unsharded(root: nn.Module) -> None:
-    """Give memory to the meta and deferred tensors that stay whole."""
+    """Give memory to the meta and deferred tensors that were not sharded."""
     for tensor in _tensors(root).values():
         if tensor.device.type == "meta":
             become(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype))
@@ -65,36 +128,29 @@ def read_unsharded(root: nn.Module) -> None:
 
 
 def initialise(root: nn.Module, names: dict[str, int], world: World, device: torch.device) -> None:
-    """Run the initialisers, children before parents, on the named tensors only."""
+    """Give values to the blank tensors that `prepare` has named, and to no others. All ranks call this together."""
     if not names:
         return
     tensors = _tensors(root)
-    blank = {tensors[name] for name in names}
-    # A tied tensor belongs to the first module that has it.
-    owners = {tensors[name]: root.get_submodule(name.rpartition(".")[0]) for name in names}
-    for tensor in blank:
-        _mark(_local(tensor))
-    expected = {name: _writes(tensors[name]) + count for name, count in names.items()}
+    blank = {name: tensors[name] for name in names}
+    for tensor in blank.values():
+        _mark(_local_values(tensor))
+    # A write on the meta device is lost, so the initialisers should make at least as many.
+    expected_writes = {name: write_count(blank[name]) + meta_writes for name, meta_writes in names.items()}
+
     world.schedule.rendezvous("the initialisers")
-    state = world.control.broadcast(torch.get_rng_state())
-    with _drawing_from(state, device), world.writes.together("the initialisers"):
-        for module, initialiser in _initialisers(root, None, set()):
-            inside = set(module.modules())
-            own = {tensor for tensor in _tensors(module).values() if tensor in blank and owners[tensor] in inside}
-            if own:
-                with _only(module, own):
-                    initialiser()
-        after = torch.get_rng_state()
-    if torch.equal(state, torch.get_rng_state()):  # so that training does not draw the same numbers again
-        torch.set_rng_state(after)
-    marked = [name for name in names if _is_marked(_local(tensors[name]))]
+    with _same_random_numbers(world, device), world.writes.together("the initialisers"):
+        _run_initialisers(root, blank)
+
+    marked_here = {name for name, tensor in blank.items() if _is_marked(_local_values(tensor))}
     world.schedule.rendezvous("the end of the initialisers")
-    if left := world.control.all_reduce(set(marked), set.union):
+    marked = world.control.all_reduce(marked_here, set.union)
+    if marked:
         raise ValueError(
-            f"Nothing gave values to these tensors from the meta device: {', '.join(sorted(left))}. Load them from a "
+            f"Nothing gave values to these tensors from the meta device: {', '.join(sorted(marked))}. Load them from a "
             "checkpoint, set them in their module's reset_parameters(), or create them with device='cpu'."
         )
-    lost = [name for name, count in expected.items() if _writes(tensors[name]) < count]
+    lost = [name for name, count in expected_writes.items() if write_count(blank[name]) < count]
     if lost and world.control.rank == 0:
         warnings.warn(
             f"Some writes to these tensors were lost on the meta device, and no initialiser repeats them: "
@@ -103,86 +159,93 @@ def initialise(root: nn.Module, names: dict[str, int], world: World, device: tor
         )
 
 
+def _run_initialisers(root: nn.Module, blank: dict[str, Tensor]) -> None:
+    """A tied tensor belongs to the first module that has it. Only that module and its ancestors initialise it."""
+    owners = {tensor: root.get_submodule(name.rpartition(".")[0]) for name, tensor in blank.items()}
+    for module, initialiser in initialisers(root):
+        subtree = set(module.modules())
+        wanted = {tensor for tensor in _tensors(module).values() if owners.get(tensor) in subtree}
+        if wanted:
+            with _showing_only(module, wanted):
+                initialiser()
+
+
 @contextmanager
-def _drawing_from(state: Tensor, device: torch.device) -> Iterator[None]:
-    """The host's generator starts from `state`, and seeds the GPU's. Both are put back afterwards."""
+def _same_random_numbers(world: World, device: torch.device) -> Iterator[None]:
+    """All ranks draw from rank zero's host generator, which also seeds the GPU's.
+
+    Afterwards each rank has its own generators back. A host generator that was in rank zero's state stays advanced, so
+    that training does not draw the same numbers again.
+    """
     backend = backend_of(device)
+    start = world.control.broadcast(torch.get_rng_state())
     with torch.random.fork_rng([]), ExitStack() as stack:
-        torch.set_rng_state(state)
+        torch.set_rng_state(start)
         if backend.is_gpu:
-            stack.enter_context(backend.forked_random_state(seed=int(torch.randint(2**62, (), device=HOST))))
+            seed = int(torch.randint(2**62, (), device=HOST))
+            stack.enter_context(backend.forked_random_state(seed))
         yield
-
-
-def _writes(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else version(tensor)
-
-
-def _tensors(module: nn.Module) -> dict[str, Any]:
-    return dict((*module.named_parameters(), *module.named_buffers()))
-
-
-def _initialisers(
-    module: nn.Module, inherited: Callable[[nn.Module], object] | None, seen: set[nn.Module]
-) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
-    """torch's conventions, and Hugging Face's `_init_weights(module)`, which a model applies to each of its parts."""
-    seen.add(module)
-    inherited = _method(module, "_init_weights", module) or inherited
-    for child in module.children():
-        if child not in seen:
-            yield from _initialisers(child, inherited, seen)
-    if own := next(filter(None, (_method(module, name) for name in INITIALISERS)), None):
-        yield module, own
-    if inherited:
-        yield module, partial(inherited, module)
-
-
-def _method(module: nn.Module, name: str, *args: Any) -> Any:
-    """The module's method of this name, if it takes these arguments."""
-    if not hasattr(type(module), name):
-        return None
-    try:
-        inspect.signature(getattr(module, name)).bind(*args)
-    except TypeError:
-        return None
-    return getattr(module, name)
+        end = torch.get_rng_state()
+    if torch.equal(start, torch.get_rng_state()):
+        torch.set_rng_state(end)
 
 
 @contextmanager
-def _only(module: nn.Module, wanted: set[Tensor]) -> Iterator[None]:
-    """Hide all other tensors behind meta ones, since an initialiser would overwrite loaded weights too."""
-    tables: list[Any] = [table for part in module.modules() for table in (own_parameters(part), own_buffers(part))]
-    slots = [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor is not None]
-    for table, key, tensor in slots:
+def _showing_only(module: nn.Module, wanted: set[Tensor]) -> Iterator[None]:
+    """Put meta tensors in place of all the others, since an initialiser would overwrite loaded weights too."""
+    tables: list[Any] = [table for each in module.modules() for table in (own_parameters(each), own_buffers(each))]
+    entries = [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor is not None]
+    for table, key, tensor in entries:
         if tensor not in wanted:
-            hidden = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            table[key] = nn.Parameter(hidden, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else hidden
+            table[key] = _meta_like(tensor)
     try:
         with torch.no_grad():
             yield
-            for table, key, tensor in slots:
-                if tensor in wanted and table[key] is not tensor and not table[key].is_meta:  # it assigned a new one
+            # An initialiser may assign a new tensor where others write in place.
+            for table, key, tensor in entries:
+                if tensor in wanted and table[key] is not tensor and not table[key].is_meta:
                     tensor.copy_(table[key])
     finally:
-        for table, key, tensor in slots:
+        for table, key, tensor in entries:
             table[key] = tensor
 
 
-def _local(tensor: Tensor) -> Tensor:
+def _meta_like(tensor: Tensor) -> Tensor:
+    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta
+
+
+def _tensors(module: nn.Module) -> dict[str, Any]:
+    """The parameters and buffers below the module, by name."""
+    return dict((*module.named_parameters(), *module.named_buffers()))
+
+
+def _local_values(tensor: Tensor) -> Tensor:
     return local_shard_of(tensor) if isinstance(tensor, ShardedTensor) else tensor.detach()
 
 
 def _mark(values: Tensor) -> None:
-    if values.is_floating_point() or values.is_complex():
+    if _has_nan(values.dtype):
         values.fill_(torch.nan)
     else:
-        values.unsqueeze(-1).view(torch.uint8).fill_(_MARK)
+        _bytes(values).fill_(_MARK)
 
 
 def _is_marked(values: Tensor) -> bool:
-    if values.is_floating_point() or values.is_complex():
+    """Whether some element has not been written since `_mark`."""
+    if _has_nan(values.dtype):
         return bool(values.isnan().any())
-    marked = (values.unsqueeze(-1).view(torch.uint8) == _MARK).all(-1)
-    # One short integer may equal the mark by chance.
-    by_chance = values.itemsize < 4 and values.dtype != torch.bool
-    return bool(marked.any() and (marked.all() or not by_chance))
+    marked = (_bytes(values) == _MARK).all(-1)
+    if values.itemsize < 4 and values.dtype != torch.bool:
+        # One short integer may equal the mark by chance, so only a tensor that is all marks counts.
+        return bool(marked.any() and marked.all())
+    return bool(marked.any())
+
+
+def _has_nan(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _bytes(values: Tensor) -> Tensor:
+    """A view with one more dimension, which has the bytes of each element."""
+    return values.unsqueeze(-1).view(torch.uint8)

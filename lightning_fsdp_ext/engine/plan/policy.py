@@ -1,16 +1,30 @@
-"""From a module tree to units, and to the modules whose calls need them. Pure: it changes nothing."""
+"""Divides a model's parameters into units, and finds the modules whose calls need them. It changes nothing.
+
+A *unit* is a set of parameters that are gathered together. A *hooked* module is one whose call needs the weights below
+it, down to the next hooked module. Each sharded parameter is in exactly one unit, and a tied one is in the first that
+uses it.
+
+The user may choose the modules that become units, as with `fully_shard`. Otherwise the planner walks down the tree,
+stops at each block of a ModuleList or Sequential, and then merges small neighbours. For a GPT that gives a unit for the
+embeddings, one for each block, and one for the head. The final norm is too small to be worth a collective, so it joins
+the last block.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from ..compat.libraries import holds_parents_weights, indivisible_modules
 from ..compat.torch_private import COMPILED_CHILD
 
-Hooked = list[nn.Module]  # a call of one of these needs the weights below it, down to the next one
-Parts = dict[Tensor, list[Tensor]]  # the tensors that take the place of a quantised weight
-MERGE_BYTES = 10 * 2**20  # below this, a collective's fixed cost outweighs its bytes
+MERGE_BYTES = 10 * 2**20  # below this size, a collective's latency costs more than its bytes
 SEQUENCES = (nn.ModuleList, nn.Sequential)
+_LARGE_DIVISOR = 4  # a module with more than 1/4 of the model's bytes is worth splitting
+_GROWTH_DIVISOR = 16  # a unit takes in small neighbours until it has grown by 1/16
+
+Hooked = list[nn.Module]
+Parts = dict[Tensor, list[Tensor]]  # for each quantised weight, the tensors that are sharded in its place
 
 
 @dataclass
@@ -26,19 +40,21 @@ class UnitPlan:
 
     @property
     def name(self) -> str:
-        first, last = self.names[0] or "(root)", self.names[-1]
-        return first if len(self.names) == 1 else f"{first} .. {last}"
+        first = self.names[0] or "(root)"
+        return first if len(self.names) == 1 else f"{first} .. {self.names[-1]}"
 
 
 def plan(
     root: nn.Module, sharded: Collection[Tensor], chosen: Collection[nn.Module] | None, parts: Parts | None = None
 ) -> tuple[list[UnitPlan], Hooked]:
     """Divide the `sharded` parameters into units: one for each `chosen` module, or automatically for None."""
-    planner = _Planner(root, set(sharded), None if chosen is None else set(chosen), parts or {})
-    leftovers = UnitPlan([""])
-    planner.visit("", root, leftovers, in_sequence=False)
-    units = [unit for unit in (leftovers, *planner.units) if unit.params]
-    return _merged(units) if chosen is None else units, list(planner.hooked)
+    planner = _Planner(root, sharded, chosen, parts or {})
+    root_unit = UnitPlan([""])  # takes the parameters outside every chosen module
+    planner.visit("", root, root_unit, in_sequence=False)
+    units = [unit for unit in (root_unit, *planner.units) if unit.params]
+    if chosen is None:
+        units = _merged(units)
+    return units, list(planner.hooked)
 
 
 def below(module: nn.Module, hooked: Collection[nn.Module]) -> Iterator[nn.Module]:
@@ -54,80 +70,92 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return dict(module.named_children()).get(COMPILED_CHILD, module)
 
 
+def is_callable(module: nn.Module) -> bool:
+    """Whether the module has a forward. A container such as ModuleList has none."""
+    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
+
+
 class _Planner:
-    def __init__(self, root: nn.Module, sharded: set[Tensor], chosen: set[nn.Module] | None, parts: Parts) -> None:
-        self.parts = parts
+    def __init__(
+        self, root: nn.Module, sharded: Collection[Tensor], chosen: Collection[nn.Module] | None, parts: Parts
+    ) -> None:
         self.root = root
-        self.sharded = sharded
-        self.unowned = set(sharded)
-        self.chosen = chosen
+        self.sharded = set(sharded)
+        self.chosen = None if chosen is None else set(chosen)
+        self.parts = parts
+        self.indivisible = indivisible_modules(root)
+        self.large_bytes = max(MERGE_BYTES, self._nbytes(root) // _LARGE_DIVISOR)
+        self.unassigned = set(sharded)
         self.units: list[UnitPlan] = []
-        self.hooked: dict[nn.Module, None] = {}
-        self.large = max(MERGE_BYTES, self._nbytes(root) // 4)
-        self.no_split = {name for module in root.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+        self.hooked: dict[nn.Module, None] = {}  # an ordered set
 
     def visit(self, name: str, module: nn.Module, unit: UnitPlan, in_sequence: bool) -> None:
+        """Assign the parameters below `module`. They go to the parent's `unit`, unless the module starts its own."""
         if not self._nbytes(module):
             return
         if self.chosen is None or module in self.chosen:
             unit = UnitPlan([name])
             self.units.append(unit)
-        # A child that is never called, or that serves its parent's own weights, stays with the parent.
-        whole = self._is_whole(module, in_sequence)
-        apart = {
-            key: child for key, child in module.named_children() if not whole and not _holds_for_parent(key, child)
-        }
-        own = [p for m in below(module, set(apart.values())) for p in self._sharded_of(m, recurse=False)]
-        if own and is_callable(module):
+        separate = self._separate_children(module, in_sequence)
+        members = below(module, set(separate.values()))
+        needed = [param for member in members for param in self._sharded_of(member, recurse=False)]
+        if needed and is_callable(module):
             self.hooked[module] = None
-        for param in own:
-            if param in self.unowned:  # a tied parameter belongs to the first unit that names it
-                self.unowned.remove(param)
+        for param in needed:
+            if param in self.unassigned:
+                self.unassigned.remove(param)
                 unit.params.append(param)
-        for key, child in apart.items():
+        for key, child in separate.items():
             self.visit(f"{name}.{key}" if name else key, child, unit, isinstance(module, SEQUENCES))
 
-    def _is_whole(self, module: nn.Module, in_sequence: bool) -> bool:
-        """Whether one call of `module` should hold all the weights below it."""
+    def _separate_children(self, module: nn.Module, in_sequence: bool) -> dict[str, nn.Module]:
+        """The children whose weights a call of `module` does not gather."""
+        if self._gathers_all_below(module, in_sequence):
+            return {}
+        return {key: child for key, child in module.named_children() if not holds_parents_weights(key, child)}
+
+    def _gathers_all_below(self, module: nn.Module, in_sequence: bool) -> bool:
         # The root's methods, such as a training step, call its children without going through its forward.
         if module is self.root or not is_callable(module):
             return False
         if self.chosen is not None:
-            return not any(m in self.chosen for m in module.modules() if m is not module)
+            return not any(each in self.chosen for each in module.modules() if each is not module)
         inner = uncompiled(module)
-        if type(inner).__name__ in self.no_split or isinstance(inner, nn.MultiheadAttention):
+        if inner in self.indivisible:
             return True
-        large = self._nbytes(module) > self.large
-        has_blocks = any(isinstance(m, SEQUENCES) and self._nbytes(m) for m in module.modules())
-        is_block = in_sequence or inner is not module
-        return not (large and has_blocks) if is_block else not (large or has_blocks)
+        is_large = self._nbytes(module) > self.large_bytes
+        has_blocks = any(isinstance(each, SEQUENCES) and self._nbytes(each) for each in module.modules())
+        is_compiled = inner is not module
+        if in_sequence or is_compiled:
+            # This is a block. A Sequential inside it is likely its MLP, unless the block is a large stage of the model.
+            return not (is_large and has_blocks)
+        return not (is_large or has_blocks)
 
     def _nbytes(self, module: nn.Module) -> int:
         return sum(param.nbytes for param in self._sharded_of(module, recurse=True))
 
     def _sharded_of(self, module: nn.Module, recurse: bool) -> Iterator[Tensor]:
-        return (p for param in module.parameters(recurse) for p in self.parts.get(param, (param,)) if p in self.sharded)
-
-
-def is_callable(module: nn.Module) -> bool:
-    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
-
-
-def _holds_for_parent(name: str, child: nn.Module) -> bool:
-    return name == "parametrizations" or isinstance(child, (nn.ParameterList, nn.ParameterDict))
+        for param in module.parameters(recurse):
+            for part in self.parts.get(param, [param]):
+                if part in self.sharded:
+                    yield part
 
 
 def _merged(units: list[UnitPlan]) -> list[UnitPlan]:
-    """Join neighbours while they are small together, or while all but one are a sliver of that one."""
+    """Join neighbours while they are small together, or while the others add little to the largest of them."""
     merged: list[UnitPlan] = []
-    total = largest = 0
+    total = 0  # the bytes of the last merged unit
+    largest = 0  # the bytes of the largest unit that went into it
     for unit in units:
         size = unit.nbytes
-        total, largest = total + size, max(largest, size)
-        if merged and total <= max(MERGE_BYTES, largest + largest // 16):
+        total += size
+        largest = max(largest, size)
+        limit = max(MERGE_BYTES, largest + largest // _GROWTH_DIVISOR)
+        if merged and total <= limit:
             merged[-1].names += unit.names
             merged[-1].params += unit.params
         else:
             merged.append(unit)
-            total = largest = size
+            total = size
+            largest = size
     return merged
