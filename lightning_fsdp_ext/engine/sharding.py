@@ -16,10 +16,10 @@ from .compat.device import HOST
 from .compat.torch_private import ignored_by_ddp
 from .core.unsharded import UnshardedParameter, apply_to_plain_weights, parameter_behind, shown_to_compiler
 from .model import ShardedModel, models_of
-from .plan import materialize, policy, quantised, sharing, spill
+from .plan import materialize, policy, quantised
 from .plan.assemble import Assembly
 from .plan.attach import attach
-from .plan.survey import survey
+from .plan.survey import linked, survey
 from .settings import Settings
 from .summon import unshard
 from .tensor.contents import Deferred, unshard_parameter
@@ -36,7 +36,7 @@ def shard(
 
     The `borrowed` parameters belong to another sharded model, which goes on looking after them.
     """
-    spill.make_room(root, device)
+    materialize.make_room(root, device)
     mesh = world.mesh(device, settings.shards or world.size)
     tied_blanks = materialize.unblank(root)
     quantised.prepare(root, device)
@@ -46,7 +46,7 @@ def shard(
     for earlier in models_of(root):
         if earlier.root() is root or not earlier.owns_any(borrowed):
             earlier.detach()
-    found = survey(root, settings, borrowed, sharing.linked(root, world, device))
+    found = survey(root, settings, borrowed, linked(root, world, device))
     blank, common = materialize.prepare(root, world, tied_blanks)
     patch_torch()
     chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
