@@ -14,7 +14,7 @@ import tempfile
 import time
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -32,6 +32,13 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(PRELOADED)
 _groups = {}
 warning_filters = []  # those of the running test, as pytest spells them
+
+# Tests run more threads than there are cores. A gloo thread that wakes up then preempts a sender that holds gloo's lock,
+# and spins on that lock for a whole time slice. Under SCHED_BATCH a waking thread preempts nobody. conftest.py imports
+# this module first, so every rank, thread and subprocess that a test starts inherits the policy.
+if sys.platform == "linux":
+    with suppress(OSError):  # A sandbox may forbid the call, which only makes the tests slower.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def distributed(ranks=2, transports=("hostile_direct",)):
@@ -144,8 +151,6 @@ def _serve(rank, size, backend, folder, pipe):
     from lightning.fabric.utilities import registry
 
     os.chdir(folder)
-    if sys.platform == "linux":  # with more threads than cores, gloo's otherwise spin on locks that the sleeping hold
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Each Trainer and Fabric looks for callbacks in every installed package, which is a tenth of a small test.
     registry.entry_points = functools.cache(registry.entry_points)
     gc.freeze()  # or each collection walks through all that was imported

@@ -17,7 +17,7 @@ from ..state import Phases
 from . import network
 from .copier import Copier
 from .schedule import Schedule
-from .transport import Transport, patient_threads
+from .transport import Transport
 from .writes import Writes
 
 _LAZY = "TORCH_GLOO_LAZY_INIT"
@@ -54,8 +54,7 @@ class Groups:
 
     def new(self, backend: str | None = None) -> dist.ProcessGroup:
         """One more group of all ranks."""
-        with patient_threads():
-            group = dist.new_group(timeout=self._timeout, backend=backend)
+        group = dist.new_group(timeout=self._timeout, backend=backend)
         self.own.add(group)
         return group
 
@@ -73,8 +72,7 @@ class Groups:
 
     def grid(self, device: torch.device, shards: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup | None]:
         """This rank's group of shards, and its group of replicas unless that is the whole world."""
-        with patient_threads():
-            mesh = init_device_mesh(device.type, (dist.get_world_size() // shards, shards))
+        mesh = init_device_mesh(device.type, (dist.get_world_size() // shards, shards))
         columns, rows = mesh.get_all_groups()
         for group in {columns, rows} - {self.default}:
             self.own.add(group)

@@ -1,9 +1,8 @@
 """Launches the collectives. No other module but `control` moves bytes between ranks."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
@@ -259,17 +258,3 @@ def choose(group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor
 def named(action: str, unit: str) -> AbstractContextManager[Any]:
     """A range in the profiler's trace, if the profiler is on."""
     return record_function(f"fsdp_ext: {action} {unit}") if torch_private.is_profiling() else nullcontext()
-
-
-@contextmanager
-def patient_threads() -> Iterator[None]:
-    """Where ranks compute on CPUs, threads that start here will not take a core from a running thread on waking.
-
-    gloo's thread otherwise interrupts a sender that holds its lock, and spins on that lock for a whole time slice.
-    """
-    with ExitStack() as stack:
-        with suppress(AttributeError, OSError):  # only Linux has this policy
-            if dist.get_backend() == "gloo" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
