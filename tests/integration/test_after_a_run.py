@@ -165,7 +165,7 @@ def test_a_model_that_cannot_fit_in_host_memory_is_refused_at_once():
 
 
 @distributed(ranks=2)
-def test_deleting_the_model_on_all_ranks_frees_its_shards():
+def test_the_shards_of_a_model_that_all_ranks_deleted_are_freed_at_their_next_collective():
     gc.collect()
     World.get().schedule.threads.runs.clear()  # of models that earlier tests sharded by hand, and never released
     module = build()
@@ -174,9 +174,10 @@ def test_deleting_the_model_on_all_ranks_frees_its_shards():
     gc.collect()
     dist.barrier()
     shards = [weakref.ref(local_shard_of(param).untyped_storage()) for param in module.parameters()]
-    with mock.patch("lightning_fsdp_ext.engine.guard.collectives._SKEW", 20):  # a busy machine sets ranks far apart
-        del module
-        gc.collect()
+    del module
+    gc.collect()
+    assert any(shard() is not None for shard in shards)  # another rank may still hold the model, and ask for them
+    dist.barrier()
     assert [shard() for shard in shards] == [None] * len(shards)
 
 

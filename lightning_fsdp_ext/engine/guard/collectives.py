@@ -4,10 +4,8 @@ A rank that waits in a metric's `compute()` or in a barrier serves nobody, so it
 """
 
 import atexit
-import gc
 import threading
 import weakref
-import zlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol
@@ -22,7 +20,6 @@ from ..state import IDLE, Phases
 from .stalls import StallMonitor
 
 _MOST_NEEDS = 2**20  # the count of what needs interception shares a message with a checksum
-_SKEW = 2.0  # seconds by which ranks that run the same lines may be apart
 
 
 class Lease:
@@ -48,7 +45,6 @@ class Interceptor:
         self.swallowed: RuntimeError | None = None  # an error that its caller may have hidden
         self._groups, self._schedule, self._monitor, self._meshes = groups, schedule, monitor, meshes
         self._running: ExitStack | None = None
-        self._offered: list[int] = []
 
     def start(self) -> Lease:
         self.leases.add(lease := Lease())
@@ -60,8 +56,6 @@ class Interceptor:
             self._running.enter_context(self._monitor.watching())
             self._running.callback(atexit.unregister, atexit.register(self._leave))
             self._running.enter_context(announced_exit(self._leave))
-            gc.callbacks.append(self._after_collection)
-            self._running.callback(gc.callbacks.remove, self._after_collection)
         return lease
 
     def stop(self) -> None:
@@ -100,20 +94,6 @@ class Interceptor:
             if not spread.greatest % _MOST_NEEDS:
                 self.stop()
         return args
-
-    def _after_collection(self, phase: str, info: dict[str, int]) -> None:
-        """After `del model; gc.collect()` on all ranks the memory is free, though no rendezvous has said so."""
-        schedule, kept = self._schedule, self._schedule.services.kept
-        if phase != "stop" or info["generation"] < 2 or schedule.threads.runs or schedule.busy:
-            return
-        if threading.current_thread() is not schedule.threads.thread or schedule.threads.is_forked:
-            return
-        # Freeing a tensor may drop its unit in turn.
-        while any(kept.values()) and self._offered != (numbers := sorted(kept)):
-            self._offered = numbers
-            with suppress(RuntimeError):  # the store may have gone with the rank that served it
-                if self._monitor.all_arrive(f"dropped {zlib.crc32(repr(numbers).encode())}", _SKEW):
-                    kept.update(dict.fromkeys(numbers))
 
     def _leave(self) -> None:
         """Serve until all ranks are done, since one of them may still be saving the model."""

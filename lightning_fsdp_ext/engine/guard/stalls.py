@@ -66,15 +66,6 @@ class StallMonitor:
         finally:
             self.timeout = timeout
 
-    def all_arrive(self, name: str, seconds: float) -> bool:
-        """Whether all ranks call this in time. It uses no collective, so it is safe wherever the others are."""
-        deadline = time.monotonic() + seconds
-        count = self._store.add(name, 1)
-        while count < self._size and time.monotonic() < deadline:
-            time.sleep(seconds / 200)
-            count = self._store.add(name, 0)
-        return count >= self._size
-
     def explain(self) -> str:
         """What this rank waits for, and where the other ranks last said they were."""
         ranks: dict[str, list[int]] = defaultdict(list)
