@@ -1,23 +1,26 @@
-"""Turns every fast path off. What is left gathers whole tensors and runs the user's own code on them."""
+"""Turns every fast path off, so that tests can compare with the general path: the user's own code on full tensors."""
 
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from lightning_fsdp_ext.engine.compat import optimizers as known
-from lightning_fsdp_ext.engine.core import unsharded as uses
+from lightning_fsdp_ext.engine.compat import optimizers
+from lightning_fsdp_ext.engine.core import unsharded
 from lightning_fsdp_ext.engine.optim import step
-from lightning_fsdp_ext.engine.tensor import dispatch
+from lightning_fsdp_ext.engine.tensor import dispatch, elementwise
 
 
 @contextmanager
 def general_path():
     replacements = [
-        (dispatch, "_rows", lambda *args: None),  # elementwise operators on pieces
-        (dispatch, "_on_reduction", lambda *args: NotImplemented),
-        (known, "author", lambda optimizer: known.UNKNOWN),  # optimizers on pieces
-        (step, "author", lambda optimizer: known.UNKNOWN),
-        (uses.Forward, "usable", lambda *args: []),  # gathered units, and with them all low weights and gradients
-        (uses, "_may_recompute", lambda *args: False),
+        # Elementwise operators and reductions gather their operands.
+        (elementwise, "find_templates", lambda call: None),
+        (dispatch, "_try_reduction", lambda call: NotImplemented),
+        # No optimizer is known to be safe on local shards.
+        (optimizers, "author", lambda optimizer: optimizers.UNKNOWN),
+        (step, "author", lambda optimizer: optimizers.UNKNOWN),
+        # Modules see the sharded parameters themselves, so no weight or gradient is held in the compute dtype.
+        (unsharded.Forward, "usable", lambda *args: []),
+        (unsharded, "_may_recompute", lambda *args: False),
     ]
     with ExitStack() as stack:
         for owner, name, replacement in replacements:

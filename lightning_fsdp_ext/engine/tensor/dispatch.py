@@ -1,210 +1,152 @@
-"""Runs an operator on sharded tensors, in the way that the table of operations prescribes."""
+"""Runs torch's operators on sharded tensors, with the result that the full tensors would give under DDP.
+
+The general path gathers the operands, runs the operator on the full tensors, and copies this rank's range of whatever
+was written back to the local shards. It is right for every operator, and a rank can take it alone to read, because
+the other ranks serve its gathers. Elementwise operators and reductions also have a fast path on local shards.
+`ops.describe` says which kind an operator is, and `ops` explains how to give one more operator a fast path.
+
+Invariant: a rank works on its local shard alone only if all ranks run the same operator with the same inputs.
+Otherwise the shards of the result would not belong to one tensor. In an optimizer's step the ranks have agreed
+beforehand. Anywhere else they compare at a sync point, for each operator.
+
+Three calls, as a callback might make them on a sharded parameter `p`:
+
+`p.grad.mul_(0.5)` writes, so it goes to `_write`. At a sync point, the ranks compare the target's name and a
+fingerprint of 0.5. They agree, and `elementwise.run` scales each local shard. If they had brought different factors,
+each rank would have gathered the gradient and scaled a rank-local copy of it.
+
+`p.grad.norm()` goes to `_try_reduction`. If all ranks come to its sync point, each takes the norm of its local shard,
+and one all-reduce of the squares gives all of them the norm as a plain tensor. If only rank 0 makes the call, it finds
+the others waiting for something else, and takes the general path.
+
+`p @ x` arrives as `mm`, which has no fast path. `_on_full_tensors` gathers `p`, and the product is a plain tensor.
+During forward or backward it reads `p` from its unit's unsharded buffer instead.
+"""
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp, Work
-from torch.overrides import enable_reentrant_dispatch
+from torch.distributed import Work
 
 from ..compat.device import HOST, backend_of
 from ..compat.torch_private import FOREACH, TO_COPY, UNSCALE, without_dispatch
 from ..errors import Unsupported
-from ..state import STEPPING
-from . import ops
+from . import elementwise, ops
 from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_recompute, refuse_write_in_window
-from .local_shards import (
-    StorageView,
-    copy_of,
-    from_local_shard,
-    full_tensor,
-    is_sharded,
-    is_sharded_like,
-    matching_shard,
-    shaped,
-    view_of,
-)
+from .call import OpCall, replace_views, tensors_in, views_in
+from .local_shards import StorageView, copy_of, full_tensor, is_sharded, shaped, view_of
 from .ops import Kind, Op
 from .storage import ALONE, ShardedStorage
 
-Call = Callable[[dict[str, Any]], Any]  # runs the operator with these arguments, by name
-_BLIND = {"zero_", "fill_", f"{FOREACH}zero_", "empty_like", "zeros_like", "ones_like", "full_like"}  # to the values
-# These do to an average what they would do to each of its terms.
-_KEEP_AVERAGE = {"zero_", "fill_", "copy_", "neg_", "add_", "sub_", "mul_", "div_", UNSCALE}
+# The result of these does not depend on the values that their operand has.
+_IGNORE_VALUES = {"zero_", "fill_", f"{FOREACH}zero_", "empty_like", "zeros_like", "ones_like", "full_like"}
+# Applying one of these to an average of gradients is the same as applying it to each rank's, and averaging then.
+_COMMUTE_WITH_AVERAGING = {"zero_", "fill_", "copy_", "neg_", "add_", "sub_", "mul_", "div_", UNSCALE}
+# These change only sizes and strides, and leave each element where it is in memory.
+_IN_PLACE_VIEWS = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
 _POINT_TO_POINT = {"c10d::send", "c10d::recv_", "c10d::recv_any_source_"}
-_REORDERS = {"t_", "transpose_", "squeeze_", "unsqueeze_"}  # these change only sizes and strides
-_UNIFORM = {"c10d::allreduce_", "c10d::broadcast_"}  # the collectives that give all ranks the same
+_SAME_RESULT_ON_ALL_RANKS = {"c10d::allreduce_", "c10d::broadcast_"}
 
 
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     op = ops.describe(func)
+
+    # These need none of the tensor's values.
     if op.kind is Kind.COMPOSITE:
         return func.decompose(*args, **kwargs)
     if op.kind is Kind.VIEW:
-        return _on_view(func, args[0], args[1:], kwargs)
-    if op.name == "record_stream":  # its schema calls it a write
-        local_shard = args[0]._storage.local_shard
-        return func(local_shard, *args[1:], **kwargs) if local_shard.device == args[0].device else None
-    if op.kind is Kind.FACTORY:
-        return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
-
-    named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
-    operands = _sharded(named.values())
+        return _view(func, args[0], args[1:], kwargs)
     if op.kind is Kind.RESHAPE:
         return _reshape_in_place(func, op, args, kwargs)
-    if op.name in _POINT_TO_POINT and any(map(is_sharded, operands)):
+    if op.kind is Kind.FACTORY:
+        return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
+    if op.name == "record_stream":  # Its schema calls it a write, but it only informs the allocator.
+        local_shard = args[0]._storage.local_shard
+        is_offloaded = local_shard.device != args[0].device
+        return None if is_offloaded else func(local_shard, *args[1:], **kwargs)
+
+    call = OpCall(func, op, args, kwargs)
+    _prepare_operands(call)
+    if call.is_stepping and call.mesh.writes.inputs is not None:
+        # A step has no sync point for each operator. The ranks compare these fingerprints once it has ended.
+        call.mesh.writes.inputs.append(fingerprint(_inputs_that_may_differ(call, only_scalars=not call.written)))
+    if call.written:
+        return _write(call)
+
+    result = NotImplemented
+    if op.kind is Kind.ELEMENTWISE and not _needs_plain_result(call):
+        result = _try_elementwise(call)
+    elif op.kind is Kind.REDUCTION and not _needs_plain_result(call):
+        result = _try_reduction(call)
+    return _on_full_tensors(call) if result is NotImplemented else result
+
+
+def _prepare_operands(call: OpCall) -> None:
+    """Refuse a use that is not allowed now, and wait for the reduce of each gradient among the operands."""
+    if call.op.name in _POINT_TO_POINT and any(map(is_sharded, call.operands)):
         raise Unsupported(
-            f"{operands[0]._storage.label} is sharded, and a rank that waits in a send or a receive cannot help to "
-            "gather it. Make a whole copy with .cpu().to(device) on every rank first, and send or receive that."
+            f"{call.operands[0]._storage.label} is sharded, and a rank that waits in a send or a receive cannot help "
+            "to gather it. Make a whole copy with .cpu().to(device) on every rank first, and send or receive that."
         )
-    mesh = operands[0]._storage.mesh
-    for operand in operands:
-        if not (storage := operand._storage).is_rank_local:
-            mesh.schedule.threads.admit(storage.label)
+    for operand in call.operands:
+        storage = operand._storage
+        if not storage.is_rank_local:
+            call.mesh.schedule.threads.admit(storage.label)
         if sync := storage.sync:
-            if sync.early and op.name not in _BLIND and not _is_written(operand, op, named):
+            if sync.early and _is_only_read(operand, call):
                 storage.note_read()
             storage.finish_reduce()
 
-    def call(values: dict[str, Any]) -> Any:
-        return kernel(*[values[name] for name in op.arguments[: len(args)]], **{name: values[name] for name in kwargs})
 
-    # Another library's kernel may call torch's operators, and autocast is off inside `__torch_dispatch__`.
-    is_foreign = func.namespace not in ("aten", "c10d") and not op.written and op.kind is not Kind.ELEMENTWISE
-    kernel = partial(_from_the_top, func) if is_foreign else func
-    return _run(func, call, op, named, operands, mesh.phases.computing)
+def _is_only_read(operand: StorageView, call: OpCall) -> bool:
+    return call.op.name not in _IGNORE_VALUES and not any(operand is target for target in call.written)
 
 
-def _from_the_top(func: Any, *args: Any, **kwargs: Any) -> Any:
-    with enable_reentrant_dispatch(), torch.no_grad():
-        return func(*args, **kwargs)
+def _needs_plain_result(call: OpCall) -> bool:
+    """Whether the result must be an ordinary tensor that belongs to this rank, even if all ranks make the same call."""
+    sources = call.sharded_storages()
+    if not sources:
+        return True
+    # A model may put its rank's own data into what it makes from a weight, as a fused loss does with `zeros_like(w)`.
+    if call.in_forward_or_backward and any(source.is_weight for source in sources):
+        return True
+    # `.to("cpu")` asks for a full copy, except in a step or a load, where all ranks move their state together.
+    return call.op.name == TO_COPY and call.arguments.get("device") == HOST and not call.is_stepping
 
 
-def _run(func: Any, call: Call, op: Op, named: dict[str, Any], operands: list[StorageView], computing: bool) -> Any:
-    written = _sharded(named.get(name) for name in op.written)
-    sources = [each for operand in operands if not (each := operand._storage).is_rank_local]
-    mesh = operands[0]._storage.mesh
-    stepping = mesh.phases.current is STEPPING
-    inputs = partial(_inputs, func, op, named, operands[0])
-    if stepping and mesh.writes.inputs is not None:
-        mesh.writes.inputs += [fingerprint(inputs(plain=bool(written)))]
-    action = partial(_action, func, named, operands)
-    # While a model computes, what comes of a weight is this rank's own business, as under DDP: it may be
-    # where a fused loss sums this rank's gradient.
-    own = not sources or (computing and any(source.is_weight for source in sources))
-    # So is a copy to the host, as with `.cpu()`, unless all ranks make it in an optimizer's step or the like.
-    own |= op.name == TO_COPY and named.get("device") == HOST and not stepping
-    if written:
-        if not stepping:
-            _refuse_unrepeatable(op, named, written)
-            for target, plain in _plain_sources(op, named):
-                # A temporary may be where a rank sums its own values, as in `fisher += grad ** 2`.
-                if not target._storage.owner and (plain.ndim or computing):
-                    target._storage.make_rank_local()
-        is_shared_write = any(not tensor._storage.is_rank_local for tensor in written)
-        with mesh.schedule.committed if is_shared_write else nullcontext():  # the other ranks write their pieces
-            before_writes([tensor._storage for tensor in written], inputs(), action(), sources)
-            return _write(call, op, named, written, computing)
-
-    result: Any = NotImplemented
-    if op.kind is Kind.ELEMENTWISE and not own and (rows := _rows(op, named, computing)):
-        if stepping:
-            result = _on_local_shards(call, op, named, *rows)
-        elif is_alike(action(), sources, inputs(), writes=False):
-            with mesh.schedule.committed:  # the other ranks give their results numbers
-                result = _on_local_shards(call, op, named, *rows)
-            for made in _sharded([result]):
-                if made._storage.is_unnumbered:
-                    made._storage.register()
-    elif op.kind is Kind.REDUCTION and not own:
-        result = _on_reduction(call, op, named, operands)
-    return _on_whole(call, op, named, written, computing) if result is NotImplemented else result
+# Views.
 
 
-def _write(call: Call, op: Op, named: dict[str, Any], written: list[StorageView], computing: bool) -> Any:
-    rows = _rows(op, named, computing) if op.kind is Kind.ELEMENTWISE else None
-    result = _on_local_shards(call, op, named, *rows) if rows else _on_whole(call, op, named, written, computing)
-    for tensor in written:
-        tensor._storage.after_write()
-    return result
-
-
-def _refuse_unrepeatable(op: Op, named: dict[str, Any], written: list[StorageView]) -> None:
-    """Writes whose result under DDP cannot be had, because of when they come."""
-    keeps_average = op.name.removeprefix(FOREACH) in _KEEP_AVERAGE
-    has_input = len(_tensors(named.values())) > len(written)
-    for tensor in written:
-        refuse_write_in_window(tensor._storage, keeps_average, has_input)
-        if not op.name.startswith("clamp"):  # clamping twice is clamping once
-            refuse_write_in_recompute(tensor._storage)
-
-
-def _is_written(tensor: StorageView, op: Op, named: dict[str, Any]) -> bool:
-    return any(tensor is each for each in _sharded(named.get(name) for name in op.written))
-
-
-def _action(func: Any, named: dict[str, Any], operands: list[StorageView]) -> tuple[Any, ...]:
-    """What is done, apart from the values that go into it."""
-    options = [value for value in named.values() if isinstance(value, (str, torch.dtype))]
-    return func.__name__, options, [(t.shape, t.stride(), t.storage_offset()) for t in operands if t._dense is not True]
-
-
-def _plain_sources(op: Op, named: dict[str, Any]) -> Iterable[tuple[StorageView, Tensor]]:
-    """Each tensor that is written, or else read, with each beside it that may differ from rank to rank."""
-    columns = _columns(op, named)
-    for row in zip(*columns.values(), strict=False):
-        if plain := [t for t in _tensors(row) if not isinstance(t, StorageView) or t._storage.is_rank_local]:
-            targets = _sharded(t for key, t in zip(columns, row, strict=True) if key in op.written or not op.written)
-            yield from ((target, source) for target in targets for source in plain if not target._storage.is_rank_local)
-
-
-def _inputs(func: Any, op: Op, named: dict[str, Any], first: StorageView, plain: bool = True) -> Iterable[Any]:
-    """What decides a result and may differ between ranks: plain tensors, an offset, scalars and the random state."""
-    yield from (full_tensor(source) for _, source in _plain_sources(op, named) if plain or not source.ndim)
-    if op.on_lists:  # a tensor that stands beside the lists is a scalar for all their rows
-        yield from (value for key, value in named.items() if type(value) is Tensor and key not in op.written)
-    yield int(first.storage_offset())
-    if torch.Tag.nondeterministic_seeded in func.tags and op.written:
-        default = backend_of(first.device).generator
-        yield zlib.crc32(bytes((named.get("generator") or default).get_state().tolist()))
-    if op.name.startswith("c10d::") and op.name not in _UNIFORM:
-        yield first._storage.mesh.world_group.rank
-    for value in named.values():
-        yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, (int, float)))
-
-
-def _columns(op: Op, named: dict[str, Any]) -> dict[str, Any]:
-    """A list operator is a table, with one row for each position. Any other has a single row."""
-    if op.on_lists:
-        return {k: v for k, v in named.items() if isinstance(v, (list, tuple)) and v and isinstance(v[0], Tensor)}
-    return {key: [value] for key, value in named.items() if _tensors([value])}
-
-
-def _on_view(func: Any, base: StorageView, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Views stay lazy, so that a write through one reaches the shard and autograd saves no whole weight."""
-    storage = base._storage
+def _view(func: Any, base: StorageView, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A view gathers nothing, so a write through it reaches the local shard, and autograd saves no full weight."""
     if func is torch.ops.aten.detach.default:
         return view_of(base, base)
+    # torch works out the view's sizes and strides on a meta tensor.
+    storage = base._storage
     flat = torch.empty(storage.spec.numel, dtype=storage.local_shard.dtype, device="meta")
     result = func(shaped(flat, base), *args, **kwargs)
     if isinstance(result, (list, tuple)):
         return [view_of(base, view) for view in result]
-    return func(full_tensor(base), *args, **kwargs) if result.is_conj() or result.is_neg() else view_of(base, result)
+    if result.is_conj() or result.is_neg():  # Sizes and strides cannot express these.
+        return func(full_tensor(base), *args, **kwargs)
+    return view_of(base, result)
 
 
 def _reshape_in_place(func: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    tensor, owner = args[0], args[0]._storage.owner
-    is_anchor = owner is not None and owner.anchor == id(tensor)
-    if op.name not in _REORDERS or (is_anchor and tensor._storage.is_weight):
+    tensor = args[0]
+    owner = tensor._storage.owner
+    is_param_or_grad = owner is not None and owner.anchor == id(tensor)  # and not just a view of one
+    if op.name not in _IN_PLACE_VIEWS or (is_param_or_grad and tensor._storage.is_weight):
         raise Unsupported(
             f"{op.name}() cannot change the layout of {tensor._storage.label}, which is sharded. Use the form that is "
             "not in place, or list the module in ignored_modules."
         )
-    if is_anchor and (disown := owner.disown()):  # the next backward needs a gradient of the parameter's shape
+    if is_param_or_grad and (disown := owner.disown()):
+        # The next backward needs a gradient of the parameter's shape, so the engine leaves this one to the user.
         tensor._storage.finish_reduce()
         disown()
     with without_dispatch():
@@ -213,194 +155,219 @@ def _reshape_in_place(func: Any, op: Op, args: Sequence[Any], kwargs: dict[str, 
     return tensor
 
 
-def _rows(op: Op, named: dict[str, Any], computing: bool) -> tuple[dict[str, Any], list[Any]] | None:
-    """The operator's columns, and the tensor that leads each row. None if it cannot work on pieces."""
-    columns = _columns(op, named)
-    targets = [index for index, key in enumerate(columns) if key in op.written]
-    leads = [_lead(row, targets, computing) for row in zip(*columns.values(), strict=True)]
-    if any(lead is NotImplemented for lead in leads) or _sharded(v for k, v in named.items() if k not in columns):
-        return None
-    wanted = named.get("memory_format")
-    keeps_order = wanted in (None, torch.preserve_format) or leads[0].is_contiguous(memory_format=wanted)
-    return (columns, leads) if keeps_order else None
+# Writes.
 
 
-def _on_local_shards(call: Call, op: Op, named: dict[str, Any], columns: dict[str, Any], leads: list[Any]) -> Any:
-    rest = {key: value for key, value in named.items() if key not in columns and key != "memory_format"}
-    rows = zip(*columns.values(), strict=True)
-    local = [[_operand(tensor, lead) for tensor in row] for row, lead in zip(rows, leads, strict=True)]
-    if op.name.endswith("lerp_"):  # the one operator of optimizers that would refuse a low-precision gradient
-        local = [[tensor.to(row[0].dtype) for tensor in row] for row in local]
-    for key, column in zip(columns, zip(*local, strict=True), strict=True):
-        rest[key] = list(column) if op.on_lists else column[0]
-    storage = _sharded(leads)[0]._storage
-    # A result that shows the lead's device is offloaded like the lead. One that is asked for elsewhere is really there.
-    device = rest.get("device")
-    if device is not None and torch.empty(0, device=device).device == storage.device:
-        rest["device"], device = storage.local_shard.device, None
-    if storage.local_shard.device != storage.device and op.on_lists:
-        result = _by_device(call, op, rest, list(columns))
-    else:
-        result = call({"memory_format": None, **rest})
-    if op.name == UNSCALE and not storage.is_rank_local:  # all ranks must skip the same steps
-        storage.mesh.shard_group.all_reduce(named["found_inf"], ReduceOp.MAX)
-    if op.written:
-        return _returned(op, named) if op.returned else None
+def _write(call: OpCall) -> Any:
+    """Run an in-place or `out=` operator. Where the ranks differ, its targets become rank-local first, or it raises."""
+    sources = call.sharded_storages()
+    if not call.is_stepping:
+        _refuse_ill_timed_write(call)
+        for target, source in _rank_local_inputs(call):
+            # A derived tensor may be where a rank sums its own values, as in `fisher += own_grad ** 2`.
+            is_derived = not target._storage.owner
+            if is_derived and (source.ndim > 0 or call.in_forward_or_backward):
+                target._storage.make_rank_local()
 
-    def wrapped(local_shard: Tensor, lead: StorageView | None) -> Tensor:
-        return (
-            local_shard
-            if lead is None
-            else from_local_shard(local_shard, lead, None if device is None else local_shard.device)
-        )
-
-    if op.on_lists:
-        return [wrapped(local_shard, lead) for local_shard, lead in zip(result, leads, strict=True)]
-    return (
-        tuple(wrapped(local_shard, leads[0]) for local_shard in result)
-        if isinstance(result, tuple)
-        else wrapped(result, *leads)
-    )
+    # The other ranks write their shards whatever happens here, so a rank that runs out of memory must end the run.
+    is_joint_write = any(map(is_sharded, call.written))
+    with call.mesh.schedule.committed if is_joint_write else nullcontext():
+        targets = [tensor._storage for tensor in call.written]
+        before_writes(targets, _inputs_that_may_differ(call), _signature(call), sources)
+        templates = elementwise.find_templates(call) if call.op.kind is Kind.ELEMENTWISE else None
+        result = elementwise.run(call, templates) if templates else _on_full_tensors(call)
+        for tensor in call.written:
+            tensor._storage.after_write()
+        return result
 
 
-def _by_device(call: Call, op: Op, named: dict[str, Any], columns: list[str]) -> Any:
-    """A list operator on offloaded pieces, whose scalars and plain neighbours are on the GPU. A call per device."""
-    firsts = named[columns[0]]
-    results: dict[int, Tensor] = {}
-    for device in dict.fromkeys(first.device for first in firsts):
-        rows = [index for index, first in enumerate(firsts) if first.device == device]
-        lists = {key: [value[row] for row in rows] for key, value in named.items() if isinstance(value, list) and value}
-        moved = {key: value.to(device) for key, value in named.items() if isinstance(value, Tensor)}
-        results.update(zip(rows, call({**named, **lists, **moved}) or (), strict=False))
-        for key in moved.keys() & op.written:
-            named[key].copy_(moved[key])
-    return [results[row] for row in sorted(results)]
+def _refuse_ill_timed_write(call: OpCall) -> None:
+    """Inside an accumulation window or a recompute, some writes cannot give DDP's result."""
+    keeps_average = call.op.name.removeprefix(FOREACH) in _COMMUTE_WITH_AVERAGING
+    has_input = len(tensors_in(call.arguments.values())) > len(call.written)
+    is_idempotent = call.op.name.startswith("clamp")
+    for tensor in call.written:
+        refuse_write_in_window(tensor._storage, keeps_average, has_input)
+        if not is_idempotent:
+            refuse_write_in_recompute(tensor._storage)
 
 
-def _lead(row: Sequence[Tensor], targets: list[int], computing: bool) -> Any:
-    """The tensor whose cut a row follows: None if the row is plain, NotImplemented if it needs whole tensors."""
-    sharded = [tensor for tensor in row if isinstance(tensor, StorageView)]
-    if not sharded:
-        return None
-    lead = row[targets[0]] if targets else sharded[0]
-    if not isinstance(lead, StorageView) or not lead._dense:
-        return NotImplemented
-    for index, tensor in enumerate(row):
-        if tensor is lead or _alike(tensor, lead):
+# What the ranks compare, to learn whether they all make the same call.
+
+
+def _signature(call: OpCall) -> tuple[Any, ...]:
+    """What the call does, apart from the values that go into it: the operator, its options, and any unusual views."""
+    options = [value for value in call.arguments.values() if isinstance(value, (str, torch.dtype))]
+    views = [(each.shape, each.stride(), each.storage_offset()) for each in call.operands if each._dense is not True]
+    return call.func.__name__, options, views
+
+
+def _inputs_that_may_differ(call: OpCall, only_scalars: bool = False) -> Iterator[Any]:
+    """The values that decide the result, and that each rank brings itself. They are computed only on demand."""
+    op = call.op
+    first = call.operands[0]
+    for _, source in _rank_local_inputs(call):
+        if source.ndim == 0 or not only_scalars:
+            yield full_tensor(source)
+    if op.on_lists:  # A tensor beside the lists is a scalar that applies at every position.
+        yield from (value for name, value in call.arguments.items() if type(value) is Tensor and name not in op.written)
+    yield int(first.storage_offset())  # It tells `p[0]` from `p[1]`.
+    if op.written and torch.Tag.nondeterministic_seeded in call.func.tags:
+        generator = call.arguments.get("generator") or backend_of(first.device).generator
+        yield zlib.crc32(bytes(generator.get_state().tolist()))
+    if op.name.startswith("c10d::") and op.name not in _SAME_RESULT_ON_ALL_RANKS:
+        yield call.mesh.world_group.rank  # Such a collective gives each rank another result, so ranks never agree.
+    for value in call.arguments.values():
+        items = value if isinstance(value, list) else [value]
+        yield from (item for item in items if isinstance(item, (int, float)))
+
+
+def _rank_local_inputs(call: OpCall) -> Iterator[tuple[StorageView, Tensor]]:
+    """Pairs of a sharded tensor and a plain or rank-local tensor that the operator combines with it.
+
+    If the operator writes, only the sharded tensors that it writes count.
+    """
+    written_names = call.op.written
+    for operands in call.operand_sets():
+        sources = [tensor for tensor in tensors_in(operands.values()) if not is_sharded(tensor)]
+        if not sources:
             continue
-        # A plain operand may differ from rank to rank, unless it goes into a shard or is a scalar outside a step.
-        scalar = _is_plain_scalar(tensor)
-        if not (scalar if index in targets else targets or (scalar and not computing)):
-            return NotImplemented
-    return lead
+        targets = views_in(value for name, value in operands.items() if name in written_names or not written_names)
+        for target in targets:
+            for source in sources:
+                if is_sharded(target):  # The caller may have made it rank-local after the previous pair.
+                    yield target, source
 
 
-def _is_plain_scalar(tensor: Tensor) -> bool:
-    return not tensor.ndim and not isinstance(tensor, StorageView)
+# The fast paths for operators that write nothing. Each returns NotImplemented if it does not apply.
 
 
-def _alike(tensor: Tensor, lead: StorageView) -> bool:
-    return is_sharded_like(tensor, lead) and tensor.shape == lead.shape
-
-
-def _operand(tensor: Tensor, lead: StorageView | None) -> Tensor:
-    if lead is None:
-        return tensor
-    if isinstance(tensor, StorageView) and (tensor is lead or _alike(tensor, lead)):
-        local = tensor._storage.local_shard
-    elif _is_plain_scalar(tensor) and lead._storage.local_shard.device == HOST:
-        return lead._storage.mesh.checks.scalar_on_host(tensor)
-    else:
-        local = matching_shard(full_tensor(tensor).expand(lead.shape), lead) if tensor.ndim else full_tensor(tensor)
-    # What shows the lead's device follows its piece to the host.
-    return local.to(lead._storage.local_shard.device) if tensor.device == lead.device else local
-
-
-def _on_reduction(call: Call, op: Op, named: dict[str, Any], operands: list[StorageView]) -> Any:
-    first, dims = operands[0], named.get("dim")
-    mesh = first._storage.mesh
-    dims = [dims] if isinstance(dims, int) else dims
-    in_part = dims is not None and len(dims) < first.ndim and (bool(dims) or op.name in ("any", "all"))
-    # Partial results travel as float64, which holds neither of these dtypes.
-    if in_part or not all(t._dense and t.dtype != torch.int64 and not t.is_complex() for t in operands):
+def _try_elementwise(call: OpCall) -> Any:
+    """The result is a derived tensor that is sharded like the operands, as that of `p.grad.abs()` is."""
+    templates = elementwise.find_templates(call)
+    if not templates:
         return NotImplemented
-    if not mesh.groups.are_open or any(t._storage.mesh is not mesh or t._storage.is_rank_local for t in operands):
+    if call.is_stepping:
+        return elementwise.run(call, templates)
+    if not is_alike(_signature(call), call.sharded_storages(), _inputs_that_may_differ(call), writes=False):
         return NotImplemented
-    name = f"{op.name} of {first._storage.label}" + (f" and {len(operands) - 1} more" if op.on_lists else "")
-    details = (
-        [t._storage.request or t._storage.label for t in operands],
-        [value for key, value in named.items() if key != "self"],
-    )
-    name += f" #{zlib.crc32(repr(details).encode()):x}"
-    if mesh.phases.current is STEPPING:
+    # All ranks register the result now and in the same order, so that any one of them can later gather it alone.
+    with call.mesh.schedule.committed:
+        result = elementwise.run(call, templates)
+    for tensor in views_in([result]):
+        if tensor._storage.is_unnumbered:
+            tensor._storage.register()
+    return result
+
+
+def _try_reduction(call: OpCall) -> Any:
+    """The result is a plain tensor, the same on all ranks. A foreach reduction needs one all-reduce in all."""
+    if not _can_reduce_local_shards(call):
+        return NotImplemented
+    mesh = call.mesh
+    name = _name_of_reduction(call)
+    if call.is_stepping:
         mesh.schedule.rendezvous(name, remedy=ALONE)
     elif not mesh.schedule.try_rendezvous(name):
         return NotImplemented
+    local_shards = [operand._storage.local_shard for operand in call.operands]
     with mesh.schedule.committed:
-        values = iter(ops.reduce(op.name, named, [t._storage.local_shard for t in operands], mesh.shard_group).unbind())
-    # torch itself reduces a list's plain tensors, and a stand-in gives each other result its dtype and shape.
-    stand_ins = _mapped(lambda t: torch.empty((1,) * t.ndim, dtype=t.dtype, device=t.device), named["self"])
-    results = call({**named, "self": stand_ins})
-    for tensor, result in zip(named["self"], results, strict=True) if op.on_lists else [(first, results)]:
+        totals = iter(ops.reduce(call.op.name, call.arguments, local_shards, mesh.shard_group).unbind())
+
+    # torch reduces a one-element placeholder for each sharded tensor, which gives a result of the right dtype and shape
+    # to fill in. The same call reduces the plain tensors in a foreach operator's list.
+    inputs = call.arguments["self"]
+    results = call.run({**call.arguments, "self": replace_views(inputs, _placeholder)})
+    pairs = zip(inputs, results, strict=True) if call.op.on_lists else [(call.operands[0], results)]
+    for tensor, result in pairs:
         if isinstance(tensor, StorageView):
-            result.copy_(next(values))
+            result.copy_(next(totals))
     return results
 
 
-def _on_whole(call: Call, op: Op, named: dict[str, Any], written: list[Any], computing: bool) -> Any:
-    changed = {tensor._storage: None for tensor in written}
-    flats: dict[ShardedStorage, Tensor] = {}
-
-    def gathered(tensor: StorageView) -> Tensor:
-        storage = tensor._storage
-        if storage.is_rank_local and storage.local_shard.device == storage.device:
-            flats[storage] = storage.local_shard.data
-        elif storage not in flats:
-            resident = None
-            if computing and not changed and storage.is_weight:
-                # Autocast's cast of a weight that is gathered in that very dtype needs no master copy.
-                resident = storage.in_unit(
-                    (tensor.dtype == storage.local_shard.dtype and cast) or storage.local_shard.dtype
-                )
-            flats[storage] = storage.all_gather() if resident is None else resident
-        return shaped(flats[storage], tensor)
-
-    cast = named.get("dtype") if op.name == TO_COPY else None
-    result = call({key: _mapped(gathered, value) for key, value in named.items()})
-    if cast and (weight := named["self"])._dense and (owner := weight._storage.owner):
-        same = (result.stride(), result.device) == (weight.stride(), weight.device)
-        if same and not owner.is_quantised and any(unit.running for unit, _ in owner.copies):
-            weight._storage.mesh.phases.keep((result, copy_of(weight, cast)))
-    # The user's own collective must finish before its result is kept. NCCL's synchronous ones return no Work.
-    if op.name.startswith("c10d::") and (work := Work.unbox(result[-1] if isinstance(result, tuple) else result)):
-        work.wait()
-    for storage in changed:
-        storage.local_shard.copy_(flats[storage][storage.span])
-    return _returned(op, named) if op.returned else result
+def _can_reduce_local_shards(call: OpCall) -> bool:
+    if not call.mesh.groups.are_open or not _reduces_all_dimensions(call):
+        return False
+    for operand in call.operands:
+        if not operand._dense or operand._storage.is_rank_local or operand._storage.mesh is not call.mesh:
+            return False
+        if operand.dtype == torch.int64 or operand.is_complex():  # Partial results travel as float64.
+            return False
+    return True
 
 
-def _returned(op: Op, named: dict[str, Any]) -> Any:
-    """What an in-place or `out=` operator returns."""
-    tensors = tuple(named[name] for name in op.returned)
-    return tensors[0] if len(tensors) == 1 else tensors
+def _reduces_all_dimensions(call: OpCall) -> bool:
+    dims = call.arguments.get("dim")
+    if dims is None:
+        return True
+    count = 1 if isinstance(dims, int) else len(dims)
+    if count == 0 and call.op.name not in ("any", "all"):  # To those two, `dim=[]` means no dimension at all.
+        return True
+    return count >= call.operands[0].ndim
 
 
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    """Collectives take lists of lists."""
-    found: list[Tensor] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += _tensors(value)
-    return found
+def _name_of_reduction(call: OpCall) -> str:
+    """The name of its sync point. Ranks meet there only if they reduce the same tensors with the same options."""
+    name = f"{call.op.name} of {call.operands[0]._storage.label}"
+    if call.op.on_lists:
+        name += f" and {len(call.operands) - 1} more"
+    tensors = [operand._storage.request or operand._storage.label for operand in call.operands]
+    options = [value for key, value in call.arguments.items() if key != "self"]
+    return f"{name} #{zlib.crc32(repr((tensors, options)).encode()):x}"
 
 
-def _sharded(values: Iterable[Any]) -> list[StorageView]:
-    return [tensor for tensor in _tensors(values) if isinstance(tensor, StorageView)]
+def _placeholder(tensor: StorageView) -> Tensor:
+    return torch.empty((1,) * tensor.ndim, dtype=tensor.dtype, device=tensor.device)
 
 
-def _mapped(function: Callable[[StorageView], Any], value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [_mapped(function, item) for item in value]
-    return function(value) if isinstance(value, StorageView) else value
+# The general path.
+
+
+def _on_full_tensors(call: OpCall) -> Any:
+    op = call.op
+    cast_dtype = call.arguments.get("dtype") if op.name == TO_COPY else None
+    # Each storage is gathered once, so that two views of it overlap here as they do under DDP.
+    gathered: dict[ShardedStorage, Tensor] = {}
+
+    def as_full(tensor: StorageView) -> Tensor:
+        if tensor._storage not in gathered:
+            gathered[tensor._storage] = _full_storage(tensor, call, cast_dtype)
+        return shaped(gathered[tensor._storage], tensor)
+
+    result = call.run({name: replace_views(value, as_full) for name, value in call.arguments.items()})
+    if cast_dtype:
+        _remember_cast_of_weight(call.arguments["self"], result, cast_dtype)
+    if op.name.startswith("c10d::"):
+        # The user's collective must end before its output is copied back. NCCL's synchronous ones return no Work.
+        work = Work.unbox(result[-1] if isinstance(result, tuple) else result)
+        if work:
+            work.wait()
+    for storage in dict.fromkeys(tensor._storage for tensor in call.written):
+        storage.local_shard.copy_(gathered[storage][storage.span])
+    return call.in_place_result() if op.returned else result
+
+
+def _full_storage(tensor: StorageView, call: OpCall, cast_dtype: torch.dtype | None) -> Tensor:
+    """All the values of the tensor's storage, flattened. They are gathered only if this rank does not have them."""
+    storage = tensor._storage
+    if storage.is_rank_local and storage.local_shard.device == storage.device:
+        return storage.local_shard.data
+    if call.in_forward_or_backward and storage.is_weight and not call.written:
+        dtype = storage.local_shard.dtype
+        if cast_dtype and tensor.dtype == dtype:
+            # Autocast's cast to the compute dtype can start from a buffer that was gathered in that dtype.
+            dtype = cast_dtype
+        unsharded = storage.in_unit(dtype)
+        if unsharded is not None:
+            return unsharded
+    return storage.all_gather()
+
+
+def _remember_cast_of_weight(weight: StorageView, cast: Tensor, dtype: torch.dtype) -> None:
+    """If autograd saves this cast during its module's call, it can drop the values and gather them in backward."""
+    owner = weight._storage.owner
+    if not owner or not weight._dense or owner.is_quantised:
+        return
+    has_same_layout = cast.stride() == weight.stride() and cast.device == weight.device
+    if has_same_layout and any(unit.running for unit, _ in owner.copies):
+        weight._storage.mesh.phases.keep((cast, copy_of(weight, dtype)))
