@@ -1,6 +1,10 @@
-"""Moves the part of an optimizer's state that is sharded, or should be. Lightning moves the rest, as under DDP."""
+"""Keeps an optimizer's state sharded when it is loaded or moved.
 
-import itertools
+torch and Lightning would put each state tensor on its parameter's device in full, which costs the memory that sharding
+saves. Invariant: state that has the shape of a sharded parameter reaches that device as a local shard. For example,
+loading Adam's state keeps this rank's range of `exp_avg`, and leaves the scalar `step` to torch, as under DDP.
+"""
+
 from typing import Any
 
 import torch
@@ -15,23 +19,24 @@ from ..tensor.local_shards import has_local_shard, is_sharded_like, mesh_of, sha
 from ..tensor.rebind import move_to_host
 from ..tensor.sharded import ShardedTensor
 
-_LOADED = WeakIdKeyDictionary()  # whole tensors that torch would have taken as an optimizer's state, uncopied
+# The version of each full tensor when it was last loaded as state. Under DDP, torch would use it without a copy.
+_LOADED = WeakIdKeyDictionary()
 
 
 @torch.inference_mode(False)
 def follow_parameters(optimizer: Optimizer, was_loaded: bool) -> None:
-    """State that was loaded, or made on another device than its parameter's, moves there as pieces, never whole."""
+    """Shard the state that was just loaded, or that is on another device than its parameter, like that parameter."""
     sharded = [param for param in optimizer.state if isinstance(param, ShardedTensor) and has_local_shard(param)]
     for param in sharded:
-        values = optimizer.state[param]
-        for key, value in values.items() if isinstance(values, dict) else ():
-            is_ordinary = type(value) in (Tensor, ShardedTensor) or isinstance(value, Deferred)
-            if not is_ordinary or value.shape != param.shape:
+        state = optimizer.state[param]
+        if not isinstance(state, dict):
+            continue
+        for name, value in state.items():
+            if not _is_per_element_state(value, param):
                 continue
             if value.device != param.device or (was_loaded and not is_sharded_like(value, param)):
-                values[key] = shard_like(value, param)
-    if sharded:
-        mesh_of(sharded[0]).schedule.number_newcomers()
+                state[name] = shard_like(value, param)
+    _register_new_state(sharded)
 
 
 def move_shards_to_host(optimizer: Optimizer) -> None:
@@ -40,32 +45,40 @@ def move_shards_to_host(optimizer: Optimizer) -> None:
 
 
 def shard_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Keep only this rank's piece of whatever has its parameter's shape, before torch moves it to the device."""
+    """A state dict for `load_state_dict`, with only this rank's shard of whatever has its parameter's shape."""
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-    members = (param for group in optimizer.param_groups for param in group["params"])
-    params = dict(zip(keys, members, strict=False))  # torch reports a mismatch itself
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    param_by_key = dict(zip(keys, params, strict=False))  # torch reports a mismatch itself.
+    states = dict(state_dict["state"])
+    for key, state in states.items():
+        param = param_by_key.get(key)
+        if isinstance(state, dict) and isinstance(param, ShardedTensor):
+            states[key] = {name: _shard_loaded_value(value, param) for name, value in state.items()}
+    _register_new_state([param for param in param_by_key.values() if has_local_shard(param)])
+    return {**state_dict, "state": states}
 
-    def spec(value: Any, param: Tensor | None) -> Any:
-        ordinary = type(value) in (Tensor, ShardedTensor) or isinstance(value, Deferred)
-        if not (ordinary and isinstance(param, ShardedTensor) and value.shape == param.shape):
-            return value
-        if is_sharded_like(value, param):
-            return value
-        if type(value) is Tensor and (value.dtype, value.device) == (param.dtype, param.device):
-            if _LOADED.get(value) == version(value):
-                warn(
-                    "This optimizer state was loaded before. Under DDP the steps since then would have changed it, but "
-                    "sharded state is a copy. Load a copy.deepcopy of it to get these numbers under DDP too."
-                )
-            _LOADED[value] = version(value)
-        return shard_like(value, param)
 
-    state = {
-        key: {name: spec(value, params.get(key)) for name, value in values.items()}
-        if isinstance(values, dict)
-        else values
-        for key, values in state_dict["state"].items()
-    }
-    for param in itertools.islice(filter(has_local_shard, params.values()), 1):
-        mesh_of(param).schedule.number_newcomers()
-    return {**state_dict, "state": state}
+def _shard_loaded_value(value: Any, param: ShardedTensor) -> Any:
+    if not _is_per_element_state(value, param) or is_sharded_like(value, param):
+        return value
+    torch_would_adopt = type(value) is Tensor and value.dtype == param.dtype and value.device == param.device
+    if torch_would_adopt:
+        if _LOADED.get(value) == version(value):
+            warn(
+                "This optimizer state was loaded before. Under DDP the steps since then would have changed it, but "
+                "sharded state is a copy. Load a copy.deepcopy of it to get these numbers under DDP too."
+            )
+        _LOADED[value] = version(value)
+    return shard_like(value, param)
+
+
+def _is_per_element_state(value: Any, param: Tensor) -> bool:
+    """Other libraries' tensor subclasses, such as quantised state, have layouts of their own and are left alone."""
+    is_ordinary = type(value) in (Tensor, ShardedTensor) or isinstance(value, Deferred)
+    return is_ordinary and value.shape == param.shape
+
+
+def _register_new_state(sharded_params: list[Any]) -> None:
+    """Have the ranks agree on the new sharded tensors, so that any one rank can later gather them alone."""
+    if sharded_params:
+        mesh_of(sharded_params[0]).schedule.number_newcomers()
