@@ -1,4 +1,12 @@
-"""Runs a test's body on every rank of a group of real processes, which are reused from test to test."""
+"""Runs a test's body on every rank of a group of real processes.
+
+Starting ranks takes longer than most tests, so there is one group for each size and backend, and tests reuse it. A
+group in which a test has failed is killed, since its ranks may be out of step, and the next test starts a new one.
+
+    @distributed(ranks=(2, 3))
+    def test_something():  # runs on two ranks and then on three, and fails if any rank raises or warns
+        assert dist.get_rank() < dist.get_world_size()
+"""
 
 import atexit
 import faulthandler
@@ -23,19 +31,19 @@ import pytest
 from tests.support import gpu
 from tests.support.gpu import forks
 
-# The first three run on CPUs over gloo. The collective transport is the one that NCCL runs too.
+# The first three run on CPUs over gloo: `HostileTransport`, `DirectTransport`, and the `Transport` that NCCL uses too.
 TRANSPORTS = ("hostile_direct", "direct", "collective", "nccl")
 TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 90))
 # Processes are forked from a server that has done the imports, which take longer than most tests.
 PRELOADED = ["lightning_fsdp_ext", "torch._dynamo", "pytest"]
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(PRELOADED)
-_groups = {}
+_groups = {}  # by size and backend
 warning_filters = []  # those of the running test, as pytest spells them
 
-# Tests run more threads than there are cores. A gloo thread that wakes up then preempts a sender that holds gloo's lock,
-# and spins on that lock for a whole time slice. Under SCHED_BATCH a waking thread preempts nobody. conftest.py imports
-# this module first, so every rank, thread and subprocess that a test starts inherits the policy.
+# Tests run more threads than there are cores. A gloo thread that wakes up then preempts a sender that holds gloo's
+# lock, and spins on that lock for a whole time slice. Under SCHED_BATCH a waking thread preempts nobody. conftest.py
+# imports this module first, so every rank, thread and subprocess that a test starts inherits the policy.
 if sys.platform == "linux":
     with suppress(OSError):  # A sandbox may forbid the call, which only makes the tests slower.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -63,11 +71,12 @@ def _on_layouts(cases):
         @functools.wraps(body)
         def test(layout, **kwargs):
             size, transport = layout
-            key = size, "nccl" if transport == "nccl" else "gloo"
-            if key not in _groups:
-                _groups[key] = _Group(*key)
-            _groups[key].run((body.__module__, body.__name__, transport, warning_filters, kwargs))
+            backend = "nccl" if transport == "nccl" else "gloo"
+            if (size, backend) not in _groups:
+                _groups[size, backend] = _Group(size, backend)
+            _groups[size, backend].run((body.__module__, body.__name__, transport, warning_filters, kwargs))
 
+        # pytest reads the signature to learn which fixtures and parameters to pass.
         layout = inspect.Parameter("layout", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([layout, *inspect.signature(body).parameters.values()])
         return test
@@ -103,15 +112,19 @@ def join_group(rank, size, backend, store_path, seconds):
 
 
 class _Group:
+    """The processes of the ranks. Each takes a job from its pipe, and answers with None or a traceback."""
+
     def __init__(self, size, backend):
         context = processes_for(backend)
         self.key = size, backend
         self.folder = tempfile.TemporaryDirectory()
-        self.pipes, self.processes = [], []
+        self.pipes = []
+        self.processes = []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=_serve, args=(rank, *self.key, self.folder.name, theirs)))
-            self.processes[-1].start()
+            process = context.Process(target=_serve, args=(rank, size, backend, self.folder.name, theirs))
+            process.start()
+            self.processes.append(process)
             theirs.close()
             self.pipes.append(ours)
         atexit.register(self.stop)
@@ -119,7 +132,8 @@ class _Group:
     def run(self, job):
         for pipe in self.pipes:
             pipe.send(job)
-        pending, errors = set(self.pipes), []
+        pending = set(self.pipes)
+        errors = []
         deadline = time.monotonic() + TIMEOUT
         while pending and (ready := wait(pending, deadline - time.monotonic())):
             for pipe in ready:
@@ -130,7 +144,7 @@ class _Group:
                     error = "The process died."
                 if error:
                     errors.append(f"Rank {self.pipes.index(pipe)}: {error}")
-                    deadline = min(deadline, time.monotonic() + 1)  # the others may be waiting for it
+                    deadline = min(deadline, time.monotonic() + 1)  # The others may be waiting for this rank.
         if pending or errors:
             self.stop()
             pytest.fail(errors[0] if errors else f"Timed out after {TIMEOUT} s.", pytrace=False)
@@ -147,13 +161,14 @@ class _Group:
 
 
 def _serve(rank, size, backend, folder, pipe):
+    """The main function of a rank."""
     import torch.distributed as dist
     from lightning.fabric.utilities import registry
 
     os.chdir(folder)
     # Each Trainer and Fabric looks for callbacks in every installed package, which is a tenth of a small test.
     registry.entry_points = functools.cache(registry.entry_points)
-    gc.freeze()  # or each collection walks through all that was imported
+    gc.freeze()  # Otherwise each collection walks through all that was imported.
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     join_group(rank, size, backend, os.path.join(folder, "store"), TIMEOUT)
@@ -163,7 +178,7 @@ def _serve(rank, size, backend, folder, pipe):
         faulthandler.dump_traceback_later(TIMEOUT - 2)
         try:
             with no_unexpected_warnings(filters), pytest.MonkeyPatch.context() as patch:
-                _use(transport, meshes[transport], patch)
+                _use_transport(transport, meshes[transport], patch)
                 getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
             if backend == "nccl":
                 gpu.reset()
@@ -174,7 +189,7 @@ def _serve(rank, size, backend, folder, pipe):
         faulthandler.cancel_dump_traceback_later()
 
 
-def _use(name, meshes, patch):
+def _use_transport(name, meshes, patch):
     """Each transport has meshes of its own, which later tests reuse."""
     from lightning_fsdp_ext.engine import world
     from lightning_fsdp_ext.engine.comm import transport
@@ -191,7 +206,7 @@ def _use(name, meshes, patch):
 
 @contextmanager
 def no_unexpected_warnings(filters):
-    """Takes pytest's filters. It fails at the end, since code on the way might swallow an exception."""
+    """Fail on a warning that pytest's `filters` do not ignore. That waits for the end, since code may catch errors."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for text in filters:

@@ -1,7 +1,11 @@
-"""A race detector for gloo's direct transport, which no GPU runs, and a trace of what the engine sends."""
+"""Ways to watch the engine's communication: a race detector, a trace of collectives, and a count of live buffers.
+
+On CPUs a collective often ends before anything could misuse its buffers, so a missing `wait()` would go unnoticed.
+`HostileTransport` makes every such race happen: a result appears only when its handle is waited for.
+"""
 
 import weakref
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
@@ -30,7 +34,7 @@ class HostileTransport(DirectTransport):
     def _reduce_scatter(self, shard, whole):
         return self._delayed(super()._reduce_scatter, shard, whole)
 
-    def _all_to_all(self, received, sent, sizes=()):
+    def _all_to_all(self, received, sent, sizes=None):
         return self._delayed(partial(super()._all_to_all, sizes=sizes), received, sent)
 
     def _all_reduce_mean(self, tensor):
@@ -40,10 +44,11 @@ class HostileTransport(DirectTransport):
         return [*finishers, lambda: tensor.copy_(result)]
 
     def _delayed(self, launch, destination, source):
+        """Run the collective between copies of its buffers, and deliver the result at wait()."""
         result = torch.empty_like(destination)
         finishers = launch(result, source.clone())
-        poison(destination)  # and with it a source that lies there
-        snapshot = source.clone()
+        poison(destination)
+        snapshot = source.clone()  # after the poisoning, because the source may be a part of the destination
 
         def deliver():
             assert torch.equal(source.view(torch.uint8), snapshot.view(torch.uint8)), "a source changed in flight"
@@ -56,14 +61,16 @@ class HostileTransport(DirectTransport):
 class Event(NamedTuple):
     kind: str
     unit: str = ""
-    nbytes: int = 0  # of the whole buffer
-    summed_in: torch.dtype | None = None  # by the collective itself, which an all-to-all does not do
+    nbytes: int = 0  # of the unsharded buffer, or of the local shard for a read
+    summed_in: torch.dtype | None = None  # the dtype in which the collective itself sums. An all-to-all has none
 
     def __str__(self):
         return f"{self.kind} {self.unit}".strip()
 
 
 class Trace(list):
+    """Events in the order of their launch. A test can add marks of its own with `note`."""
+
     def note(self, kind, unit=""):
         self.append(Event(kind, unit))
 
@@ -77,46 +84,48 @@ class Trace(list):
         return [str(event) for event in self].index(text, start)
 
 
+# The class and the method, the kind of event that it makes, and the position of the argument whose bytes count.
+_TRACED = [
+    (Transport, "all_gather", "gather", 0),
+    (Transport, "reduce_scatter", "reduce", 1),
+    (Transport, "all_to_all", "reduce", 1),
+    (Transport, "exchange", "exchange", 1),
+    (Transport, "all_reduce_mean", "average", 0),
+    (Transport, "all_gather_uneven", "read", 0),
+    (DirectTransport, "all_gather_uneven", "read", 0),
+    (Transport, "all_reduce", "combine", 0),
+    (DirectTransport, "all_reduce", "combine", 0),
+]
+
+
 @contextmanager
 def tracing():
-    """Record each gather, reduce, average, read and small reduction, with the unit that this rank asked for."""
-    trace, asked = Trace(), [""]
-    originals = []
+    """Record each collective, with the unit or tensor that this rank last asked the schedule for."""
+    trace = Trace()
+    last_asked = ""
+    launch = Schedule.launch
 
-    def spy(owner, name, kind, position):
-        original = vars(owner)[name]
+    def traced_launch(self, request, **kwargs):
+        nonlocal last_asked
+        last_asked = self.label(request).partition(" of ")[2]
+        return launch(self, request, **kwargs)
+
+    def traced(cls, name, kind, position):
+        original = vars(cls)[name]
+        sums = name in ("reduce_scatter", "all_reduce_mean")
 
         def method(self, *args):
-            whole = args[position]
-            trace.append(
-                Event(
-                    kind, asked[0], whole.nbytes, whole.dtype if name in ("reduce_scatter", "all_reduce_mean") else None
-                )
-            )
+            buffer = args[position]
+            trace.append(Event(kind, last_asked, buffer.nbytes, buffer.dtype if sums else None))
             return original(self, *args)
 
-        originals.append((owner, name, original))
-        setattr(owner, name, method)
+        return method
 
-    def launch(self, request, **kwargs):
-        asked[0] = self.label(request).partition(" of ")[2]
-        return originals[0][2](self, request, **kwargs)
-
-    originals.append((Schedule, "launch", Schedule.launch))
-    Schedule.launch = launch
-    spy(Transport, "all_gather", "gather", 0)
-    spy(Transport, "reduce_scatter", "reduce", 1)
-    spy(Transport, "all_to_all", "reduce", 1)
-    spy(Transport, "exchange", "exchange", 1)
-    spy(Transport, "all_reduce_mean", "average", 0)
-    for owner in (Transport, DirectTransport):
-        spy(owner, "all_gather_uneven", "read", 0)
-        spy(owner, "all_reduce", "combine", 0)
-    try:
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Schedule, "launch", traced_launch))
+        for cls, name, kind, position in _TRACED:
+            stack.enter_context(mock.patch.object(cls, name, traced(cls, name, kind, position)))
         yield trace
-    finally:
-        for owner, name, original in originals:
-            setattr(owner, name, original)
 
 
 class Buffers:
@@ -132,7 +141,8 @@ class Buffers:
 @contextmanager
 def live_buffers():
     """Follow the memory that the engine allocates: shards, gathered weights and the buffers of reduces."""
-    buffers, empty = Buffers(), Transport.empty
+    buffers = Buffers()
+    empty = Transport.empty
 
     def noted(self, numel, dtype):
         buffer = empty(self, numel, dtype)

@@ -1,4 +1,13 @@
-"""Launches the collectives. No other module but `control` moves bytes between ranks."""
+"""Launches collectives on one process group. Only this module and `control` move tensors between ranks.
+
+An asynchronous collective needs its buffers kept alive, and often some work once it ends, such as adding a reduced
+gradient to its shard. A `Handle` holds both. Invariant: the handles of one transport complete in the order of their
+launch, whichever is waited for first. The order of launches is not checked here: `schedule` makes the ranks agree.
+
+    gather = transport.all_gather(full, shard)
+    reduce = transport.reduce_scatter(grad_shard, full_grad, accumulate)
+    reduce.wait()  # completes the gather, then the reduce, and then calls accumulate()
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,13 +26,16 @@ from ..compat.device import backend_of
 from ..guard.stalls import StallMonitor
 from ..layout import ShardSpec
 
-_BUCKET_BYTES = 250 * 2**20
+_BROADCAST_BUCKET_BYTES = 250 * 2**20  # as in DDP's broadcast of a module's state
 
+# One step of completing a collective: a wait for the backend, or work on the result.
 Finisher = Callable[[], object]
+# For an all-to-all with unequal parts: the elements to receive from each rank, and the elements to send to each.
+SplitSizes = tuple[list[int], list[int]]
 
 
 class Link:
-    """One of the engine's process groups."""
+    """One of the engine's process groups, with point-to-point messages and errors that name their cause."""
 
     def __init__(self, group: dist.ProcessGroup, monitor: StallMonitor) -> None:
         self.group = group
@@ -32,39 +44,46 @@ class Link:
         self._monitor = monitor
 
     def _swap(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> list[Finisher]:
-        works = [self._attempt(self.group.recv, [tensor.data], peer, 0) for peer, tensor in receives.items()]
-        works += [self._attempt(self.group.send, [tensor.data], peer, 0) for peer, tensor in sends.items()]
-        # A group keeps the time-out that it was made with for these.
-        return [self._waiter(work, *filter(None, [self._monitor.timeout])) for work in works]
+        """Launch a receive from each rank in `receives`, and a send to each rank in `sends`."""
+        tag = 0
+        works = [self._attempt(self.group.recv, [tensor.data], peer, tag) for peer, tensor in receives.items()]
+        works += [self._attempt(self.group.send, [tensor.data], peer, tag) for peer, tensor in sends.items()]
+        # Changing a group's timeout does not reach its sends and receives, so each wait is given the current one.
+        return [self._waiter(work, self._monitor.timeout) for work in works]
 
     def _attempt(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Call into the backend. Its errors speak of sockets, so they are replaced by what is known of the ranks."""
         try:
             return action(*args)
         except RuntimeError as error:
             if failure := self._monitor.failures.first():
                 raise RuntimeError(failure) from error
-            cause = "timed out" if "imed out" in str(error) else "lost another rank, whose own error is the first cause"
+            timed_out = "timed out" in str(error).lower()
+            cause = "timed out" if timed_out else "lost another rank, whose own error is the first cause"
             raise RuntimeError(f"fsdp_ext {cause}. {self._monitor.explain()}") from error
 
-    def _waiter(self, work: Any, *timeout: timedelta) -> Finisher:
-        return partial(self._attempt, partial(work.wait, *timeout))
+    def _waiter(self, work: Any, timeout: timedelta | None = None) -> Finisher:
+        wait = partial(work.wait, timeout) if timeout else work.wait
+        return partial(self._attempt, wait)
 
 
 class Handle:
-    """A collective in flight, which keeps its buffers alive. They must be left alone until `wait`."""
+    """A collective in flight, which keeps its buffers alive. Nothing else may use those buffers until `wait`."""
 
     def __init__(self, queue: "deque[Handle]", finish: Finisher | None) -> None:
-        self._queue, self._finish = queue, finish
+        self._queue = queue  # all pending handles of one transport, oldest first
+        self._finish = finish  # None once this handle is complete
 
     @property
     def is_pending(self) -> bool:
         return self._finish is not None
 
     def wait(self) -> None:
-        """Complete it, and all that its communicator launched before. On CUDA this blocks the stream, not the host."""
+        """Complete this collective and all earlier ones in its queue. NCCL blocks the stream, and not the host."""
         while self._finish:
-            first = self._queue.popleft()
-            finish, first._finish = first._finish, None
+            oldest = self._queue.popleft()
+            finish = oldest._finish
+            oldest._finish = None  # before the call, which may raise or wait for this same handle
             finish()  # type: ignore[misc]
 
 
@@ -72,51 +91,58 @@ DONE = Handle(deque(), None)
 
 
 class Transport(Link):
-    """One process group's own collectives: NCCL on CUDA, gloo on CPU. Those that return a handle only launch."""
+    """The collectives of one process group, as its backend implements them.
+
+    A method that returns a `Handle` only launches, and runs the finishers in `then` when that handle completes. The
+    other methods complete before they return.
+    """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor) -> None:
         super().__init__(group, monitor)
         self.device = device
         self._backend = backend_of(device)
-        self._connects_all = False
+        self._has_used_all_to_all = False
         self._pending: deque[Handle] = deque()
-        self.timer: Callable[[], AbstractContextManager[Any]] | None = (
-            None  # around each wait, while those are measured
-        )
+        # While diagnostics measure the time spent waiting, this makes the context around each wait.
+        self.timer: Callable[[], AbstractContextManager[Any]] | None = None
         # NCCL's average is faulty on a single rank.
         self._mean = dist.ReduceOp.AVG if self.size > 1 else dist.ReduceOp.SUM
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """A buffer for a collective. None is kept for later: the allocator is a pool that activations share."""
-        if torch.is_inference_mode_enabled():
+        """A new buffer. There is no pool of them here, so that activations can reuse their memory."""
+        if torch.is_inference_mode_enabled():  # An inference tensor could not be used in a later training step.
             with torch.inference_mode(False):
                 return self.empty(numel, dtype)
         return torch.empty(numel, dtype=dtype, device=self.device)
 
     def part(self, whole: Tensor, rank: int) -> Tensor:
+        """The rank's equal share of a flat buffer, as a view."""
         size = whole.numel() // self.size
         return whole[rank * size : (rank + 1) * size]
 
     def all_gather(self, whole: Tensor, shard: Tensor, stream: Any = None) -> Handle:
-        """All-gather: fill `whole` with every rank's shard. This rank's may lie there, or be on its way on `stream`."""
+        """Fill `whole` with every rank's shard. `shard` may be this rank's part of `whole`.
+
+        Given a `stream`, the collective starts after the work on that stream, such as the upload of `shard`.
+        """
         with self._on(stream):
             finishers = self._all_gather(whole, shard)
         return self._track(finishers)
 
     def reduce_scatter(self, shard: Tensor, whole: Tensor, *then: Finisher) -> Handle:
-        """Reduce-scatter: fill `shard` with this rank's part of the average of `whole`. `then` runs on completion."""
+        """Fill `shard` with this rank's part of the average of `whole` over the ranks."""
         return self._track([*self._reduce_scatter(shard, whole), *then])
 
     def all_to_all(self, received: Tensor, sent: Tensor, *then: Finisher) -> Handle:
-        """All-to-all: fill `received` with this rank's part of each rank's `sent`."""
+        """Fill `received` with this rank's part of each rank's `sent`."""
         return self._track([*self._all_to_all(received, sent), *then])
 
-    def exchange(self, received: Tensor, sent: Tensor, sizes: tuple[list[int], list[int]]) -> Handle:
-        """An all-to-all whose parts differ in size. `sizes` has those that are received, and those that are sent."""
+    def exchange(self, received: Tensor, sent: Tensor, sizes: SplitSizes) -> Handle:
+        """An all-to-all whose parts differ in size."""
         return self._track(self._all_to_all(received, sent, sizes))
 
     def all_reduce_mean(self, tensor: Tensor, stream: Any = None, *then: Finisher) -> Handle:
-        """All-reduce: replace `tensor` by its average over the ranks."""
+        """Replace `tensor` by its average over the ranks. `stream` is as in `all_gather`."""
         with self._on(stream):
             finishers = self._all_reduce_mean(tensor)
         return self._track([*finishers, *then])
@@ -127,39 +153,40 @@ class Transport(Link):
             self._pending[-1].wait()
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
-        """Replace a small tensor by its sum or maximum over the ranks, now."""
+        """Replace a small tensor by its sum or maximum over the ranks."""
         self._monitor.issued += 1
         dist.all_reduce(tensor, op, self.group)
 
     def all_gather_uneven(self, local_shard: Tensor, spec: ShardSpec) -> Tensor:
-        """One tensor, flattened, from its pieces, now."""
+        """Gather one flattened tensor from its local shards, which differ in size and may be empty."""
         whole = self.empty(spec.numel, local_shard.dtype)
-        rows = whole.view(torch.uint8).view(-1, local_shard.itemsize)  # the backends do not know every dtype
-        rows[spec.span(self.rank)] = local_shard.contiguous().view(torch.uint8).view(-1, local_shard.itemsize)
-        # The pieces differ in size. Broadcasts use the connections that exist, where an all-to-all would make more.
+        elements = _as_bytes(whole)
+        elements[spec.span(self.rank)] = _as_bytes(local_shard.contiguous())
+        # Broadcasts use the connections that NCCL has already. An all-to-all would connect every pair of ranks.
         finishers: list[Finisher] = []
         for holder in spec.holders():
-            finishers += self._broadcast(rows[spec.span(holder)], holder)
+            finishers += self._broadcast(elements[spec.span(holder)], holder)
         self._track(finishers).wait()
         return whole
 
     def connect(self, all_to_all: bool = False) -> None:
-        """NCCL allocates for a pattern at its first use, so use it now, before torch's cache fills the GPU."""
+        """NCCL allocates GPU memory at a collective's first use. Make that happen before torch's cache takes it all."""
         if not self._backend.is_gpu or self.size == 1:
             return
         sent = self.empty(self.size, torch.float32).zero_()
         self.all_reduce(sent, dist.ReduceOp.SUM)
-        if all_to_all and not self._connects_all:
-            self._connects_all = True
+        if all_to_all and not self._has_used_all_to_all:
+            self._has_used_all_to_all = True
             self.all_to_all(torch.empty_like(sent), sent).wait()
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        """Overwrite the tensors with those of the group's first rank, now."""
+        """Overwrite the tensors with those of the group's first rank."""
         if tensors and self.size > 1:
             # The backends know few of the one-byte dtypes.
             known = [each.detach().view(torch.uint8) if each.itemsize == 1 else each.detach() for each in tensors]
-            with self._monitor.failures.committed:  # it allocates between its collectives
-                torch_private.broadcast_coalesced(self.group, known, _BUCKET_BYTES, 0)
+            # This allocates between its collectives, and running out of memory there would leave the others waiting.
+            with self._monitor.failures.committed:
+                torch_private.broadcast_coalesced(self.group, known, _BROADCAST_BUCKET_BYTES, 0)
 
     def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Finisher]:
         return [self._waiter(torch_private.all_gather(whole, shard, self.group, async_op=True))]
@@ -167,9 +194,10 @@ class Transport(Link):
     def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Finisher]:
         return [self._waiter(torch_private.reduce_scatter(shard, whole, self._mean, self.group, async_op=True))]
 
-    def _all_to_all(self, received: Tensor, sent: Tensor, sizes: Any = ()) -> list[Finisher]:
-        ins, outs = sizes or (None, None)
-        return [self._waiter(dist.all_to_all_single(received, sent, ins, outs, self.group, async_op=True))]
+    def _all_to_all(self, received: Tensor, sent: Tensor, sizes: SplitSizes | None = None) -> list[Finisher]:
+        receive_sizes, send_sizes = sizes or (None, None)
+        work = dist.all_to_all_single(received, sent, receive_sizes, send_sizes, self.group, async_op=True)
+        return [self._waiter(work)]
 
     def _all_reduce_mean(self, tensor: Tensor) -> list[Finisher]:
         return [self._waiter(dist.all_reduce(tensor, self._mean, self.group, async_op=True))]
@@ -180,8 +208,8 @@ class Transport(Link):
     def _on(self, stream: Any) -> AbstractContextManager[Any]:
         return nullcontext() if stream is None else self._backend.streams.stream(stream)
 
-    def _waiter(self, work: Any, *timeout: timedelta) -> Finisher:
-        return partial(self._timed, super()._waiter(work, *timeout))
+    def _waiter(self, work: Any, timeout: timedelta | None = None) -> Finisher:
+        return partial(self._timed, super()._waiter(work, timeout))
 
     def _timed(self, wait: Finisher) -> None:
         with self.timer() if self.timer else nullcontext():
@@ -189,70 +217,87 @@ class Transport(Link):
 
     def _track(self, finishers: list[Finisher]) -> Handle:
         self._monitor.issued += 1
-        self._pending.append(Handle(self._pending, partial(self._finish, finishers)))
-        return self._pending[-1]
+        handle = Handle(self._pending, partial(self._finish, finishers))
+        self._pending.append(handle)
+        return handle
 
     def _finish(self, finishers: list[Finisher]) -> None:
-        """The engine's stream needs the result, even if one of the user's is the first to wait."""
+        """A handle completes only once. So the engine's stream must wait for it, even if a user's stream asks first."""
         with self._backend.on_engine_stream(), self._monitor.failures.committed:
             for finish in finishers:
                 finish()
 
 
 class DirectTransport(Transport):
-    """Point-to-point sends between the final buffers, which on gloo takes half the time of its own collectives."""
+    """For CPUs: sends straight between the callers' buffers, which takes half the time of gloo's own collectives."""
 
     @cached_property
     def _peers(self) -> list[int]:
+        """The other ranks, starting from the next one, so that not all ranks send to the same one first."""
         return [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
-        parts = tensor.expand(self.size, *tensor.shape).clone(memory_format=torch.contiguous_format)
-        self._track(self._swap({p: parts[p] for p in self._peers}, dict.fromkeys(self._peers, tensor))).wait()
-        tensor.copy_(parts.sum(0) if op == dist.ReduceOp.SUM else parts.amax(0))
+        by_rank = tensor.expand(self.size, *tensor.shape).clone(memory_format=torch.contiguous_format)
+        receives = {peer: by_rank[peer] for peer in self._peers}
+        self._track(self._swap(receives, dict.fromkeys(self._peers, tensor))).wait()
+        tensor.copy_(by_rank.sum(0) if op == dist.ReduceOp.SUM else by_rank.amax(0))
 
     def all_gather_uneven(self, local_shard: Tensor, spec: ShardSpec) -> Tensor:
         whole = local_shard.new_empty(spec.numel)
         holders = spec.holders()
         receives = {peer: whole[spec.span(peer)] for peer in self._peers if peer in holders}
-        finishers = self._swap(receives, dict.fromkeys(self._peers if self.rank in holders else (), local_shard))
+        sends = dict.fromkeys(self._peers, local_shard) if self.rank in holders else {}
+        finishers = self._swap(receives, sends)
         whole[spec.span(self.rank)] = local_shard
         self._track(finishers).wait()
         return whole
 
     def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Finisher]:
         finishers = self._swap(self._parts(whole), dict.fromkeys(self._peers, shard))
-        self.part(whole, self.rank).copy_(shard)  # free if it is there already
+        self.part(whole, self.rank).copy_(shard)  # torch skips this if the two are the same memory.
         return finishers
 
     def _reduce_scatter(self, shard: Tensor, whole: Tensor) -> list[Finisher]:
+        # The first peer's contribution lands in `shard` itself, and each other peer's in a spare buffer.
         spares = [self.empty(shard.numel(), shard.dtype) for _ in self._peers[1:]]
-        finishers = self._swap(dict(zip(self._peers, [shard, *spares], strict=False)), self._parts(whole))
-        return [*finishers, partial(self._sum, shard, whole, spares)]
+        receives = dict(zip(self._peers, [shard, *spares], strict=False))
+        finishers = self._swap(receives, self._parts(whole))
+        return [*finishers, partial(self._average, shard, whole, spares)]
 
-    def _all_to_all(self, received: Tensor, sent: Tensor, sizes: Any = ()) -> list[Finisher]:
-        ins, outs = map(Tensor.split, (received, sent), sizes or [len(sent) // self.size] * 2)
-        finishers = self._swap(*({p: parts[p] for p in self._peers if len(parts[p])} for parts in (ins, outs)))
-        ins[self.rank].copy_(outs[self.rank])
+    def _all_to_all(self, received: Tensor, sent: Tensor, sizes: SplitSizes | None = None) -> list[Finisher]:
+        equal_size = len(sent) // self.size
+        receive_sizes, send_sizes = sizes or (equal_size, equal_size)
+        incoming = received.split(receive_sizes)
+        outgoing = sent.split(send_sizes)
+        receives = {peer: incoming[peer] for peer in self._peers if len(incoming[peer])}
+        sends = {peer: outgoing[peer] for peer in self._peers if len(outgoing[peer])}
+        finishers = self._swap(receives, sends)
+        incoming[self.rank].copy_(outgoing[self.rank])
         return finishers
 
     def _parts(self, whole: Tensor) -> dict[int, Tensor]:
         return {peer: self.part(whole, peer) for peer in self._peers}
 
-    def _sum(self, shard: Tensor, whole: Tensor, spares: list[Tensor]) -> None:
+    def _average(self, shard: Tensor, whole: Tensor, spares: list[Tensor]) -> None:
         own = self.part(whole, self.rank)
         if not self._peers:
             shard.copy_(own)
             return
-        shard.mul_(1 / self.size)  # before the sum, which could overflow in half precision
+        shard.mul_(1 / self.size)  # Scale before adding, because the sum could overflow in half precision.
         for part in (own, *spares):
             shard.add_(part, alpha=1 / self.size)
 
 
+def _as_bytes(flat: Tensor) -> Tensor:
+    """A view with one row of bytes for each element. The backends do not know every dtype, but all know bytes."""
+    return flat.view(torch.uint8).view(-1, flat.itemsize)
+
+
 def choose(group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor) -> Transport:
     """The fastest transport for the group. gloo cannot send CUDA tensors directly."""
-    direct = device.type == "cpu" and "gloo" in dist.get_backend(group)
-    return (DirectTransport if direct else Transport)(group, device, monitor)
+    is_gloo_on_cpu = device.type == "cpu" and "gloo" in dist.get_backend(group)
+    transport_class = DirectTransport if is_gloo_on_cpu else Transport
+    return transport_class(group, device, monitor)
 
 
 def named(action: str, unit: str) -> AbstractContextManager[Any]:

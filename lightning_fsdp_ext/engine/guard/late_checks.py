@@ -1,4 +1,13 @@
-"""Checks on values that are on the GPU. Reading one at once would stall the host until the GPU has caught up."""
+"""Checks on values that are on the GPU. Reading such a value at once would stall the host until the GPU catches up.
+
+A check is a boolean flag on the GPU, and an action that raises or warns. The flags are copied to the host in the
+background, and the action of a flag that is set runs at a later `poll`. Invariant: only `poll(wait=True)` makes the
+host wait for a flag. The error comes after its cause, so its message should name the user's line.
+
+    checks.add(differ(copy, original), refusal("The copy was written."))  # in one step; queues a few kernels
+    checks.poll()  # between steps; starts the copy to the host
+    checks.poll()  # a step later; finds that the flag has arrived, and raises if it is set
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -12,25 +21,33 @@ from ..compat.device import HOST, Backend
 from ..compat.torch_private import version
 from ..errors import Unsupported, users_line
 
-_BATCH = 256  # flags that are copied to the host together
+_MAX_WAITING = 256  # flags. At this many, they are copied to the host without waiting for the next `poll`
 
 Action = Callable[[], object]
 
 
 class _Download(NamedTuple):
-    flags: Tensor
+    flags: Tensor  # on the host, and valid once `end` has passed
     actions: list[Action]
     end: Any  # an event
 
 
+class _ReadScalar(NamedTuple):
+    """A scalar on the GPU, as it was when the host read it."""
+
+    version: int
+    on_device: Tensor
+    on_host: Tensor
+
+
 class LateChecks:
-    """Each check is a boolean on the device, and an action that raises or warns if it turns out to be true."""
+    """The checks of one device. A flag that is on the host already is acted on at once."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._waiting: list[tuple[Tensor, Action]] = []
+        self._waiting: list[tuple[Tensor, Action]] = []  # flags whose copy to the host has not started
         self._downloads: deque[_Download] = deque()
-        self._scalars = WeakIdKeyDictionary()  # those read in this batch: version, copy on the device, copy on the host
+        self._scalars = WeakIdKeyDictionary()  # a `_ReadScalar` for each scalar that was read since the last poll
 
     def add(self, flag: Tensor, action: Action) -> None:
         if flag.device == HOST:
@@ -39,11 +56,11 @@ class LateChecks:
             return
         self._backend.adopt(flag)
         self._waiting.append((flag, action))
-        if len(self._waiting) >= _BATCH:
+        if len(self._waiting) >= _MAX_WAITING:
             self.poll()
 
     def poll(self, wait: bool = False) -> None:
-        """Act on the flags that have reached the host. With `wait`, that is all of them."""
+        """Act on the flags that have reached the host. With `wait`, first wait until all of them have."""
         self._scalars.clear()
         self._start_download()
         while self._downloads and (wait or self._downloads[0].end.query()):
@@ -55,42 +72,55 @@ class LateChecks:
                     action()
 
     def forget(self) -> None:
+        """Drop all open checks without acting on them."""
         self._waiting = []
         self._downloads.clear()
 
     def scalar_on_host(self, scalar: Tensor) -> Tensor:
-        """A loop that gives one scalar to each weight waits for the GPU only once. The copy must not be written."""
-        if scalar.device == HOST or scalar.is_inference():
+        """A copy of the scalar on the host, which the caller must not write.
+
+        The copy is cached until the next poll, so a loop that applies one scalar to every offloaded shard waits for
+        the GPU only once.
+        """
+        if scalar.device == HOST or scalar.is_inference():  # An inference tensor has no version to cache by.
             return scalar.to(HOST)
-        if scalar not in self._scalars or self._scalars[scalar][0] != version(scalar):
-            self._scalars[scalar] = version(scalar), scalar.detach().clone(), scalar.detach().to(HOST)
-            return self._scalars[scalar][2]
-        # A write through `.data` leaves the version as it was, so the values are compared too.
-        _, as_read, on_host = self._scalars[scalar]
+        read = self._scalars.get(scalar)
+        if read is None or read.version != version(scalar):
+            read = _ReadScalar(version(scalar), scalar.detach().clone(), scalar.detach().to(HOST))
+            self._scalars[scalar] = read
+            return read.on_host
+        # A write through `.data` leaves the version as it was, so a late check compares the values too.
         message = (
             f"The scalar on the GPU that {users_line()} applies to a sharded tensor was changed through its .data "
             "since an earlier use in the same step, and its old value was used. Change it without .data."
         )
-        self.add(differ(scalar, as_read), refusal(message))
-        return on_host
+        self.add(differ(scalar, read.on_device), refusal(message))
+        return read.on_host
 
     def _start_download(self) -> None:
         if not self._waiting:
             return
+        flags = [flag for flag, _ in self._waiting]
+        actions = [action for _, action in self._waiting]
         with self._backend.on_engine_stream():
-            on_host = self._backend.empty_on_host(len(self._waiting), torch.bool)
-            on_host.copy_(torch.stack([flag for flag, _ in self._waiting]), non_blocking=True)
-            self._downloads.append(_Download(on_host, [action for _, action in self._waiting], self._backend.mark()))
+            on_host = self._backend.empty_on_host(len(flags), torch.bool)
+            on_host.copy_(torch.stack(flags), non_blocking=True)
+            self._downloads.append(_Download(on_host, actions, self._backend.mark()))
         self._waiting = []
 
 
 def differ(first: Tensor, second: Tensor) -> Tensor:
-    """Whether any bit differs, so that a NaN equals itself."""
-    first, second = (tensor.detach().reshape(-1).view(torch.uint8) for tensor in (first, second))
-    return first.ne(second).any()
+    """A flag on the tensors' device: whether any bit differs. Comparing bits makes a NaN equal to itself."""
+    return _bytes_of(first).ne(_bytes_of(second)).any()
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1).view(torch.uint8)
 
 
 def refusal(message: str) -> Action:
+    """The action that raises `Unsupported`."""
+
     def refuse() -> None:
         raise Unsupported(message)
 

@@ -1,6 +1,11 @@
-"""Explains a stall: what this rank waits for, and where the others are.
+"""Explains a stall: what this rank waits for, and where the other ranks are.
 
-A thread of its own reads the running thread's stack, so that a step pays nothing. Only messages depend on what it sees.
+A hung job otherwise says nothing until its timeout. On each rank a background thread watches a counter that the
+schedule advances. When the counter stops, the thread reads the training thread's stack and posts its place to the
+store, which works even when no collective can. Invariant: what the thread sees decides only the text of messages.
+
+Example: rank 1 sleeps in a callback, while rank 0 waits for a gather. After 10 s both post their places. After 30 s
+rank 0 logs "Rank 0 waits for the gather of (root). Rank 1 is in on_train_batch_start (train.py:12) (phase: idle)."
 """
 
 import json
@@ -18,6 +23,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -27,11 +33,22 @@ from .threads import Threads
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 30.0  # seconds
-_NAMED = 10
-_FOREVER = timedelta(days=365)  # gloo has no wait without a time-out
+PATIENCE = 30.0  # seconds without progress before a waiting rank logs a warning
+_LONGEST_POLL = 1.0  # seconds between two looks at the counter
+_REPORTS_PER_PLACE = 10  # Further ranks in one place post nothing, so that a large job does not flood the store.
+_RANKS_SHOWN = 8
+_FRAMES_SHOWN = 3
+_FOREVER = timedelta(days=365)  # gloo has no wait without a timeout
 _TRANSPORT = str(Path(__file__).parents[1] / "comm" / "transport.py")
 _LIBRARIES = (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
+
+
+class _Report(NamedTuple):
+    """What a rank posts to the store when it makes no progress."""
+
+    rank: int
+    launched: int
+    place: str
 
 
 class StallMonitor:
@@ -39,13 +56,17 @@ class StallMonitor:
         self.threads = Threads()
         self.failures = Failures(store)
         self.timeout: timedelta | None = None
-        # The schedule counts its work, its finished rounds and its collectives, and says what it waits for.
-        self.activity = self.rounds = self.launched = 0
-        self.issued = 0  # collectives that this rank has handed to a backend
+        # The schedule keeps these four up to date.
+        self.activity = 0  # changes whenever this rank makes progress
+        self.rounds = 0  # that this rank has finished
+        self.launched = 0  # requests that this rank has launched
         self.waiting_for = ""
+        self.issued = 0  # collectives that the transports have handed to a backend
         self.is_device_busy: Callable[[], bool] = lambda: False
-        self._phases, self._store = phases, store
-        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._phases = phases
+        self._store = store
+        self._rank = dist.get_rank()
+        self._size = dist.get_world_size()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -68,70 +89,106 @@ class StallMonitor:
 
     def explain(self) -> str:
         """What this rank waits for, and where the other ranks last said they were."""
-        ranks: dict[str, list[int]] = defaultdict(list)
-        said = self._reports()
-        for rank, (_, where) in sorted(said.items()):
+        reports = self._reports()
+        ranks_by_place: dict[str, list[int]] = defaultdict(list)
+        for rank, report in sorted(reports.items()):
             if rank != self._rank:
-                ranks[where].append(rank)
-        if max(map(len, ranks.values()), default=0) < _NAMED - 1:  # so all that spoke are among them
-            ranks["has not said where it is"] = sorted(set(range(self._size)) - {self._rank, *said})
-        lines = [f"  Rank {some_ranks(members)} {where}." for where, members in ranks.items() if members]
+                ranks_by_place[report.place].append(rank)
+        # A rank without a report may just have found its place full. This rank may hold one of that place's reports.
+        may_be_cut_off = any(len(ranks) + 1 >= _REPORTS_PER_PLACE for ranks in ranks_by_place.values())
+        silent = sorted(set(range(self._size)) - {self._rank, *reports})
+        if silent and not may_be_cut_off:
+            ranks_by_place["has not said where it is"] = silent
+        lines = [f"  Rank {some_ranks(ranks)} {place}." for place, ranks in ranks_by_place.items()]
         return "\n".join([f"Rank {self._rank} waits for {self.waiting_for}.", *lines])
 
-    def _report(self, where: str) -> None:
-        """Ranks that stall have finished the same rounds. Of those in one place, only the first few are named."""
-        with suppress(RuntimeError):  # the store may have gone with the rank that served it
-            if self._store.add(f"stall/{self.rounds}/{zlib.crc32(where.encode())}/{self.launched}", 1) <= _NAMED:
-                line = json.dumps([self._rank, self.launched, where])
-                self._store.append(f"stall/{self.rounds}", line + "\n")  # type: ignore[attr-defined]
+    @property
+    def _reports_key(self) -> str:
+        """Ranks in one stall have finished the same number of rounds, so this key holds no earlier stall's reports."""
+        return f"stall/{self.rounds}"
 
-    def _reports(self) -> dict[int, tuple[int, str]]:
-        with suppress(RuntimeError):
-            if self._store.check([key := f"stall/{self.rounds}"]):
-                return {rank: (count, at) for rank, count, at in map(json.loads, self._store.get(key).splitlines())}
+    def _report(self, place: str) -> None:
+        counter_key = f"{self._reports_key}/{zlib.crc32(place.encode())}/{self.launched}"
+        with suppress(RuntimeError):  # The store may have gone with the rank that served it.
+            if self._store.add(counter_key, 1) <= _REPORTS_PER_PLACE:
+                line = json.dumps(_Report(self._rank, self.launched, place))
+                self._store.append(self._reports_key, line + "\n")  # type: ignore[attr-defined]
+
+    def _reports(self) -> dict[int, _Report]:
+        """The latest report of each rank that has posted one."""
+        key = self._reports_key
+        with suppress(RuntimeError):  # The store may have gone with the rank that served it.
+            if self._store.check([key]):
+                reports = [_Report(*json.loads(line)) for line in self._store.get(key).splitlines()]
+                return {report.rank: report for report in reports}
         return {}
 
     def _watch(self, stop: threading.Event) -> None:
-        activity, since, published, reported = -1, 0.0, "", False
-        while not stop.wait(min(self._patience(), 6) / 6):
-            if self.activity != activity:
-                activity, since, published, reported = self.activity, time.monotonic(), "", False
-            idle = time.monotonic() - since
-            # Every rank goes quiet in a stall, so each says where it is before any of them needs to know.
-            if idle < self._patience() / 3:
+        last_activity = -1
+        last_progress = 0.0
+        posted_place = ""
+        has_warned = False
+        while not stop.wait(min(self._seconds_before_posting() / 2, _LONGEST_POLL)):
+            if self.activity != last_activity:
+                last_activity = self.activity
+                last_progress = time.monotonic()
+                posted_place = ""
+                has_warned = False
+            idle = time.monotonic() - last_progress
+            if idle < self._seconds_before_posting():
                 continue
-            waiting, where = self._look()
-            if where != published and (waiting or idle < 2 * PATIENCE):
-                self._report(published := where)
-            if idle >= PATIENCE and not reported and (waiting or (idle < 2 * PATIENCE and self._waits_unseen())):
-                reported = True
-                blocked = "" if waiting else f" The host {where}, probably blocked on a value from the device."
+            is_waiting, place = self._look()
+            # A rank that is long outside the engine, as between two Trainer calls, stops using the store.
+            is_recent = idle < 2 * PATIENCE
+            if place != posted_place and (is_waiting or is_recent):
+                posted_place = place
+                self._report(place)
+            if has_warned or idle < PATIENCE:
+                continue
+            if is_waiting or (is_recent and self._may_wait_on_device()):
+                has_warned = True
+                blocked = "" if is_waiting else f" The host {place}, probably blocked on a value from the device."
                 log.warning(f"fsdp_ext has made no progress for {idle:.0f} s.{blocked} {self.explain()}")
 
-    def _patience(self) -> float:
-        return min(PATIENCE, self.timeout.total_seconds()) if self.timeout else PATIENCE
+    def _seconds_before_posting(self) -> float:
+        """Every rank posts its place well before any rank needs it, for the warning or for a timeout's error."""
+        needed_after = min(PATIENCE, self.timeout.total_seconds()) if self.timeout else PATIENCE
+        return needed_after / 3
 
-    def _waits_unseen(self) -> bool:
-        """NCCL blocks a stream and lets the host go on, until that needs a value."""
-        return any(count < self.launched for count, _ in self._reports().values()) or self.is_device_busy()
+    def _may_wait_on_device(self) -> bool:
+        """NCCL blocks only a stream. The host goes on until it needs a value, and then waits outside the engine."""
+        another_rank_is_behind = any(report.launched < self.launched for report in self._reports().values())
+        return another_rank_is_behind or self.is_device_busy()
 
     def _look(self) -> tuple[bool, str]:
         """Whether this rank is blocked in one of the engine's collectives, and where it is in the user's code."""
         frames = sys._current_frames()
-        del frames[threading.get_ident()]  # a cycle through this frame would keep the others, and their tensors
-        # On CUDA the wait may be on autograd's thread.
-        waiting = any(frame.f_code.co_filename == _TRANSPORT for frame in frames.values())
-        own = _own_frames(frames.get(self.threads.thread.ident or 0))
+        # This thread's own frame would form a cycle with `frames`, and keep the other frames and their tensors alive.
+        del frames[threading.get_ident()]
+        # All threads count, because on CUDA the wait may be on autograd's thread.
+        is_waiting = any(frame.f_code.co_filename == _TRANSPORT for frame in frames.values())
+        calls = _users_calls(frames.get(self.threads.thread.ident or 0))
+        callers = " < ".join(calls[:_FRAMES_SHOWN]) or "a library"
         phase = BACKWARD if self._phases.running_pass else self._phases.current
-        where = f"in {' < '.join(own[:3]) or 'a library'} (phase: {phase.value})"
-        return waiting, f"waits for {self.waiting_for}, {where}" if waiting else f"is {where}"
+        place = f"in {callers} (phase: {phase.value})"
+        if is_waiting:
+            return True, f"waits for {self.waiting_for}, {place}"
+        return False, f"is {place}"
 
 
 def some_ranks(ranks: list[int]) -> str:
-    return ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
+    """A list of ranks for a message, shortened if it is long."""
+    shown = ", ".join(map(str, ranks[:_RANKS_SHOWN]))
+    return f"{shown}, ..." if len(ranks) > _RANKS_SHOWN else shown
 
 
-def _own_frames(frame: FrameType | None) -> list[str]:
-    stack = traceback.walk_stack(frame) if frame else ()
-    codes = [(frame.f_code, line) for frame, line in stack if not frame.f_code.co_filename.startswith(_LIBRARIES)]
-    return [f"{code.co_name} ({os.path.basename(code.co_filename)}:{line})" for code, line in codes]
+def _users_calls(innermost: FrameType | None) -> list[str]:
+    """The calls on a thread's stack that are not in a library, innermost first."""
+    if innermost is None:
+        return []
+    calls = []
+    for frame, line in traceback.walk_stack(innermost):
+        code = frame.f_code
+        if not code.co_filename.startswith(_LIBRARIES):
+            calls.append(f"{code.co_name} ({os.path.basename(code.co_filename)}:{line})")
+    return calls
