@@ -1,4 +1,4 @@
-"""Checkpoints in one process, with no process group."""
+"""Reads and converts checkpoints of any format in one process, with no process group."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None =
     """Read a checkpoint of either format as an ordinary Lightning dict.
 
     A `.safetensors` file or a Hugging Face folder gives `{"state_dict": ...}` with tensors that are read on demand.
-    Loaded into a model on the meta device, they let each rank read only its share.
+    Loaded into a model on the meta device, they let each rank read only its shards.
 
     Args:
         path: A file, a directory or an fsspec URL.
@@ -31,7 +31,7 @@ def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None =
 def open_checkpoint(
     source: Location, weights_only: bool | None, mapped: bool = True, load: reader.Load | None = None
 ) -> dict[str, Any]:
-    """Detect the format, and put off reading the tensors."""
+    """Detect the format and open the checkpoint. Where the format allows it, its tensors are not read yet."""
     load = load or reader.Load()
     if paths := pretrained.find(source):
         return {"state_dict": pretrained.read(paths)}
@@ -44,40 +44,61 @@ def open_checkpoint(
 
 
 def export(source: Location, target: Location, dtype: torch.dtype | None, prefix: str, weights_only: bool) -> None:
-    to_weights = target.path.endswith(pretrained.SUFFIX)
-    if not to_weights and not target.path.endswith(".ckpt"):
+    """Convert a checkpoint to an ordinary `.ckpt` file, or its weights under `prefix` to a `.safetensors` file."""
+    to_safetensors = target.path.endswith(pretrained.SUFFIX)
+    if not to_safetensors and not target.path.endswith(".ckpt"):
         raise ValueError(f"The target {target} must end in .ckpt or .safetensors.")
-    if not to_weights and (dtype or prefix):
+    if not to_safetensors and (dtype or prefix):
         raise ValueError("--dtype and --strip-prefix apply only to a .safetensors target.")
-    if to_weights and not target.is_local:
+    if to_safetensors and not target.is_local:
         raise ValueError(f"Cannot write {target}: safetensors files must be local.")
     if target.path == source.path or target.sizes():
         raise ValueError(f"The target {target} is the source or a directory. Choose another name.")
     checkpoint = open_checkpoint(source, weights_only)
-    if not to_weights:
+    if not to_safetensors:
         full.write(ordinary(checkpoint, progress=True), target)
         return
-    if not isinstance(state := checkpoint.get("state_dict", checkpoint.get("model")), dict):  # Fabric's usual name
+    state = checkpoint.get("state_dict", checkpoint.get("model"))  # "model" is the usual name under Fabric.
+    if not isinstance(state, dict):
         raise ValueError(f"{source} is not a Lightning checkpoint: it has no state_dict.")
-    state = keys.without_wrappers(state)
-    prefix = prefix and prefix.removesuffix(".") + "."
-    weights = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix) and torch.is_tensor(v)}
+    weights = _weights_under(prefix, keys.without_wrappers(state))
+    pretrained.write(_read_weights(weights, dtype), target)
+
+
+def _weights_under(prefix: str, state: dict[str, Any]) -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix`, without it. The other keys are reported on stderr."""
+    if prefix:
+        prefix = prefix.removesuffix(".") + "."
+    weights = {}
+    dropped = []
+    for key, value in state.items():
+        if key.startswith(prefix) and torch.is_tensor(value):
+            weights[key.removeprefix(prefix)] = value
+        else:
+            dropped.append(key)
     if not weights:
         starts = ", ".join(dict.fromkeys(key.partition(".")[0] for key in state))
         raise ValueError(f"No weight's name starts with {prefix!r}. They start with: {starts}.")
-    if dropped := [key for key in state if not key.startswith(prefix) or key.removeprefix(prefix) not in weights]:
+    if dropped:
         print(f"Left out, as outside the prefix or not tensors: {', '.join(dropped)}", file=sys.stderr)
-    copies: dict[object, Tensor] = {}  # a tied tensor is read once
+    return weights
+
+
+def _read_weights(weights: dict[str, Tensor], dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """Read the weights, and cast the floating-point ones. Tied weights are read once, and stay one tensor."""
+    copies: dict[object, Tensor] = {}
     result = {}
     for name, tensor in tqdm(weights.items(), "Reading", unit="tensor"):
         identity = id(tensor) if isinstance(tensor, LazyTensor) else (tensor.data_ptr(), tensor.shape, tensor.stride())
         if identity not in copies:
-            copies[identity] = read(tensor).to(dtype if dtype and tensor.is_floating_point() else tensor.dtype)
+            target_dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+            copies[identity] = read(tensor).to(target_dtype)
         result[name] = copies[identity]
-    pretrained.write(result, target)
+    return result
 
 
 def ordinary(checkpoint: dict[str, Any], progress: bool = False) -> dict[str, Any]:
+    """The checkpoint as Lightning would have saved it: with plain tensors, and optimizer state keyed by number."""
     if "optimizer_states" in checkpoint:
         checkpoint["optimizer_states"] = [keys.by_number(state) for state in checkpoint["optimizer_states"]]
     found = full.find_tensors(checkpoint)

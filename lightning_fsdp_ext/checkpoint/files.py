@@ -1,4 +1,9 @@
-"""Paths and URLs, and how a finished checkpoint takes the place of the one before."""
+"""Paths and URLs, and how a finished checkpoint takes the place of the one before.
+
+A run may be killed at any moment, so a checkpoint's name holds the old checkpoint or the new one, and never a part of
+either, as far as the file system allows. For example, `last.ckpt` is written as the hidden sibling `.partial-<hash>`,
+synced to disk, and then renamed. An object store has no rename, but it shows a file only once the upload is complete.
+"""
 
 import errno
 import io
@@ -22,10 +27,10 @@ from lightning_fsdp_ext.engine import Unsupported
 METADATA = ".metadata"
 # All that a sharded checkpoint's directory holds, whether we wrote it or Lightning's own strategies did.
 PART = re.compile(r"\.metadata(\.tmp)?|meta(-[0-9a-f]+)?\.pt|__\d+_[0-9a-f]+\.distcp|\.partial-[0-9a-f]{8}")
-_STAGING = ".partial-"  # matches neither last*.ckpt nor hpc_ckpt_*, from which Lightning resumes
+_STAGING = ".partial-"  # This matches neither last*.ckpt nor hpc_ckpt_*, from which Lightning resumes.
 _STARTED = time.time()
 STREAMS = 8  # requests to an object store that are under way at once
-# How mounts of buckets refuse a rename or a link.
+# The errors with which a mounted object store refuses a rename or a link.
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EINVAL, errno.EMFILE}
 
 
@@ -44,7 +49,7 @@ class Location:
         return self.url
 
     def sizes(self) -> dict[str, int]:
-        """The entries of a directory. Anything else has none."""
+        """The size of each entry of this directory, by name. Empty if this is not a directory."""
         self.fs.invalidate_cache()  # other processes write here too
         entries = self.fs.ls(self.path, detail=True) if self.fs.isdir(self.path + "/") else []
         sizes = {entry["name"].rstrip("/"): entry["size"] for entry in entries}
@@ -57,11 +62,11 @@ class Location:
         return self.fs.isfile(self.path)
 
     def is_folder(self) -> bool:
-        """Where an object store has both under this name, a sharded checkpoint comes before the file."""
+        """An object store can have a file and a folder of one name. The folder counts if it is a sharded checkpoint."""
         return is_sharded(self) or (self.fs.isdir(self.path) and not self.is_file())
 
     def staging(self) -> "Location":
-        """A hidden sibling."""
+        """The hidden sibling in which this path's next contents are written."""
         path = Path(self.path)
         return Location(path.with_name(f"{_STAGING}{zlib.crc32(os.fsencode(path.name)):08x}"))
 
@@ -93,6 +98,7 @@ def is_sharded(folder: Location) -> bool:
 
 
 def refuse_foreign(target: Location) -> None:
+    """Raise if replacing `target` would delete files that are no part of a checkpoint."""
     if foreign := sorted(name for name in target.sizes() if not PART.fullmatch(name)):
         raise IsADirectoryError(
             f"{target} is a directory that holds more than a checkpoint ({', '.join(foreign[:3])}), so it is left "
@@ -103,9 +109,9 @@ def refuse_foreign(target: Location) -> None:
 def clear_leftovers(target: Location) -> None:
     """Remove what killed saves left beside `target`. Anything newer than this process may be another run's."""
     if target.is_local:
-        folder, own = Path(target.path).parent, Path(target.staging().path)
+        folder = Path(target.path).parent
         folder.mkdir(parents=True, exist_ok=True)
-        _delete(own)
+        _delete(Path(target.staging().path))
         for path in folder.glob(_STAGING + "[0-9a-f]" * 8):
             with suppress(OSError):
                 if path.lstat().st_mtime < _STARTED:
@@ -113,10 +119,14 @@ def clear_leftovers(target: Location) -> None:
 
 
 def can_rename(target: Location, directory: bool) -> bool:
-    """Whether a file or a directory can be renamed beside `target`, which only a try can tell."""
-    first, second = (Path(Location(f"{target.path}.{end}").staging().path) for end in "ab")
+    """Whether a file or a directory can be renamed beside `target`, which only trying it can tell."""
+    first = Path(Location(f"{target.path}.a").staging().path)
+    second = Path(Location(f"{target.path}.b").staging().path)
     try:
-        first.mkdir(exist_ok=True) if directory else first.write_bytes(b"")
+        if directory:
+            first.mkdir(exist_ok=True)
+        else:
+            first.write_bytes(b"")
         return _renamed(first, second)
     finally:
         _delete(first)
@@ -127,7 +137,8 @@ def write_failed(error: OSError, file: Location, key: str = "") -> OSError:
     """The error, with the file's name in it."""
     if getattr(error, "is_named", False):
         return error
-    text = f"{error.strerror or error}, while writing {key + ' to ' if key else ''}{file}"
+    what = f"{key} to {file}" if key else str(file)
+    text = f"{error.strerror or error}, while writing {what}"
     named = OSError(error.errno, text) if error.errno else type(error)(text)
     named.is_named = True  # type: ignore[attr-defined]
     return named
@@ -136,7 +147,7 @@ def write_failed(error: OSError, file: Location, key: str = "") -> OSError:
 @contextmanager
 def create(file: Location) -> Iterator[IO[bytes]]:
     """A new file, which has reached the disk on exit."""
-    failures: list[OSError] = []
+    write_error = None
     fs = file.fs
     if hasattr(fs, "fixed_upload_size"):  # s3fs would otherwise stream unequal parts, which Cloudflare's R2 refuses.
         fs, _ = url_to_fs(file.url, fixed_upload_size=True)
@@ -145,13 +156,13 @@ def create(file: Location) -> Iterator[IO[bytes]]:
             try:
                 yield stream
             except OSError as error:
-                failures.append(error)  # closing fails in the same way, and knows less
+                write_error = error  # Closing the stream may fail too, with an error that does not name the tensor.
                 raise
             if file.is_local:
                 stream.flush()
                 os.fsync(stream.fileno())
     except OSError as error:
-        raise write_failed([*failures, error][0], file) from None
+        raise write_failed(write_error or error, file) from None
 
 
 @contextmanager
@@ -160,7 +171,7 @@ def replacing(target: Location) -> Iterator[IO[bytes]]:
     if target.is_local and (os.path.lexists(target.path) or can_rename(target, directory=False)):
         with staged(target) as staging, create(staging) as stream:
             yield stream
-    elif target.is_local:  # a bucket gets the file when it is closed
+    elif target.is_local:  # a mounted object store, which uploads the file when it is closed
         try:
             with create(target) as stream:
                 yield stream
@@ -204,12 +215,13 @@ def link(source: Location, target: Location) -> None:
 
 
 def publish(staging: Location, target: Location) -> None:
-    """If it fails, `staging` may be the only whole checkpoint, and stays."""
-    new, path = Path(staging.path), Path(target.path)
+    """Put `staging` in the place of `target`. On failure `staging` stays, as it may be the only whole checkpoint."""
+    new = Path(staging.path)
+    path = Path(target.path)
     aside = path.with_name(path.name + ".replaced")
-    # No rename puts a file in the place of a directory, or the reverse. Only a change of format comes to that.
-    swap = os.path.lexists(path) and (_is_folder(new) or _is_folder(path))
-    if swap:
+    # A rename cannot put a file in the place of a directory, or the reverse, as a change of format needs.
+    moves_aside = os.path.lexists(path) and (_is_folder(new) or _is_folder(path))
+    if moves_aside:
         try:
             refuse_foreign(target)
             refuse_foreign(Location(aside))
@@ -218,7 +230,7 @@ def publish(staging: Location, target: Location) -> None:
             raise
         _delete(aside)
         if not _renamed(path, aside):
-            _take_apart(target)
+            _remove_in_place(target)
     if not _renamed(new, path):
         if path.is_symlink() or new.is_symlink():
             path.unlink(missing_ok=True)
@@ -227,20 +239,25 @@ def publish(staging: Location, target: Location) -> None:
         except OSError as error:
             raise write_failed(error, target, f"the finished {staging}") from None
         _delete(new)
-    with suppress(OSError):  # not every file system can sync a directory
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)  # the new name must reach the disk before the old files go
-        finally:
-            os.close(descriptor)
-    if swap:
+    _sync_directory(path.parent)  # The new name must reach the disk before the old files go.
+    if moves_aside:
         _delete(aside)
 
 
+def _sync_directory(path: Path) -> None:
+    with suppress(OSError):  # Not every file system can sync a directory.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def remove(target: Location) -> None:
-    """No part of a half-removed checkpoint is taken for a checkpoint."""
+    """Remove a checkpoint. If this is interrupted, what is left cannot be taken for a checkpoint."""
     is_link = target.is_local and os.path.islink(target.path)
-    if not is_link and not all(map(PART.fullmatch, target.sizes())):
+    has_foreign_files = not is_link and not all(map(PART.fullmatch, target.sizes()))
+    if has_foreign_files:
         if is_sharded(target):
             remove_parts(target)  # the user's own files stay
     elif not target.is_local:
@@ -253,24 +270,30 @@ def remove(target: Location) -> None:
         if _renamed(Path(target.path), staging):
             _delete(staging)
         else:
-            _take_apart(target)
+            _remove_in_place(target)
 
 
-def _take_apart(target: Location) -> None:
+def _remove_in_place(target: Location) -> None:
     if not os.path.islink(target.path):
         remove_parts(target)
     _delete(Path(target.path))
 
 
 def remove_parts(folder: Location, keep: frozenset[str] = frozenset()) -> None:
+    """Remove the files of a sharded checkpoint. `.metadata` goes first, since it marks the checkpoint as complete."""
     paths = {name: f"{folder.path}/{name}" for name in folder.sizes() if PART.fullmatch(name) and name not in keep}
     if METADATA in paths:
         folder.fs.rm_file(paths.pop(METADATA))
-    with ThreadPoolExecutor(STREAMS) as threads:
-        list((map if folder.is_local else threads.map)(folder.fs.rm_file, paths.values()))
+    if folder.is_local:
+        for path in paths.values():
+            folder.fs.rm_file(path)
+    else:
+        with ThreadPoolExecutor(STREAMS) as threads:
+            list(threads.map(folder.fs.rm_file, paths.values()))
 
 
 def _renamed(old: Path, new: Path) -> bool:
+    """Rename, or return False if the file system does not support that."""
     try:
         os.replace(old, new)
     except OSError as error:
@@ -283,7 +306,8 @@ def _renamed(old: Path, new: Path) -> bool:
 def _copy(old: Path, new: Path) -> None:
     if _is_folder(old):
         new.mkdir()
-        for name in sorted(os.listdir(old), key=METADATA.__eq__):
+        # `.metadata` comes last, since it marks the checkpoint as complete.
+        for name in sorted(os.listdir(old), key=lambda name: name == METADATA):
             _copy(old / name, new / name)
     else:
         shutil.copyfile(old, new, follow_symlinks=False)

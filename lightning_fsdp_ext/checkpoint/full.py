@@ -1,4 +1,8 @@
-"""The full format: an ordinary Lightning file, with every sharded tensor in it made whole."""
+"""The full format: an ordinary Lightning file, with every sharded tensor in it gathered.
+
+The file loads with `torch.load` and without this package. Tensors are gathered one at a time and moved to rank zero's
+host, so a save needs GPU memory for the largest tensor, and host memory for all of them.
+"""
 
 import copy
 import io
@@ -17,7 +21,7 @@ from .files import Location
 
 
 def consolidate(value: Any, keep: bool, snapshot: bool = False) -> Any:
-    """Gather one tensor at a time, on all ranks. A rank that is to `keep` them holds them in host memory.
+    """A copy of `value` with its sharded tensors gathered. Only a rank that is to `keep` them gets their values.
 
     A `snapshot` shares no memory with the model, which may therefore go on training.
     """
@@ -27,7 +31,9 @@ def consolidate(value: Any, keep: bool, snapshot: bool = False) -> Any:
         if quantised.is_wrapper(tensor):
             return quantised.rebuilt(tensor, on_host)
         if not isinstance(tensor, ShardedTensor):
-            return as_plain(tensor, tensor.detach().to("cpu", copy=True)) if keep and snapshot else tensor
+            if keep and snapshot:
+                return as_plain(tensor, tensor.detach().to("cpu", copy=True))
+            return tensor
         key = identity(tensor)
         if key not in gathered:  # tied weights are saved once
             values = full_tensor(tensor)
@@ -48,8 +54,9 @@ def refuse_if_too_large(value: Any) -> None:
 
 def replace_tensors(value: Any, replace: Callable[[Tensor], Any]) -> Any:
     """A copy of `value` with its tensors replaced."""
-    found = find_tensors(value)  # keeps their ids in use
-    return copy.deepcopy(value, {id(tensor): replace(tensor) for tensor in found})
+    found = find_tensors(value)  # The list keeps the tensors alive, so that their ids stay unique.
+    memo = {id(tensor): replace(tensor) for tensor in found}
+    return copy.deepcopy(value, memo)
 
 
 def find_tensors(value: Any) -> list[Tensor]:
@@ -76,41 +83,51 @@ def write(checkpoint: dict[str, Any], target: Location) -> None:
         files.remove_parts(target)
 
 
-class _Noting:
-    """A stream that remembers which record torch began last."""
+class _RecordTracker:
+    """A stream for `torch.save` that remembers which record it began last, so that an error can name the tensor."""
+
+    _MAX_NAME_BYTES = 64
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self.record, self.flush, self._stream = "", stream.flush, stream
+        self.record = ""
+        self.flush = stream.flush
+        self._stream = stream
 
     def write(self, data: Any) -> int:
-        if len(data) < 64 and damage.RECORD.fullmatch(name := bytes(data).decode("latin1")):
-            self.record = name
+        if len(data) < self._MAX_NAME_BYTES:  # torch writes the name of a record in a call of its own.
+            text = bytes(data).decode("latin1")
+            if damage.RECORD.fullmatch(text):
+                self.record = text
         return self._stream.write(data)
 
 
 def dump(value: Any, stream: IO[bytes], file: Location, key: str = "") -> None:
-    """`key` is that of the whole value, if it has one."""
-    noting: Any = _Noting(stream)
+    """`torch.save`, with errors that name the file and the tensor. `key` is the name of `value`, if it has one."""
+    tracker: Any = _RecordTracker(stream)
     try:
-        torch.save(value, noting)
+        torch.save(value, tracker)
     except (RuntimeError, OSError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch hides it behind "unexpected pos"
         if not isinstance(cause, OSError):
             raise
-        raise files.write_failed(cause, file, key or damage.key_of(noting.record, value)) from None
+        raise files.write_failed(cause, file, key or damage.key_of(tracker.record, value)) from None
 
 
 def read(source: Location, weights_only: bool | None, mapped: bool = False, share: tuple[int, int] = (0, 1)) -> Any:
-    """The tensors of a `mapped` file take memory only where they are used. `share` is (rank, ranks) in the checking."""
+    """`torch.load`, with a check for damage. `share` is this rank and the number of ranks that divide that check.
+
+    The tensors of a `mapped` file take memory only where they are read.
+    """
     if not source.is_file():
         raise FileNotFoundError(f"Checkpoint file not found: {source}")
     try:
         with source.fs.open(source.path, "rb") as stream:
             is_zip = zipfile.is_zipfile(stream)
             record = damage.find(stream, *share) if is_zip else None
-            if record and not damage.RECORD.fullmatch(record):  # it would not do to unpickle that
+            if record and not damage.RECORD.fullmatch(record):  # A damaged pickle is not safe to load.
                 raise ValueError(f"the bytes of {record} are damaged")
             stream.seek(0)
+            # A file with a damaged tensor is opened only to find the tensor's name, so mapping it is enough.
             is_mapped = bool(mapped or record) and source.is_local and is_zip
             value = torch.load(source.path if is_mapped else stream, "cpu", weights_only=weights_only, mmap=is_mapped)
             if not record:

@@ -1,39 +1,34 @@
 """Saves that an exception or a signal asks for, when the other ranks may be anywhere.
 
-This is the one place where behaviour rests on a look at the call stack. A signal strikes between any two lines and its
-handler is the user's, so no flag of ours can mark it.
+An ordinary save is a collective, and would hang if only one rank were interrupted. So the ranks first try to meet
+through the store, which needs no other rank to answer. All ranks that come get the same verdict, and no checkpoint is
+written from shards that are half updated.
+
+For example, only rank 0 gets SIGUSR1. It waits `PATIENCE` seconds, and rank 1 does not come. Rank 0 then saves alone,
+as it would under DDP, while rank 1 serves its gathers from the next sync point.
 """
 
 import contextlib
-import inspect
-import os
-import signal
-import sys
 import time
-import traceback
 from collections.abc import Callable
-from types import FrameType
 
-import torch
-
-from lightning_fsdp_ext import engine
-from lightning_fsdp_ext.engine import World, torch_private
+from lightning_fsdp_ext.engine import World, signals, torch_private
 
 from .team import open_world
 
 PATIENCE = 10.0  # seconds for the other ranks to come
 _RANK_ZERO_SAVES = "save/rank zero"  # a counter in the store, which is 1 while rank zero may need the others' shards
-# Verdicts.
+_POLL_SECONDS = 0.02
+
+# The verdicts. The last two are also the reasons that the user is given.
 _ALL_HERE = "all ranks are here"
 _SAVED = "rank zero has saved alone"
 _ELSEWHERE = "the other ranks did not come to the same point in time"
 _MID_WORK = "a rank was stopped in the middle of an optimizer step, of a load or of communication"
-_ENGINE = os.path.dirname(engine.__file__) + os.sep
-_HELPERS = os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
 
 
 def in_signal_handler() -> bool:
-    return bool(_interrupted())
+    return signals.in_handler()
 
 
 def save(step: int, together: Callable[[], None], alone: Callable[[], None]) -> str | None:
@@ -79,49 +74,40 @@ def _follow(world: World, step: int) -> str:
 def _try_alone(alone: Callable[[], None]) -> str:
     try:
         alone()
-    except Exception as error:  # it must not hide the exception that asked for this save
+    except Exception as error:  # This error must not hide the exception that asked for the save.
         return f"{_ELSEWHERE}, and saving alone failed: {error}"
     return _SAVED
 
 
 def _wait_for_end_of_save(world: World) -> None:
-    """The ranks that wait here leave together, and those that wait for something else stay where they are."""
+    """The ranks that wait here leave together. Ranks that wait at another sync point stay there."""
     with contextlib.suppress(RuntimeError):  # a rank that has failed reports that itself
         world.schedule.try_rendezvous("the end of rank zero's save", patience=0)
 
 
 def _meet(world: World, step: int, objection: str | None = None) -> str:
-    """All ranks that ask at the same point get the same verdict, and none waits for long."""
-    # The store needs no other rank to answer. Equal rounds mean that no rank is ahead by a collective.
+    """The verdict for all ranks that come here at this step. The first verdict that reaches the store counts."""
     store = world.store
-    key = f"save/{world.schedule.rounds}/{step}"
-    verdict = f"{key}/verdict"
-    if not objection and store.add(key, 1) == world.size:
-        store.compare_set(verdict, "", _ALL_HERE)
+    # Ranks that have run the same number of rounds have launched the same collectives.
+    arrivals_key = f"save/{world.schedule.rounds}/{step}"
+    verdict_key = f"{arrivals_key}/verdict"
+    if objection:
+        return store.compare_set(verdict_key, "", objection).decode()
+    if store.add(arrivals_key, 1) == world.size:
+        store.compare_set(verdict_key, "", _ALL_HERE)
     patience = PATIENCE
     if timeout := world.monitor.timeout:
-        patience = min(patience, timeout.total_seconds() / 2)  # the others must still be waiting afterwards
+        patience = min(patience, timeout.total_seconds() / 2)  # The other ranks must not time out meanwhile.
     deadline = time.monotonic() + patience
-    while not objection and not store.check([verdict]) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return store.compare_set(verdict, "", objection or _ELSEWHERE).decode()
-
-
-def _interrupted() -> list[FrameType]:
-    """The frames that a running signal handler has interrupted, from the innermost."""
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    handlers = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
-    codes = {getattr(h if inspect.isroutine(h) else type(h).__call__, "__code__", None) for h in handlers}
-    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    return next((stack[index + 1 :] for index, frame in enumerate(stack) if frame.f_code in codes), [])
+    while not store.check([verdict_key]) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return store.compare_set(verdict_key, "", _ELSEWHERE).decode()
 
 
 def _is_mid_work(world: World) -> bool:
-    """The engine also calls the user's code, as it does a checkpointed block or a closure. That is not its work."""
-    callers = (frame.f_code.co_filename for frame in _interrupted())
-    in_engine = next((name for name in callers if not name.startswith(_HELPERS)), "").startswith(_ENGINE)
+    """Whether this rank's shards may be half updated, or it cannot start a collective now."""
     return (
-        in_engine
+        signals.handler_interrupted_engine()
         or torch_private.in_backward()
         or world.writes.is_torn
         or world.schedule.busy

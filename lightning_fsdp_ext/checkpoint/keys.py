@@ -1,11 +1,16 @@
-"""The keys of weights and of optimizer state: with or without wrappers, by number or by name."""
+"""Translates the keys of weights and of optimizer state between their spellings.
+
+A checkpoint must load whichever modules were compiled or wrapped when it was saved, so keys are compared without the
+wrappers' names: `net._orig_mod.head.weight` is `net.head.weight`. torch keys optimizer state by a parameter's number,
+and the sharded format keys it by name: `state[0]` becomes `state["net.head.weight"]`.
+"""
 
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_fsdp_ext.engine import torch_private
@@ -15,7 +20,10 @@ _WRAPPER = re.compile(rf"(?<![^.])({torch_private.COMPILED_CHILD}|{torch_private
 
 
 def bare(key: str) -> str:
-    return _WRAPPER.sub("", key).removesuffix(".") if _WRAPPER.search(key) else key
+    """The key without the names of wrappers."""
+    if not _WRAPPER.search(key):
+        return key
+    return _WRAPPER.sub("", key).removesuffix(".")
 
 
 def without_wrappers(state_dict: Any) -> Any:
@@ -28,26 +36,33 @@ def for_module(state_dict: Any, module: nn.Module) -> Any:
     paths = {bare(name): name for name, _ in module.named_modules(remove_duplicate=False)}
 
     def spelled(key: str) -> str:
-        prefix = key = bare(key)
-        while prefix not in paths:
-            prefix = prefix.rpartition(".")[0]
-        return ".".join(filter(None, (paths[prefix], key[len(prefix) :].removeprefix("."))))
+        key = bare(key)
+        module_path = key
+        while module_path not in paths:
+            module_path = module_path.rpartition(".")[0]
+        attribute = key.removeprefix(module_path).removeprefix(".")
+        return ".".join(part for part in (paths[module_path], attribute) if part)
 
     return _renamed(state_dict, spelled)
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def parameter_names(optimizer: Optimizer, module: nn.Module) -> list[str]:
-    """In the order of the optimizer's groups."""
+    """The names of `parameters_of(optimizer)`. A parameter outside `module` is named by its number."""
     names = {param: bare(name) for name, param in module.named_parameters()}
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    return [names.get(param, f"#{number}") for number, param in enumerate(params)]
+    return [names.get(param, f"#{number}") for number, param in enumerate(parameters_of(optimizer))]
 
 
 def is_standard(state: Any) -> bool:
+    """Whether this has the form of `Optimizer.state_dict()`."""
     return isinstance(state, Mapping) and isinstance(state.get("state"), Mapping) and bool(state.get("param_groups"))
 
 
 def members(state: Mapping[str, Any]) -> list[Any]:
+    """The keys of the parameters in an optimizer's state dict, in the order of its groups."""
     return [key for group in state["param_groups"] for key in group["params"]]
 
 
@@ -59,14 +74,16 @@ def by_name(state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
 
 
 def by_number(state: Any, names: list[str] | None = None) -> Any:
-    """State that is keyed by name, as torch's optimizers take it: in the order of `names`, or else in its own."""
+    """Key a state dict by number, as torch's optimizers need. The numbers follow `names`, or else the saved order."""
     if not is_standard(state) or not all(isinstance(key, str) for key in members(state)):
         return state
     saved = members(state)
     if names is None:
         return _rekeyed(state, {key: number for number, key in enumerate(saved)})
-    if odd := sorted(set(names) ^ set(map(bare, saved))):
-        raise ValueError(f"The optimizer and the checkpoint's optimizer differ in these parameters: {', '.join(odd)}.")
+    if unmatched := sorted(set(names) ^ set(map(bare, saved))):
+        raise ValueError(
+            f"The optimizer and the checkpoint's optimizer differ in these parameters: {', '.join(unmatched)}."
+        )
     numbers = {name: number for number, name in enumerate(names)}
     state = _rekeyed(state, {key: numbers[bare(key)] for key in saved})
     for group in state["param_groups"]:
@@ -89,8 +106,8 @@ def _renamed(state_dict: Any, rename: Callable[[str], str]) -> Any:
     if all(rename(key) == key for key in state_dict):
         return state_dict
     result: Any = OrderedDict((rename(key), value) for key, value in state_dict.items())
-    if (versions := getattr(state_dict, torch_private.MODULE_VERSIONS, None)) is not None:
-        setattr(
-            result, torch_private.MODULE_VERSIONS, OrderedDict((rename(key), value) for key, value in versions.items())
-        )
+    versions = getattr(state_dict, torch_private.MODULE_VERSIONS, None)
+    if versions is not None:
+        renamed_versions = OrderedDict((rename(key), value) for key, value in versions.items())
+        setattr(result, torch_private.MODULE_VERSIONS, renamed_versions)
     return result

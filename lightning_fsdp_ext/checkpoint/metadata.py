@@ -24,7 +24,8 @@ def read(folder: Location, weights_only: bool | None) -> dcp.Metadata:
     file = folder / METADATA
     if METADATA not in folder.sizes():
         raise FileNotFoundError(f"{folder} is a directory but not a checkpoint: it has no {METADATA}.")
-    is_trusted = weights_only is False and os.environ.get(_FORCED, "").lower() not in ("1", "y", "yes", "true")
+    is_forced = os.environ.get(_FORCED, "").lower() in ("1", "y", "yes", "true")
+    is_trusted = weights_only is False and not is_forced
     unpickler = pickle.Unpickler if is_trusted else _RestrictedUnpickler
     try:
         metadata = unpickler(io.BytesIO(folder.fs.cat_file(file.path))).load()
@@ -59,14 +60,8 @@ def _allowed_globals() -> dict[tuple[str, str], Any]:
     """Plain records, and what the user has allowed `torch.load` through `add_safe_globals`."""
     records = [each for each in vars(dcp).values() if isinstance(each, type) and each.__module__ == dcp.__name__]
     allowed: dict[tuple[str, str], Any] = {}
-    for each in (
-        *records,
-        torch_private.StorageInfo,
-        torch_private.layout_named,
-        torch.Size,
-        OrderedDict,
-        *torch.serialization.get_safe_globals(),
-    ):
+    helpers = [torch_private.StorageInfo, torch_private.layout_named, torch.Size, OrderedDict]
+    for each in (*records, *helpers, *torch.serialization.get_safe_globals()):
         if isinstance(each, tuple):  # an object with the full name under which it was pickled
             module, _, name = each[1].rpartition(".")
             allowed[module, name] = each[0]

@@ -19,24 +19,30 @@ from .files import Location, OpenFile
 from .lazy import LazyTensor, PretrainedTensor, lazy
 
 SUFFIX = ".safetensors"
+_LENGTH_BYTES = 8  # of the number with which a file begins
 
 
 def find(source: Location) -> list[Path]:
-    """The files of a Hugging Face folder, or the one named. None if `source` is something else."""
+    """The safetensors files of a Hugging Face folder, or the one that `source` names. Empty for anything else."""
     path = Path(source.path)
     if not source.is_local:
         if path.suffix == SUFFIX:
             raise ValueError(f"Cannot read {source}: safetensors files must be local. Download it first.")
         return []
-    index, single = path / f"model{SUFFIX}.index.json", path / f"model{SUFFIX}"
-    if (path / files.METADATA).is_file():
+    if (path / files.METADATA).is_file():  # a sharded checkpoint
         return []
-    if index.is_file() and not single.is_file():  # as from_pretrained decides
-        return [path / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    return [single] if single.is_file() else [path] if path.suffix == SUFFIX else []
+    single = path / f"model{SUFFIX}"
+    if single.is_file():  # from_pretrained also prefers this to an index.
+        return [single]
+    index = path / f"model{SUFFIX}.index.json"
+    if index.is_file():
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [path / name for name in sorted(names)]
+    return [path] if path.suffix == SUFFIX else []
 
 
 def read(paths: list[Path], kind: type[LazyTensor] = PretrainedTensor, ties: bool = True) -> dict[str, Tensor]:
+    """A state dict of lazy tensors. With `ties`, it also has the names that the files left out as tied."""
     weights: dict[str, Tensor] = OrderedDict()
     for path in paths:
         try:
@@ -49,10 +55,10 @@ def read(paths: list[Path], kind: type[LazyTensor] = PretrainedTensor, ties: boo
             mapped = file.get_tensor(name)
             reader = partial(_range, opened, starts[name], dtype=mapped.dtype)
             weights[name] = lazy(reader, mapped.shape, mapped.dtype, kind)
-        # safetensors' convention for ties: the metadata maps each name that was left out to the one that was kept.
-        weights.update(
-            {name: weights[kept] for name, kept in (file.metadata() or {}).items() if ties and kept in weights}
-        )
+        if ties:
+            # By safetensors' convention, the metadata maps each name that was left out to the one that was kept.
+            metadata = file.metadata() or {}
+            weights.update({name: weights[kept] for name, kept in metadata.items() if kept in weights})
     return weights
 
 
@@ -61,22 +67,26 @@ def write(weights: Mapping[str, Tensor], target: Location) -> None:
     kept: dict[Any, str] = {}
     metadata = {"format": "pt"}
     for name, tensor in weights.items():
-        if kept.setdefault(tensor, name) != name:
+        if tensor in kept:
             metadata[name] = kept[tensor]
+        else:
+            kept[tensor] = name
     files.refuse_foreign(target)
     files.clear_leftovers(target)
     with files.staged(target) as staging:
-        Path(staging.path).touch()  # safetensors puts a private file in its place, whatever the umask
+        # safetensors ignores the umask and makes its file private, so take the mode from an ordinary file.
+        Path(staging.path).touch()
         mode = os.stat(staging.path).st_mode
         save_file({name: tensor.contiguous() for tensor, name in kept.items()}, staging.path, metadata)
         os.chmod(staging.path, mode)
 
 
 def _starts(file: OpenFile) -> dict[str, int]:
-    """The format is 8 bytes with the length of a JSON header, that header, and the tensors' bytes."""
-    length = int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
-    header = json.loads(os.pread(file.descriptor, length, 8))
-    return {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items() if name != "__metadata__"}
+    """The first byte of each tensor. A file holds the length of a JSON header, that header, and the tensors' bytes."""
+    header_bytes = int.from_bytes(os.pread(file.descriptor, _LENGTH_BYTES, 0), "little")
+    header = json.loads(os.pread(file.descriptor, header_bytes, _LENGTH_BYTES))
+    data_start = _LENGTH_BYTES + header_bytes
+    return {name: data_start + entry["data_offsets"][0] for name, entry in header.items() if name != "__metadata__"}
 
 
 def _range(file: OpenFile, first_byte: int, span: slice, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,8 @@
-"""Reads a sharded checkpoint, ours or one of Lightning's own strategies', as a Lightning dict of lazy tensors."""
+"""Reads a sharded checkpoint, ours or one of Lightning's own strategies', as a Lightning dict of lazy tensors.
+
+Reading a range of a tensor loads only the saved chunks that overlap it, so the number of ranks may change between a
+save and a load. For example, after a save on 4 ranks, each of 2 ranks reads about two ranks' chunks.
+"""
 
 import gc
 import io
@@ -26,8 +30,8 @@ from .lazy import lazy
 from .metadata import read as read_metadata
 from .sharded import HEADER, REST, VERSION
 
-_UNREAD: "weakref.WeakSet[_Entry]" = weakref.WeakSet()
-_put_off: list[list[Exception]] = []  # the errors of each open `putting_off_errors`
+_unread: "weakref.WeakSet[_Entry]" = weakref.WeakSet()  # the tensors that still depend on their files
+_deferred_errors: list[list[Exception]] = []  # a list for each open `deferring_errors`
 
 
 @dataclass
@@ -39,21 +43,21 @@ class Load:
 
 
 @contextmanager
-def putting_off_errors() -> Iterator[list[Exception]]:
+def deferring_errors() -> Iterator[list[Exception]]:
     """A failed read here adds its error to the list and gives NaN. The caller must raise it, on all ranks."""
-    _put_off.append([])
+    _deferred_errors.append([])
     try:
-        yield _put_off[-1]
+        yield _deferred_errors[-1]
     finally:
-        _put_off.pop()
+        _deferred_errors.pop()
 
 
-def read_what_is_kept() -> None:
-    """Ahead of a save, which may replace or remove the files of tensors that somebody has kept since a load."""
-    if _UNREAD:
-        gc.collect()
-    while _UNREAD:
-        entry = _UNREAD.pop()
+def read_remaining_tensors() -> None:
+    """Read the lazy tensors that are still alive from earlier loads, before a save replaces or removes their files."""
+    if _unread:
+        gc.collect()  # Tensors that only reference cycles hold need not be read.
+    while _unread:
+        entry = _unread.pop()
         entry.values = entry(slice(0, entry.numel))
 
 
@@ -70,28 +74,46 @@ def read(folder: Location, weights_only: bool | None, load: Load, mapped: bool) 
     nested: dict[str, Any] = {}
     for key, path in metadata.planner_data.items():
         torch_private.set_element(nested, path, data.value(key))
-    if "entries" in header or (load.as_entries and not header):
-        for key, versions in header.get("entries", {}).items():
-            nested[key] = OrderedDict(nested.get(key, {}))
-            if versions is not None:
-                setattr(nested[key], torch_private.MODULE_VERSIONS, versions)
-        return {**checkpoint, **{key: _optimizer(value, bool(header)) for key, value in nested.items()}}
-    # ModelParallelStrategy says "state_dict".
-    checkpoint["state_dict"] = OrderedDict(nested.pop("model", None) or nested.pop("state_dict", {}))
-    if header.get("module_versions") is not None:
-        setattr(checkpoint["state_dict"], torch_private.MODULE_VERSIONS, header["module_versions"])
-    count = header.get("optimizers", sum(bool(re.fullmatch(r"optimizer_\d+", key)) for key in nested) or None)
-    if count is not None:
-        states = (nested[f"optimizer_{index}"] for index in range(count))
-        checkpoint["optimizer_states"] = [_optimizer(state, bool(header)) for state in states]
+    # Only our own checkpoints have a header. For another writer's, the caller says which layout to expect.
+    has_named_entries = "entries" in header if header else load.as_entries
+    if has_named_entries:
+        return {**checkpoint, **_named_entries(nested, header)}
+    checkpoint.update(_trainer_entries(nested, header))
     return checkpoint
 
 
+def _named_entries(nested: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
+    """The modules and optimizers of a checkpoint that has the user's own keys, as Fabric's does."""
+    for key, versions in header.get("entries", {}).items():
+        nested[key] = _state_dict(nested.get(key, {}), versions)
+    return {key: _optimizer(value, is_ours=bool(header)) for key, value in nested.items()}
+
+
+def _trainer_entries(nested: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
+    weights = nested.get("model") or nested.get("state_dict", {})  # ModelParallelStrategy writes "state_dict".
+    entries: dict[str, Any] = {"state_dict": _state_dict(weights, header.get("module_versions"))}
+    optimizer_keys = [key for key in nested if re.fullmatch(r"optimizer_\d+", key)]
+    count = header.get("optimizers", len(optimizer_keys) or None)  # None if only the weights were saved
+    if count is not None:
+        states = [nested[f"optimizer_{index}"] for index in range(count)]
+        entries["optimizer_states"] = [_optimizer(state, is_ours=bool(header)) for state in states]
+    return entries
+
+
+def _state_dict(weights: dict[str, Any], module_versions: Any) -> dict[str, Any]:
+    state_dict = OrderedDict(weights)
+    if module_versions is not None:
+        setattr(state_dict, torch_private.MODULE_VERSIONS, module_versions)
+    return state_dict
+
+
 def _optimizer(state: Any, is_ours: bool) -> Any:
-    """We save parameters in the optimizer's order. Other writers promise only the names. Other values stay."""
+    """An optimizer's state dict, completed. Any other value is returned as it is."""
     if not (isinstance(state, dict) and "param_groups" in state):
         return state
-    return keys.by_number({"state": {}, **state}) if is_ours else {"state": {}, **state}
+    state = {"state": {}, **state}  # An empty state leaves no key in the checkpoint.
+    # We save parameters in the optimizer's order. From another writer, only the names can be relied on.
+    return keys.by_number(state) if is_ours else state
 
 
 @dataclass(eq=False)
@@ -105,14 +127,14 @@ class _Entry:
     values: Tensor | None = None
 
     def __post_init__(self) -> None:
-        _UNREAD.add(self)
+        _unread.add(self)
 
     def __call__(self, span: slice) -> Tensor:
         return self.data.fetch(self.key, span, self.dtype) if self.values is None else self.values[span]
 
 
 class _Data:
-    """A data file is open only for the length of a read."""
+    """The data files of one checkpoint. A file is open only for the length of a read."""
 
     def __init__(self, folder: Location, metadata: dcp.Metadata, weights_only: bool | None) -> None:
         self._folder = folder
@@ -129,12 +151,17 @@ class _Data:
                 )
 
     def value(self, key: str) -> Any:
+        """The saved value. A tensor is lazy, and tied tensors are one object."""
         entry = self._metadata.state_dict_metadata[key]
         if isinstance(entry, dcp.BytesStorageMetadata):
             return self._load(dcp.MetadataIndex(key), self._weights_only)
-        numel, dtype = entry.size.numel(), entry.properties.dtype
-        if numel <= 1 or torch_private.EXTRA_STATE in key:  # modules and optimizers keep these as they get them
-            return self._range(key, slice(0, numel)).view(entry.size) if numel else torch.empty(entry.size, dtype=dtype)
+        numel = entry.size.numel()
+        dtype = entry.properties.dtype
+        if numel == 0:
+            return torch.empty(entry.size, dtype=dtype)
+        # Optimizers keep a scalar, and modules their extra state, without copying it. So these must not be lazy.
+        if numel == 1 or torch_private.EXTRA_STATE in key:
+            return self._range(key, slice(0, numel)).view(entry.size)
         stored = [self._metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)] for chunk in entry.chunks]
         identity = tuple((info.relative_path, info.offset) for info in stored)
         return self._tied.setdefault(identity, lazy(_Entry(self, key, numel, dtype), entry.size, dtype))
@@ -143,26 +170,30 @@ class _Data:
         try:
             return self._range(key, span)
         except (RuntimeError, OSError) as error:
-            if not _put_off:
+            if not _deferred_errors:
                 raise
-            _put_off[-1].append(error)
-            return torch.full([span.stop - span.start], torch.nan if dtype.is_floating_point else 0, dtype=dtype)
+            _deferred_errors[-1].append(error)
+            filler = torch.nan if dtype.is_floating_point else 0
+            return torch.full([span.stop - span.start], filler, dtype=dtype)
 
     def _range(self, key: str, span: slice) -> Tensor:
         entry = self._metadata.state_dict_metadata[key]
         assert isinstance(entry, dcp.TensorStorageMetadata)
         wanted = boxes(entry.size, span)
         chunks = [dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)) for box in wanted]
-        if len(chunks) == 1 and chunks[0] in entry.chunks:
-            return self._load(dcp.MetadataIndex(key, chunks[0].offsets), True).reshape(-1)
+        if len(chunks) == 1 and chunks[0] in entry.chunks:  # The range is exactly one saved chunk.
+            return self._load(dcp.MetadataIndex(key, chunks[0].offsets), weights_only=True).reshape(-1)
         flat = torch.empty(span.stop - span.start, dtype=entry.properties.dtype)
         parts = flat.split([math.prod(box.sizes) for box in wanted])
         items = create_read_items_for_chunk_list(key, entry, chunks)
         if sum(item.lengths.numel() for item in items) != flat.numel():
             raise RuntimeError(f"{self._folder} holds only a part of {key}.")
-        for index in dict.fromkeys(item.storage_index for item in items):
-            saved = self._load(index, True)
-            for item in (item for item in items if item.storage_index == index):
+        items_by_chunk: dict[dcp.MetadataIndex, list[Any]] = {}
+        for item in items:
+            items_by_chunk.setdefault(item.storage_index, []).append(item)
+        for index, chunk_items in items_by_chunk.items():
+            saved = self._load(index, weights_only=True)
+            for item in chunk_items:
                 number = item.dest_index.index or 0
                 target = parts[number].view(wanted[number].sizes)
                 target[_window(item.dest_offsets, item.lengths)] = saved[_window(item.storage_offsets, item.lengths)]

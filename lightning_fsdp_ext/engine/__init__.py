@@ -6,7 +6,7 @@ Code outside the engine imports these names, and no others.
 from .comm.control import ControlGroup
 from .comm.schedule import Pause, Schedule
 from .comm.transport import Transport
-from .compat import optimizers, torch_private
+from .compat import optimizers, signals, torch_private, transformers
 from .compat.device import HOST, backend_of, check_supported
 from .core.arming import Arming
 from .core.bucket import Bucket
@@ -83,12 +83,14 @@ __all__ = [
     "quantised",
     "shard",
     "shard_like",
+    "signals",
     "span_of",
     "spill",
     "step",
     "summon_full_params",
     "swap_contents",
     "torch_private",
+    "transformers",
     "uncompiled",
     "unshard",
     "weight_name",

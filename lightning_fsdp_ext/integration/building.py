@@ -1,6 +1,13 @@
-"""`init_module(empty_init=True)`: a model whose weights take no memory until it is sharded."""
+"""`init_module(empty_init=True)`: a model whose weights take no memory until it is sharded.
 
-import sys
+Writes to a new parameter are recorded instead of made (see `unwritten.py`), and replayed when its values are needed,
+as when it is sharded. Under DDP this context skips the functions of `torch.nn.init` and makes all other writes. So
+here those functions draw from a generator of their own, and every other write and draw is the same as under DDP.
+
+For example, `nn.Linear(4096, 4096)` records one `uniform_` for its weight. Sharding replays that, keeps the local
+shard and frees the rest before it turns to the next weight. If a checkpoint is loaded first, nothing is replayed.
+"""
+
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -17,11 +24,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fsdp_ext.checkpoint import hugging_face
 from lightning_fsdp_ext.checkpoint.lazy import make_blank, make_computed
-from lightning_fsdp_ext.engine import HOST, backend_of, torch_private
+from lightning_fsdp_ext.engine import HOST, backend_of, torch_private, transformers
 
 from .unwritten import Recorder, is_plain
 
-# These reach a tensor's memory past torch's operators.
+# These reach a tensor's memory without an operator, so the recorder would not see them.
 _RAW_ACCESS = {
     Tensor.numpy,
     Tensor.__array__,
@@ -37,11 +44,7 @@ _RAW_ACCESS = {
 
 @contextmanager
 def uninitialised() -> Iterator[None]:
-    """The writes to each parameter are recorded, and made when something needs its values, as sharding does.
-
-    DDP skips the functions of `torch.nn.init` here and makes all other writes. So those functions draw from a generator
-    of their own, and every other write and draw is DDP's. A parameter to which nothing writes becomes blank.
-    """
+    """On exit, each new parameter becomes a lazy tensor that replays its writes, or a blank one if it had none."""
     recorder = Recorder()
     mode = _EmptyInit(recorder)
     try:
@@ -60,18 +63,21 @@ def uninitialised() -> Iterator[None]:
             recorder.end(storage)
 
 
-def _until_pretrained(build_for_real: Callable[[], object]) -> AbstractContextManager[None]:
-    """What is built on top of a pretrained model, such as adapters or a head, is small and needs its values."""
-    return hugging_face.deferring(build_for_real) if "transformers" in sys.modules else nullcontext()
+def _until_pretrained(stop_recording: Callable[[], object]) -> AbstractContextManager[None]:
+    """Recording stops at a `from_pretrained`. What is built on top, such as adapters, is small and needs its values."""
+    return hugging_face.deferring(stop_recording) if transformers.is_imported() else nullcontext()
 
 
 def _defer(param: Tensor, recorder: Recorder) -> None:
-    """A parameter that shares its memory, as after `a.weight.data = b.weight.data`, must keep that memory."""
+    """Hand the parameter's record over to a lazy tensor, if the parameter is the only user of its storage."""
     if not (is_plain(param) and param.numel() and param.is_contiguous()):
         return
     storage = param.untyped_storage()
     record = recorder.records.get(storage)
-    if record is None or record.nbytes != param.nbytes or torch_private.storage_users(storage) > 1:
+    if record is None:
+        return
+    # A parameter that shares its memory, as after `a.weight.data = b.weight.data`, must keep that memory.
+    if record.nbytes != param.nbytes or torch_private.storage_users(storage) > 1:
         return
     del recorder.records[storage]
     if record.writes:
@@ -81,11 +87,11 @@ def _defer(param: Tensor, recorder: Recorder) -> None:
 
 
 class _EmptyInit(TorchFunctionMode):
-    """Tells the recorder where a record begins and ends."""
+    """Begins a record at `torch.empty` or a function of `torch.nn.init`, and ends it at a raw access to the memory."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.params = WeakIdKeyDictionary()
+        self.params = WeakIdKeyDictionary()  # a weak set of the parameters that were made
         self._recorder = recorder
         self._is_recording = True
         with torch.random.fork_rng([]):
@@ -104,7 +110,7 @@ class _EmptyInit(TorchFunctionMode):
             self._recorder.end(param.untyped_storage())
 
     def note_module(self, parent: nn.Module, name: str, module: nn.Module | None) -> None:
-        """`copy.deepcopy` of a layer registers no parameter."""
+        """`copy.deepcopy` of a layer registers no parameter, so those are found when the layer is registered."""
         if module is not None:
             self.params.update(dict.fromkeys(module.parameters()))
 
@@ -132,13 +138,14 @@ class _EmptyInit(TorchFunctionMode):
         return result
 
     def _initialise(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Run a function of `torch.nn.init` with a seed of its own, so that the user's generator does not advance."""
         tensor = kwargs["tensor"] if "tensor" in kwargs else args[0]
         if tensor.is_meta:
             return func(*args, **kwargs)
         if torch_private.has_python_dispatch(tensor):
             return tensor
         if is_plain(tensor) and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
-            self._recorder.begin(tensor)
+            self._recorder.begin(tensor)  # The whole storage is about to be overwritten.
         self._seed += 1
         self._recorder.advances_generator = False
         try:

@@ -1,7 +1,12 @@
-"""Where a model is built: on the GPU, as under DDP, for as long as it fits there."""
+"""Builds a model on the GPU, as under DDP, for as long as it fits there.
 
-import importlib.util
-import sys
+Initialisers must draw from the GPU's generator to give DDP's weights, but a model that needs sharding may not fit on
+one GPU. So when an allocation fails, finished parameters are spilled: their values move to the host, while their
+`.device` stays the GPU. A model that fits is never spilled.
+
+For example, block 30 of 40 runs out of memory. Blocks 0 to 29 are spilled, and block 30 is built on the second try.
+"""
+
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -13,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fsdp_ext.checkpoint.lazy import LazyTensor, make_spilled
-from lightning_fsdp_ext.engine import HOST, backend_of, spill
+from lightning_fsdp_ext.engine import backend_of, spill, transformers
 
 
 @contextmanager
@@ -23,15 +28,15 @@ def on_device(device: torch.device) -> Iterator[None]:
         yield
         return
     mode = _Spilling(device)
-    pretrained = _pretrained_on_host_if_too_large() if "transformers" in sys.modules else nullcontext()
-    with device, register_module_parameter_registration_hook(mode.note), pretrained, mode:
+    pretrained = transformers.loading_on_host_if_too_large() if transformers.is_imported() else nullcontext()
+    with device, register_module_parameter_registration_hook(mode.note_parameter), pretrained, mode:
         yield
-    if mode.spilled:  # the model does not fit, so the rest of it would only be in the way of sharding
+    if mode.spilled:  # The model does not fit, and sharding needs the memory that the rest of it takes.
         _spill(mode.owners, device)
 
 
 class _Spilling(TorchFunctionMode):
-    """When an allocation fails, it moves finished parameters to the host and tries again."""
+    """When an allocation fails, this mode spills parameters and tries again. The module being built goes last."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -40,9 +45,10 @@ class _Spilling(TorchFunctionMode):
         self._device = device
         self._unfinished = 0  # the id of the module that got the latest parameter
 
-    def note(self, module: nn.Module, name: str, param: Tensor) -> None:
+    def note_parameter(self, module: nn.Module, name: str, param: Tensor) -> None:
         if not nn.parameter.is_lazy(param):
-            self.owners[param] = self._unfinished = id(module)
+            self._unfinished = id(module)
+            self.owners[param] = id(module)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -57,31 +63,12 @@ class _Spilling(TorchFunctionMode):
 
 
 def _spill(params: Iterable[Tensor], device: torch.device) -> bool:
-    """Whether any has moved. An ordinary one still shows the GPU, and operators still run on it there."""
-    ordinary = [param for param in params if type(param) in (nn.Parameter, LazyTensor) and param.device == device]
-    moved = [make_spilled(param) for param in ordinary if param.layout is torch.strided]
-    others = [param for param in params if type(param) not in (nn.Parameter, LazyTensor)]
-    return bool(spill(others, device)) or any(moved)
-
-
-@contextmanager
-def _pretrained_on_host_if_too_large() -> Iterator[None]:
-    """transformers loads onto the GPU from other threads, where `_Spilling` does not see its allocations fail."""
-    from transformers import PreTrainedModel
-
-    original = vars(PreTrainedModel)["from_pretrained"]
-
-    def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if importlib.util.find_spec("accelerate"):  # without it, transformers refuses to load onto a GPU
-            try:
-                return original.__func__(cls, *args, **kwargs)
-            except torch.OutOfMemoryError:
-                pass  # The error's traceback holds what was loaded, so the next attempt starts outside this block.
-        with HOST:
-            return original.__func__(cls, *args, **kwargs)
-
-    PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        PreTrainedModel.from_pretrained = original  # type: ignore[method-assign]
+    """Returns whether any values have moved. Operators on a spilled plain parameter still run on the GPU."""
+    any_moved = False
+    subclasses = []
+    for param in list(params):
+        if type(param) not in (nn.Parameter, LazyTensor):
+            subclasses.append(param)
+        elif param.device == device and param.layout is torch.strided:
+            any_moved |= make_spilled(param)
+    return bool(spill(subclasses, device)) or any_moved

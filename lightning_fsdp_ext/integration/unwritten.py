@@ -1,7 +1,10 @@
-"""Records the writes that initialise a weight, in place of making them, so that a model takes no memory until then.
+"""Records the writes that initialise a weight instead of making them, so that a model takes no memory until it is used.
 
-A write is recorded if its other arguments are numbers, as in `normal_`, `zero_` or `mul_`. Any other use of the values
-first replays the record, and from then on the tensor is an ordinary one.
+A write is recorded if its other arguments are numbers. A random write also records the generator's state, so a replay
+gives the values that the write would have given. Any other use of the values first replays the record, and from then
+on the tensor is an ordinary one.
+
+For example, `w.normal_()` and `w[0].zero_()` make a record of two writes. `w.norm()` replays both, and ends the record.
 """
 
 from collections.abc import Callable
@@ -15,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_fsdp_ext.engine import backend_of, ops, torch_private
 
 Write = Callable[[UntypedStorage], object]
+# Operators that use only the shape of their input.
 _IGNORE_VALUES = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
 
 
@@ -36,7 +40,7 @@ class _View(NamedTuple):
 
 
 class Record(NamedTuple):
-    """All that was written to a storage. It stays valid after the storage is freed."""
+    """All the writes to a storage. A record stays valid after its storage is freed."""
 
     nbytes: int
     device: torch.device
@@ -53,11 +57,12 @@ class Record(NamedTuple):
                 write(storage)
 
     def read(self, dtype: torch.dtype, span: slice) -> Tensor:
-        return _View(dtype, span.start, (span.stop - span.start,), (1,)).over(self.build())
+        view = _View(dtype, offset=span.start, shape=(span.stop - span.start,), strides=(1,))
+        return view.over(self.build())
 
 
 class Recorder(torch_private.DispatchMode):
-    """Untouched pages take no memory on a host. A GPU has none, so there a recorded storage is freed between uses."""
+    """On the host, pages that nothing writes take no memory. On a GPU they do, so storages are freed between uses."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,12 +70,12 @@ class Recorder(torch_private.DispatchMode):
         self.advances_generator = True  # whether a recorded draw uses up its random numbers
 
     def begin(self, tensor: Tensor) -> None:
-        """Nothing needs the present values in this tensor's storage."""
+        """Start recording the tensor's storage, whose present values are not needed."""
         storage = tensor.untyped_storage()
         self.records[storage] = Record(storage.nbytes(), storage.device)
 
     def end(self, storage: UntypedStorage) -> None:
-        """Give the storage its values."""
+        """Stop recording the storage, and give it its values."""
         if storage in self.records:
             self.allocate(storage)
             self.records.pop(storage).replay(storage)
@@ -78,7 +83,8 @@ class Recorder(torch_private.DispatchMode):
     def allocate(self, storage: UntypedStorage) -> None:
         record = self.records[storage]
         if storage.nbytes() < record.nbytes:
-            torch.empty(record.nbytes, dtype=torch.uint8, device=storage.device)  # if the GPU is full, this makes room
+            # If the GPU is full, `torch.empty` makes `placing.py` spill other parameters. `resize_` would only fail.
+            torch.empty(record.nbytes, dtype=torch.uint8, device=storage.device)
             storage.resize_(record.nbytes)
 
     def release(self, storage: UntypedStorage) -> None:
@@ -87,8 +93,10 @@ class Recorder(torch_private.DispatchMode):
 
     def storages_in(self, value: Any) -> list[UntypedStorage]:
         """The recorded storages of the tensors in a nested value."""
-        tensors = filter(is_plain, torch_private.tree_leaves(value)) if self.records else ()
-        return [storage for tensor in tensors if (storage := tensor.untyped_storage()) in self.records]
+        if not self.records:
+            return []
+        storages = [leaf.untyped_storage() for leaf in torch_private.tree_leaves(value) if is_plain(leaf)]
+        return [storage for storage in storages if storage in self.records]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -96,17 +104,15 @@ class Recorder(torch_private.DispatchMode):
         if not recorded:
             return func(*args, **kwargs)
         op = ops.describe(func)
-        if (
-            op.kind in (ops.Kind.VIEW, ops.Kind.FACTORY)
-            or op.name in _IGNORE_VALUES
-            or func is torch_private.can_set_data
-        ):
+        ignores_values = op.kind in (ops.Kind.VIEW, ops.Kind.FACTORY) or op.name in _IGNORE_VALUES
+        if ignores_values or func is torch_private.can_set_data:
             return func(*args, **kwargs)
         others = [leaf for leaf in torch_private.tree_leaves((args[1:], kwargs)) if isinstance(leaf, Tensor)]
         # torch passes the number in `weight[0] = 1` as a tensor.
         are_numbers = all(is_plain(each) and not each.ndim for each in others) and not self.storages_in(others)
         if func.namespace == "aten" and are_numbers and is_plain(args[0]):
-            if op.written == ("self",) and op.kind is not ops.Kind.RESHAPE and not op.name.startswith("set_"):
+            changes_layout = op.kind is ops.Kind.RESHAPE or op.name.startswith("set_")
+            if op.written == ("self",) and not changes_layout:
                 self._record_write(func, args[0], args[1:], kwargs)
                 return args[0]
             if op.name in ("clone", torch_private.TO_COPY):
@@ -120,17 +126,16 @@ class Recorder(torch_private.DispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags:
             generator = kwargs.get("generator") or backend_of(target.device).generator
             random_state = generator.get_state()
-            if self.advances_generator:
+            if self.advances_generator:  # Later draws must get the numbers that they would get after a real write.
                 scratch = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device=target.device)
                 func(scratch, *args, **kwargs)
         options = {key: value for key, value in kwargs.items() if key != "generator"}
-        args, options = torch_private.tree_map_only(
-            Tensor, Tensor.clone, (args, options)
-        )  # the caller may change its own
+        # The caller may change its scalar tensors before the replay.
+        args, options = torch_private.tree_map_only(Tensor, Tensor.clone, (args, options))
         self._append(target, partial(_write, func, _View.of(target), args, options, random_state))
 
     def _record_copy(self, source: Tensor, kwargs: dict[str, Any]) -> Tensor:
-        """As `copy.deepcopy(layer)` and `module.half()` make them."""
+        """The copies that `copy.deepcopy(layer)` and `module.half()` make get records of their own."""
         options = {key: value for key, value in kwargs.items() if key != "non_blocking"}
         result = torch.empty_like(source, **options)
         if is_plain(result):
