@@ -1,4 +1,9 @@
-"""What the strategy says once steps have run: the budget that it chose, and whether the ranks wait for the wire."""
+"""What the strategy says once steps have run: the gather budget that it chose, and whether the network is too slow.
+
+Timing a step must not make the host wait for the GPU. So waits are timed with events, which are read a step later.
+For example, steps 3 to 5 are timed, and step 7 compares the ranks' results. If every rank has waited for over a third
+of that time, the strategy says so once. Otherwise it looks again 200 steps later.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +15,20 @@ from lightning_fsdp_ext.engine import ShardedModel, backend_of
 
 from .report import size
 
-_FIRST, _MEASURED, _PERIOD = 3, 3, 200  # steps. The first ones learn the order, and choose the budget
-_SHARE = 1 / 3
+_WARM_UP_STEPS = 3  # These learn the order of the units and choose the budget, so they are not typical.
+_MEASURED_STEPS = 3
+_PERIOD_STEPS = 200
+_TOLERATED_SHARE = 1 / 3  # of the time, spent waiting for communication
 
 
 class Stopwatch:
-    """Times waits with events on the stream that waits. They are read a step later, when the device has passed them."""
+    """Times the waits for communication, with events on the stream that waits."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._waits: list[tuple[Any, Any]] = []
-        self._start = self._end = self._now()
+        self._start = self._now()
+        self._end = self._start
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -32,6 +40,7 @@ class Stopwatch:
         self._end = self._now()
 
     def share(self) -> float:
+        """The fraction of the time that was spent waiting. 0 if the device has not reached every event yet."""
         spans = [(self._start, self._end), *self._waits]
         if not all(end.query() for _, end in spans):
             return 0
@@ -43,11 +52,13 @@ class Stopwatch:
 
 
 class Adviser:
-    """It says each thing once."""
+    """Gives each piece of advice once."""
 
     def __init__(self) -> None:
-        self._told_budget = self._told_waiting = self._accumulates = False
-        self._step = -1
+        self._told_budget = False
+        self._told_waiting = False
+        self._accumulates = False  # whether the run has been seen to accumulate gradients
+        self._step = -1  # the optimizer step of the batch before
         self._watch: Stopwatch | None = None
 
     def in_batch(self, model: ShardedModel) -> Iterator[str]:
@@ -60,22 +71,26 @@ class Adviser:
         if self._told_waiting or model.world.size == 1 or model.steps == self._step:
             return
         self._step = model.steps
-        if (turn := (model.steps - _FIRST) % _PERIOD) == 0:
+        step_in_period = (model.steps - _WARM_UP_STEPS) % _PERIOD_STEPS
+        if step_in_period == 0:
             self._watch = Stopwatch(model.mesh.device)
             _time_waits(model, self._watch)
-        elif self._watch and turn == _MEASURED:
+        elif self._watch and step_in_period == _MEASURED_STEPS:
             self._watch.stop()
             _time_waits(model, None)
-        elif self._watch and turn > _MEASURED:
-            # Ranks also wait for the slowest among them, but that one waits only for the wire.
-            percent = model.mesh.schedule.try_minimum("a look at the waits", int(100 * self._watch.share())) or 0
+        elif self._watch and step_in_period > _MEASURED_STEPS:
+            # Ranks also wait for the slowest among them. That rank waits only for the network, so the minimum counts.
+            own_percent = int(100 * self._watch.share())
+            percent = model.mesh.schedule.try_minimum("a look at the waits", own_percent) or 0
             self._watch = None
-            if percent > 100 * _SHARE:
-                self._told_waiting, remedy = True, _remedy(model, self._accumulates)
+            if percent > 100 * _TOLERATED_SHARE:
+                self._told_waiting = True
+                remedy = _remedy(model, self._accumulates)
                 yield f"fsdp_ext: the ranks wait for communication {percent}% of the time. {remedy}"
 
     def stop(self, model: ShardedModel) -> None:
-        self._watch, self._step = None, -1
+        self._watch = None
+        self._step = -1
         _time_waits(model, None)
 
 
@@ -85,31 +100,29 @@ def _time_waits(model: ShardedModel, watch: Stopwatch | None) -> None:
 
 
 def _budget(model: ShardedModel) -> str:
-    kept, units = model.residency.in_budget, model.residency.units
-    text = f"fsdp_ext: gather_budget='auto' keeps {len(kept)} of {len(units)} units gathered"
-    text += f", in {size(sum(unit.gathered_bytes for unit in kept))}."
-    is_extra = model.reducer.accumulates_locally and not model.settings.accumulate_locally
-    return text + " There is room to accumulate gradients locally too." * (is_extra and model.trains)
+    kept = model.residency.in_budget
+    units = model.residency.units
+    kept_bytes = sum(unit.gathered_bytes for unit in kept)
+    text = f"fsdp_ext: gather_budget='auto' keeps {len(kept)} of {len(units)} units gathered, in {size(kept_bytes)}."
+    chose_local_accumulation = model.reducer.accumulates_locally and not model.settings.accumulate_locally
+    if chose_local_accumulation and model.trains:
+        text += " There is enough free memory to accumulate gradients locally too."
+    return text
 
 
 def _remedy(model: ShardedModel, accumulates: bool) -> str:
-    settings, mesh = model.settings, model.mesh
+    """The options that this run does not use yet, and that would reduce its communication."""
+    settings = model.settings
+    remedies = []
+    if settings.gather_budget != "auto" and len(model.residency.in_budget) < len(model.residency.units):
+        remedies.append("gather_budget='auto' gathers less often, if memory is to spare")
+    if settings.node_size and 1 < settings.node_size < model.mesh.shard_group.size:
+        remedies.append("sharding_strategy='HYBRID_SHARD' keeps gathers inside a node")
+    if accumulates and not (settings.replicate or model.reducer.accumulates_locally):
+        remedies.append("accumulation='local' reduces once for each window")
     flats = [flat for bucket in model.parts.buckets for flat in bucket.flats]
-    remedies = {
-        "gather_budget='auto' gathers less often, if memory is to spare": (
-            settings.gather_budget != "auto" and len(model.residency.in_budget) < len(model.residency.units)
-        ),
-        "sharding_strategy='HYBRID_SHARD' keeps gathers inside a node": (
-            1 < (settings.node_size or mesh.shard_group.size) < mesh.shard_group.size
-        ),
-        "accumulation='local' reduces once for each window": (
-            accumulates and not (settings.replicate or model.reducer.accumulates_locally)
-        ),
-        "precision='bf16-mixed' sends half the bytes": (
-            not settings.replicate and all(flat.dtypes.compute.itemsize > 2 for flat in flats)
-        ),
-    }
-    helpful = [remedy for remedy, applies in remedies.items() if applies]
-    return (
-        "; ".join(helpful or ["A larger batch, or accumulate_grad_batches, computes more for the same traffic"]) + "."
-    )
+    if not settings.replicate and all(flat.dtypes.compute.itemsize > torch.bfloat16.itemsize for flat in flats):
+        remedies.append("precision='bf16-mixed' sends half the bytes")
+    if not remedies:
+        return "A larger batch, or accumulate_grad_batches, computes more for the same traffic."
+    return "; ".join(remedies) + "."

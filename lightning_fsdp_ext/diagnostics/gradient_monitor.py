@@ -30,7 +30,7 @@ class GradientMonitor(Callback):
     Args:
         every_n_steps: How often to log. The Trainer's `log_every_n_steps` has no say.
         per: Beside the total, log each "parameter" or each "block".
-        on_non_finite: "warn" or "raise" at any step with a NaN or infinite gradient. "ignore" saves that check.
+        on_non_finite: "warn" or "raise" at any step with a NaN or infinite gradient. "ignore" skips that check.
         histograms: Also send a histogram of each parameter's gradient to the TensorBoardLogger.
         heat_map: When training ends, draw blocks against steps in gradient_flow.png in the Trainer's `log_dir`.
     """
@@ -56,10 +56,10 @@ class GradientMonitor(Callback):
         self._reset(0)
 
     def _reset(self, step: int) -> None:
-        self._periods = step // self._every  # those that have been logged
+        self._periods = step // self._every  # how many periods of `every_n_steps` have been logged
         self._measured: dict[str, Statistics] = {}  # in this batch, by all optimizers
-        self._unclipped: dict[str, Statistics] = {}
-        self._reported: set[str] = set()  # a lasting fault warns once
+        self._unclipped: dict[str, Statistics] = {}  # measured right after backward, under manual optimization
+        self._reported: set[str] = set()  # parameters whose lasting fault has been warned of
         self._picture = HeatMap()
         self._picture_path: str | None = None
 
@@ -87,30 +87,31 @@ class GradientMonitor(Callback):
             self._unclipped = statistics.measure(pl_module, params, _scale(trainer), self._histograms)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        due, checks = self._is_due(trainer), self._on_non_finite != "ignore"
-        if not (due or checks):
+        is_due = self._is_due(trainer)
+        if not is_due and self._on_non_finite == "ignore":
             return
         # Another optimizer's gradients may be stale, or not yet unscaled.
         params = _stepped(pl_module, optimizer)
-        if not due and statistics.looks_finite(pl_module, params):
+        if not is_due and statistics.looks_finite(pl_module, params):
             self._reported.difference_update(params)
             return
-        found = {
-            name: self._unclipped[name] for name, p in params.items() if name in self._unclipped and p.grad is not None
-        }
-        found = found or statistics.measure(pl_module, params, _scale(trainer, optimizer), self._histograms)
+        with_grad = [name for name, param in params.items() if name in self._unclipped and param.grad is not None]
+        found = {name: self._unclipped[name] for name in with_grad}
+        if not found:
+            found = statistics.measure(pl_module, params, _scale(trainer, optimizer), self._histograms)
         faults = [name for name, values in found.items() if not values.is_finite]
-        # The scaler skips this step. Once its scale is below 1, scaling is not what overflows.
+        # A GradScaler expects overflows, and skips this step. Once its scale is below 1, scaling is not the cause.
         if faults and _scaler(trainer) and _scale(trainer) >= 1:
             return
-        if due or (faults and self._on_non_finite == "raise"):
+        must_raise = bool(faults) and self._on_non_finite == "raise"
+        if is_due or must_raise:
             self._measured |= {name: values for name, values in found.items() if name not in self._measured}
-        is_news = not self._reported.issuperset(faults)
+        has_new_faults = not self._reported.issuperset(faults)
         self._reported = self._reported.difference(params).union(faults)
-        if faults and self._on_non_finite == "raise":
+        if must_raise:
             self._log(trainer, pl_module)
             raise FloatingPointError(_describe(faults, trainer))
-        if is_news and checks:
+        if has_new_faults and self._on_non_finite == "warn":
             warnings.warn(_describe(faults, trainer), RuntimeWarning, stacklevel=1)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
@@ -126,20 +127,24 @@ class GradientMonitor(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
             self._draw(trainer)
-        except OSError as error:  # it must not hide why training stopped
+        except OSError as error:  # This error must not hide why training stopped.
             rank_zero_warn(f"The heat map could not be written: {error}")
 
     def _is_due(self, trainer: Trainer) -> bool:
-        """On Lightning's own logging steps. If one of them makes no update, the next that does stands in for it."""
+        """True on the last step of each period. If that step makes no update, the next one that does is due."""
         return (_step(trainer) + 1) // self._every > self._periods
 
     def _log(self, trainer: Trainer, module: LightningModule) -> None:
-        step, measured, self._measured = _step(trainer), self._measured, {}
+        step = _step(trainer)
+        measured = self._measured
+        self._measured = {}
         self._periods = (step + 1) // self._every
         blocks = _by_block(module, measured) if self._per_block or self._draws else {}
         scalars = _scalars("total", statistics.merge(measured.values()))
-        for name, values in (blocks if self._per_block else measured).items():
-            scalars |= _scalars("total_" if name == "total" else name, values)
+        parts = blocks if self._per_block else measured
+        for name, values in parts.items():
+            label = "total_" if name == "total" else name  # A part named "total" must not replace the total.
+            scalars |= _scalars(label, values)
         # Not module.log(), which costs more than the statistics and obeys log_every_n_steps.
         tensors = torch.tensor(list(scalars.values()), dtype=torch.float32).unbind()
         trainer.callback_metrics.update(zip(scalars, tensors, strict=True))
@@ -153,7 +158,8 @@ class GradientMonitor(Callback):
                     _add_histogram(board.experiment, f"grad_histogram/{name}", values, step)
 
     def _draw(self, trainer: Trainer) -> None:
-        path, self._picture_path = self._picture_path, None
+        path = self._picture_path
+        self._picture_path = None
         if path and self._picture.columns and trainer.is_global_zero:
             filesystem = get_filesystem(path)
             filesystem.makedirs(os.path.dirname(path), exist_ok=True)
@@ -167,7 +173,7 @@ def _step(trainer: Trainer) -> int:
 
 
 def _is_dry_run(trainer: Trainer) -> bool:
-    """Lightning then swaps the loggers for a dummy, and writes no files."""
+    """Under `fast_dev_run`, Lightning swaps the loggers for a dummy, and writes no files."""
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
 
@@ -182,7 +188,7 @@ def _scaler(trainer: Trainer) -> Any:
 
 
 def _scale(trainer: Trainer, optimizer: Optimizer | None = None) -> float:
-    """The factor on the loss, or what is left of it on an optimizer's gradients: a fused one unscales as it steps."""
+    """The loss scale. Given an optimizer, the scale still on its gradients: a fused one unscales only as it steps."""
     scaler = _scaler(trainer)
     if scaler is None:
         return 1.0

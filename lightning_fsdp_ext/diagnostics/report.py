@@ -1,42 +1,30 @@
-"""What the strategy says at start-up."""
+"""What the strategy says at start-up: the table of units, and a warning if one unit dominates the model."""
 
 import itertools
 
 from lightning_fsdp_ext.engine import Bucket, FlatBuffer, ShardedBucket, ShardedModel
 
-_ROWS = 8
-_LARGE_BYTES = 64 * 2**20
+_MAX_ROWS = 8
+_LARGE_BYTES = 64 * 2**20  # In a smaller model, a dominant unit costs too little to warn of.
+_RANGE = " .. "  # between the first and the last module of a unit's name
 
 
 def table(model: ShardedModel, sharding_strategy: str) -> str:
-    """The units, equal neighbours in one row, and the model state of a rank against DDP's."""
-    units = [bucket for bucket in model.parts.buckets if isinstance(bucket, ShardedBucket)]
-    runs = [list(run) for _, run in itertools.groupby(units, _numel)]
-    if len(runs) > _ROWS:
-        runs[_ROWS - 1 :] = [list(itertools.chain(*runs[_ROWS - 1 :]))]
-    rows = [("modules", "units", "parameters each", "gathered")]
-    for run in runs:
-        name = " .. ".join(dict.fromkeys((run[0].name.split(" .. ")[0], run[-1].name.split(" .. ")[-1])))
-        bound = "" if len(set(map(_numel, run))) == 1 else "up to "
-        largest = max(run, key=_numel)
-        rows.append((name, str(len(run)), f"{bound}{_numel(largest):,}", size(_gathered_bytes(largest))))
-    if replicated := model.parts.buckets[len(units) :]:
+    """The units, with equal neighbours in one row, and a rank's model state compared with DDP's."""
+    units = _units(model)
+    replicated = [bucket for bucket in model.parts.buckets if not isinstance(bucket, ShardedBucket)]
+    rows = [("modules", "units", "parameters each", "gathered"), *map(_row, _runs(units))]
+    if replicated:
         rows.append(("(replicated)", "-", f"{sum(map(_numel, replicated)):,}", "-"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    ours, theirs = (
-        sum(
-            _state_bytes(flat, sharded and isinstance(b, ShardedBucket))
-            for b in model.parts.buckets
-            for flat in b.flats
-        )
-        for sharded in (True, False)
-    )
+    sharded_state = sum(_sharded_state_bytes(flat) for unit in units for flat in unit.flats)
+    replicated_state = sum(_ddp_state_bytes(flat) for bucket in replicated for flat in bucket.flats)
+    state = sharded_state + replicated_state
+    ddp_state = sum(_ddp_state_bytes(flat) for bucket in model.parts.buckets for flat in bucket.flats)
     return "\n".join(
         [
             f"fsdp_ext: {sharding_strategy}, {_count(len(units), 'unit')}, {_count(model.world.size, 'rank')}",
-            *(f"  {line}" for line in lines),
-            f"Model state per rank: {size(ours)}, against {size(theirs)} under DDP (counting Adam's state)",
+            *_aligned(rows),
+            f"Model state per rank: {size(state)}, against {size(ddp_state)} under DDP (counting Adam's state)",
             *model.notices,
         ]
     )
@@ -44,15 +32,74 @@ def table(model: ShardedModel, sharding_strategy: str) -> str:
 
 def imbalance(model: ShardedModel) -> str | None:
     """A warning, if one unit holds most of a large model."""
-    units = [bucket for bucket in model.parts.buckets if isinstance(bucket, ShardedBucket)]
-    total, largest = sum(map(_gathered_bytes, units)), max(units, key=_gathered_bytes, default=None)
-    if largest is None or total < _LARGE_BYTES or 2 * _gathered_bytes(largest) <= total:
+    units = _units(model)
+    model_bytes = sum(map(_gathered_bytes, units))
+    if model_bytes < _LARGE_BYTES:
         return None
-    return (
-        f"One unit, {largest.name}, holds {_gathered_bytes(largest) / total:.0%} of the model "
-        f"({size(_gathered_bytes(largest))}). Every rank gathers it whole, so sharding saves less than it could. Set "
-        "auto_wrap_policy to the classes of smaller modules inside it."
+    unit = max(units, key=_gathered_bytes)
+    unit_bytes = _gathered_bytes(unit)
+    if unit_bytes <= model_bytes / 2:
+        return None
+    finding = f"One unit, {unit.name}, holds {unit_bytes / model_bytes:.0%} of the model ({size(unit_bytes)})."
+    return f"{finding} {_advice(unit)}"
+
+
+def _advice(unit: Bucket) -> str:
+    """A wrap policy can divide a unit between its modules, but never within a weight."""
+    unit_bytes = _gathered_bytes(unit)
+    weights = {slot.name: slot.spec.numel * flat.dtypes.compute.itemsize for flat in unit.flats for slot in flat.slots}
+    largest = max(weights, key=weights.__getitem__)
+    if weights[largest] <= unit_bytes / 2:
+        return (
+            "Every rank gathers it whole, so sharding saves less than it could. Set auto_wrap_policy to the classes "
+            "of smaller modules inside it."
+        )
+    advice = (
+        f"Most of that is one weight, {largest} ({size(weights[largest])}). A single weight is gathered whole, so it "
+        "must fit on one GPU. If it does not, split it among several smaller modules, each a unit of its own."
     )
+    in_other_modules = sum(nbytes for name, nbytes in weights.items() if _module_of(name) != _module_of(largest))
+    if in_other_modules >= unit_bytes / 4:
+        advice += (
+            f" To gather the unit's other modules ({size(in_other_modules)}) apart from that weight, set "
+            "auto_wrap_policy to their classes."
+        )
+    return advice
+
+
+def _module_of(weight_name: str) -> str:
+    return weight_name.rpartition(".")[0]
+
+
+def _units(model: ShardedModel) -> list[Bucket]:
+    return [bucket for bucket in model.parts.buckets if isinstance(bucket, ShardedBucket)]
+
+
+def _runs(units: list[Bucket]) -> list[list[Bucket]]:
+    """The units of each row: neighbours of equal size. The last row takes all that do not fit in the table."""
+    runs = [list(run) for _, run in itertools.groupby(units, _numel)]
+    if len(runs) <= _MAX_ROWS:
+        return runs
+    rest = [unit for run in runs[_MAX_ROWS - 1 :] for unit in run]
+    return [*runs[: _MAX_ROWS - 1], rest]
+
+
+def _row(run: list[Bucket]) -> tuple[str, str, str, str]:
+    first = run[0].name.split(_RANGE)[0]
+    last = run[-1].name.split(_RANGE)[-1]
+    name = first if first == last else f"{first}{_RANGE}{last}"
+    largest = max(run, key=_numel)
+    bound = "" if len(set(map(_numel, run))) == 1 else "up to "
+    return name, str(len(run)), f"{bound}{_numel(largest):,}", size(_gathered_bytes(largest))
+
+
+def _aligned(rows: list[tuple[str, str, str, str]]) -> list[str]:
+    name_width, *number_widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for name, *numbers in rows:
+        cells = [name.ljust(name_width), *map(str.rjust, numbers, number_widths)]
+        lines.append("  " + "  ".join(cells))
+    return lines
 
 
 def _numel(bucket: Bucket) -> int:
@@ -63,11 +110,24 @@ def _gathered_bytes(bucket: Bucket) -> int:
     return sum(flat.layout.size * flat.dtypes.compute.itemsize for flat in bucket.flats)
 
 
-def _state_bytes(flat: FlatBuffer, sharded: bool) -> int:
-    master = flat.dtypes.master.itemsize
-    gradient = flat.dtypes.gradient.itemsize if sharded else master
-    nbytes = sum(slot.spec.numel * (master + slot.param.requires_grad * (gradient + 2 * master)) for slot in flat.slots)
-    return nbytes * flat.layout.shard_size // flat.layout.size if sharded else nbytes
+def _ddp_state_bytes(flat: FlatBuffer) -> int:
+    return _state_bytes(flat, gradient_itemsize=flat.dtypes.master.itemsize)
+
+
+def _sharded_state_bytes(flat: FlatBuffer) -> int:
+    on_all_ranks = _state_bytes(flat, gradient_itemsize=flat.dtypes.gradient.itemsize)
+    return on_all_ranks * flat.layout.shard_size // flat.layout.size
+
+
+def _state_bytes(flat: FlatBuffer, gradient_itemsize: int) -> int:
+    """The master weights, and for the trainable ones the gradients and Adam's two moments."""
+    master_itemsize = flat.dtypes.master.itemsize
+    numel = sum(slot.spec.numel for slot in flat.slots)
+    trainable_numel = sum(slot.spec.numel for slot in flat.slots if slot.param.requires_grad)
+    weights = numel * master_itemsize
+    gradients = trainable_numel * gradient_itemsize
+    moments = 2 * trainable_numel * master_itemsize
+    return weights + gradients + moments
 
 
 def _count(number: int, noun: str) -> str:
@@ -75,5 +135,9 @@ def _count(number: int, noun: str) -> str:
 
 
 def size(nbytes: int) -> str:
-    power = min(max((nbytes.bit_length() - 1) // 10, 1), 4)
-    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB"
+    amount = nbytes / 1024
+    for prefix in "KMG":
+        if amount < 1024:
+            return f"{amount:.1f} {prefix}iB"
+        amount /= 1024
+    return f"{amount:.1f} TiB"

@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 from lightning_fsdp_ext.engine import models_of
 
-from .pieces import Pieces, on_host
+from .local_values import LocalValues, on_host
 
 BINS = 64
 
@@ -23,13 +23,13 @@ class Histogram(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Of the gradient of one parameter, or of several together."""
+    """The statistics of one parameter's gradient, or of several gradients together."""
 
     numel: int
     nonzero: int
     norm: float
     weight_norm: float
-    least: float  # this and the next are infinite if any element is NaN
+    least: float  # `least` and `greatest` are infinite if any element is NaN.
     greatest: float
     histogram: Histogram | None = None
 
@@ -43,36 +43,47 @@ class Statistics(NamedTuple):
 
 
 def merge(parts: Iterable[Statistics]) -> Statistics:
-    numel, nonzero, norms, weight_norms, least, greatest, _ = zip(*parts, strict=True)
-    norm, weight_norm = (math.sqrt(sum(value * value for value in values)) for values in (norms, weight_norms))
-    return Statistics(sum(numel), sum(nonzero), norm, weight_norm, min(least), max(greatest))
+    parts = list(parts)
+    return Statistics(
+        numel=sum(part.numel for part in parts),
+        nonzero=sum(part.nonzero for part in parts),
+        norm=math.sqrt(sum(part.norm * part.norm for part in parts)),
+        weight_norm=math.sqrt(sum(part.weight_norm * part.weight_norm for part in parts)),
+        least=min(part.least for part in parts),
+        greatest=max(part.greatest for part in parts),
+    )
 
 
 def looks_finite(module: nn.Module, params: Mapping[str, Tensor]) -> bool:
     """One pass and one collective. Huge gradients overflow the sum, so confirm a False with `measure`."""
-    grads = Pieces(list(_gradients(module, params).values()))
-    return bool(grads.combine(grads.squares(), ReduceOp.SUM).isfinite().all())
+    grads = LocalValues(list(_gradients(module, params).values()))
+    squared_norms = grads.all_reduce(grads.squared_norms(), ReduceOp.SUM)
+    return bool(squared_norms.isfinite().all())
 
 
 def measure(
     module: nn.Module, params: Mapping[str, Tensor], scale: float = 1.0, histograms: bool = False
 ) -> dict[str, Statistics]:
-    """For those of the module's `params` that have a gradient, which is divided by `scale`. All ranks must call it."""
+    """The statistics of each gradient of these `params`, divided by `scale`. All ranks must call this."""
     named = _gradients(module, params)
-    grads, weights = Pieces(list(named.values())), Pieces([params[name] for name in named])
-    squares, nonzero = grads.combine(torch.stack([grads.squares(), _nonzero(grads)], 1), ReduceOp.SUM).unbind(1)
-    weight_norms = weights.combine(weights.squares(), ReduceOp.SUM).sqrt()
-    extremes = grads.combine(_extremes(grads), ReduceOp.MAX) * torch.tensor([-1, 1])
-    shapes: list[Histogram | None] = [None] * len(named)
-    if histograms:
-        table = grads.combine(_histograms(grads, extremes.tolist()), ReduceOp.SUM)
-        shapes = [
-            Histogram(row[:BINS], total)
-            for row, total in zip(table.tolist(), (table[:, BINS] / scale).tolist(), strict=True)
-        ]
-    columns = nonzero.long(), squares.sqrt() / scale, weight_norms, *(extremes / scale).unbind(1)
-    rows = zip((grad.numel() for grad in named.values()), *(column.tolist() for column in columns), shapes, strict=True)
-    return dict(zip(named, map(Statistics._make, rows), strict=True))
+    grads = LocalValues(list(named.values()))
+    weights = LocalValues([params[name] for name in named])
+    local_sums = torch.stack([grads.squared_norms(), _nonzero(grads)], dim=1)
+    squared_norms, nonzero = grads.all_reduce(local_sums, ReduceOp.SUM).unbind(1)
+    weight_norms = weights.all_reduce(weights.squared_norms(), ReduceOp.SUM).sqrt()
+    ranges = _ranges(grads)
+    least, greatest = (ranges / scale).unbind(1)
+    rows = zip(
+        [grad.numel() for grad in named.values()],
+        nonzero.long().tolist(),
+        (squared_norms.sqrt() / scale).tolist(),
+        weight_norms.tolist(),
+        least.tolist(),
+        greatest.tolist(),
+        _histograms(grads, ranges.tolist(), scale) if histograms else [None] * len(named),
+        strict=True,
+    )
+    return {name: Statistics(*row) for name, row in zip(named, rows, strict=True)}
 
 
 def _gradients(module: nn.Module, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -87,32 +98,37 @@ def _gradients(module: nn.Module, params: Mapping[str, Tensor]) -> dict[str, Ten
     return grads
 
 
-def _nonzero(pieces: Pieces) -> Tensor:
-    return pieces.summed(on_host([chunk.count_nonzero() for chunk in pieces.chunks]))
+def _nonzero(values: LocalValues) -> Tensor:
+    return values.sum_by_tensor(on_host([chunk.count_nonzero() for chunk in values.chunks]))
 
 
-def _extremes(pieces: Pieces) -> Tensor:
-    """Minus the least value, and the greatest. On a CPU, the infinity norm takes ten times as long."""
-    ends = on_host([end for chunk in pieces.chunks for end in chunk.aminmax()]).view(-1, 2) * torch.tensor([-1, 1])
-    table = torch.full((pieces.size, 2), -math.inf, dtype=torch.float64)
-    table[list(pieces.unstored)] = 0
-    # A collective's maximum may drop a NaN.
-    return table.scatter_reduce_(
-        0, pieces.rows[:, None].expand(-1, 2), ends.masked_fill(ends.isnan(), math.inf), "amax"
-    )
+def _ranges(values: LocalValues) -> Tensor:
+    """The least and the greatest element of each tensor, over all ranks."""
+    negate_least = torch.tensor([-1, 1])  # One maximum then finds both ends.
+    # On a CPU, the infinity norm takes ten times as long as `aminmax`.
+    ends = on_host([end for chunk in values.chunks for end in chunk.aminmax()]).view(-1, 2) * negate_least
+    ends = ends.masked_fill(ends.isnan(), math.inf)  # A collective's maximum may drop a NaN.
+    table = torch.full((values.tensor_count, 2), -math.inf, dtype=torch.float64)
+    table[list(values.implicit_zeros)] = 0
+    table.scatter_reduce_(0, values.chunk_rows[:, None].expand(-1, 2), ends, "amax")
+    return values.all_reduce(table, ReduceOp.MAX) * negate_least
 
 
-def _histograms(pieces: Pieces, ranges: list[list[float]]) -> Tensor:
-    """The counts and then the sum. A tensor that is constant or not finite has all its elements in the last bin."""
-    pairs = zip(pieces.rows.tolist(), pieces.chunks, strict=True)
-    results = [_histogram(chunk, *ranges[row]) for row, chunk in pairs]
-    table = pieces.summed(on_host(results).view(-1, BINS + 1))
-    for row, count in pieces.unstored.items():
-        table[row] += count * _histogram(torch.zeros(1, dtype=torch.float64), *ranges[row])
-    return table
+def _histograms(values: LocalValues, ranges: list[list[float]], scale: float) -> list[Histogram]:
+    """The histogram of each tensor, over all ranks."""
+    chunks = zip(values.chunk_rows.tolist(), values.chunks, strict=True)
+    per_chunk = [_counts_and_sum(chunk, *ranges[row]) for row, chunk in chunks]
+    table = values.sum_by_tensor(on_host(per_chunk).view(-1, BINS + 1))
+    for row, count in values.implicit_zeros.items():
+        table[row] += count * _counts_and_sum(torch.zeros(1, dtype=torch.float64), *ranges[row])
+    values.all_reduce(table, ReduceOp.SUM)
+    counts = table[:, :BINS].tolist()
+    sums = (table[:, BINS] / scale).tolist()
+    return [Histogram(*row) for row in zip(counts, sums, strict=True)]
 
 
-def _histogram(values: Tensor, least: float, greatest: float) -> Tensor:
+def _counts_and_sum(values: Tensor, least: float, greatest: float) -> Tensor:
+    """`BINS` counts and then the sum. A tensor that is constant or not finite has all its elements in the last bin."""
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     if 0 < greatest - least < math.inf:
         counts = values.histc(BINS, least, greatest)
