@@ -52,7 +52,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def parameter_names(optimizer: Optimizer, module: nn.Module) -> list[str]:
     """The names of `parameters_of(optimizer)`. A parameter outside `module` is named by its number."""
-    names = {param: bare(name) for name, param in module.named_parameters()}
+    names: dict[Tensor, str] = {param: bare(name) for name, param in module.named_parameters()}
     return [names.get(param, f"#{number}") for number, param in enumerate(parameters_of(optimizer))]
 
 

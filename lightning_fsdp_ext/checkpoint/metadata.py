@@ -60,7 +60,7 @@ def _allowed_globals() -> dict[tuple[str, str], Any]:
     """Plain records, and what the user has allowed `torch.load` through `add_safe_globals`."""
     records = [each for each in vars(dcp).values() if isinstance(each, type) and each.__module__ == dcp.__name__]
     allowed: dict[tuple[str, str], Any] = {}
-    helpers = [torch_private.StorageInfo, torch_private.layout_named, torch.Size, OrderedDict]
+    helpers: list[Any] = [torch_private.StorageInfo, torch_private.layout_named, torch.Size, OrderedDict]
     for each in (*records, *helpers, *torch.serialization.get_safe_globals()):
         if isinstance(each, tuple):  # an object with the full name under which it was pickled
             module, _, name = each[1].rpartition(".")
