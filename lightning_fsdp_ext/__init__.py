@@ -5,7 +5,7 @@ from lightning_fsdp_ext.checkpoint.hugging_face import from_pretrained
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.engine import Unsupported, summon_full_params, unshard
 
-from . import _moved, fabric
+from . import _moved, fabric, pickled  # noqa: F401
 from ._lightning import STRATEGY_REGISTRY as _fabric_registry
 from ._lightning import StrategyRegistry as _registry
 from .integration.strategy import FSDPExtStrategy
@@ -20,6 +20,7 @@ __all__ = [
     "unshard",
 ]
 
+FSDPExtStrategy.__module__ = __name__  # the name in pickles and saved configurations
 FSDPExtStrategy.register_strategies(_registry)
 fabric.FSDPExtStrategy.register_strategies(_fabric_registry)
 _moved.keep_importable(__name__)

@@ -12,7 +12,8 @@ from lightning_fsdp_ext.config import options
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m lightning_fsdp_ext")
     summary = "Convert a checkpoint of either format to one file, in one process."
-    add = parser.add_subparsers(required=True).add_parser("export", help=summary, description=summary).add_argument
+    commands = parser.add_subparsers(required=True)
+    add = commands.add_parser("export", help=summary, description=summary).add_argument
     add("source", help="a checkpoint's path or URL")
     add("target", help="a .ckpt file for the whole checkpoint, or a .safetensors file for the weights")
     add("--dtype", help="cast floating-point weights, such as to bf16")

@@ -5,4 +5,6 @@ from .integration.resume import ExactResume
 
 __all__ = ["ExactResume", "GradientMonitor"]
 
-ExactResume.__module__ = GradientMonitor.__module__ = __name__  # what LightningCLI writes into config.yaml
+# The names in pickles and saved configurations.
+ExactResume.__module__ = __name__
+GradientMonitor.__module__ = __name__

@@ -4,4 +4,4 @@ from .integration.fabric import FSDPExtStrategy
 
 __all__ = ["FSDPExtStrategy"]
 
-FSDPExtStrategy.__module__ = __name__
+FSDPExtStrategy.__module__ = __name__  # the name in pickles and saved configurations

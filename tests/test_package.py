@@ -69,6 +69,61 @@ import lightning_fsdp_ext, lightning_fsdp_ext.callbacks
 print(([key for key, value in state().items() if value != before[key]], sorted(set(StrategyRegistry) - names)))
 """
 
+WITHOUT_FSDP1 = """
+import pathlib, sys, torch, torch._dynamo, torch.distributed.checkpoint, torch.distributed.fsdp as fsdp
+
+# torch's own users of FSDP1 have been imported by now. A torch without it would have mended those.
+fsdp2 = "torch.distributed.fsdp._fully_shard"
+for name, value in list(vars(fsdp).items()):
+    home = value.__name__ if isinstance(value, type(fsdp)) else getattr(value, "__module__", fsdp2)
+    if home.startswith("torch.distributed.fsdp.") and not home.startswith(fsdp2):
+        delattr(fsdp, name)
+for name in list(sys.modules):
+    if name.startswith("torch.distributed.fsdp.") and not name.startswith(fsdp2):
+        sys.modules[name] = None  # importing it raises
+assert hasattr(fsdp, "fully_shard")
+assert not {"FullyShardedDataParallel", "ShardingStrategy", "CPUOffload", "MixedPrecision", "wrap"} & set(vars(fsdp))
+
+import lightning as L, lightning_fsdp_ext, lightning_fsdp_ext.callbacks, lightning_fsdp_ext.pl
+from lightning.pytorch.cli import LightningCLI
+
+class Line(L.LightningModule):
+    def configure_model(self):
+        self.layer = torch.nn.Linear(128, 1, bias=False)
+    def training_step(self, batch):
+        return (self.layer(batch) - 3).square().sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.5)
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.eye(128), batch_size=64)
+
+pathlib.Path("given.yaml").write_text('''
+trainer:
+  accelerator: cpu
+  devices: 2
+  max_epochs: 2
+  strategy:
+    class_path: lightning_fsdp_ext.FSDPExtStrategy
+    init_args:
+      start_method: fork
+      auto_wrap_policy: [torch.nn.Linear]
+      sharding_strategy: shard_grad_op
+      backward_prefetch: backward_post
+      cpu_offload: true
+      mixed_precision: {reduce_dtype: fp32}
+''')
+cli = LightningCLI(Line, args=["fit", "--config=given.yaml"])
+strategy = cli.trainer.strategy
+dtype = str(strategy.mixed_precision.reduce_dtype)
+options = strategy.sharding_strategy.name, strategy.cpu_offload.offload_params, dtype
+
+alone = Line()
+L.Trainer(strategy="fsdp_ext", accelerator="cpu", devices=1, max_epochs=1).fit(alone)
+with L.Fabric(strategy="fsdp_ext", accelerator="cpu", devices=1).init_module():
+    torch.nn.Linear(1, 1)
+pathlib.Path("outcome").write_text(ascii((options, [each.layer.weight.mean().item() for each in (cli.model, alone)])))
+"""
+
 
 def python(*args, cwd, path=""):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -114,6 +169,13 @@ def test_the_wheel_trains_on_two_ranks_and_its_command_answers(site, tmp_path):
 
 def test_importing_only_registers_the_names(site, tmp_path):
     assert ast.literal_eval(python("-c", IMPORT, cwd=tmp_path, path=site).stdout) == ([], NAMES)
+
+
+def test_it_imports_reads_yaml_and_trains_on_a_torch_without_fsdp1(tmp_path):
+    python("-c", WITHOUT_FSDP1, cwd=tmp_path, path=ROOT)
+    options, weights = ast.literal_eval((tmp_path / "outcome").read_text())
+    assert options == ("SHARD_GRAD_OP", True, "torch.float32")
+    assert weights == pytest.approx([2.25, 3], abs=0.01)
 
 
 def test_a_missing_extra_names_the_command_that_brings_it(site, monkeypatch):

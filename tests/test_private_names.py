@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import lightning_fsdp_ext
+from lightning_fsdp_ext.engine import lightning_compat
 
 PACKAGE = Path(lightning_fsdp_ext.__file__).parent
 PRIVATE = re.compile(r"(?<!\w)_[A-Za-z]\w*")
@@ -150,7 +151,10 @@ NO_PIN = {
     *("_fsdp_ext_unit", "_memory", "_unsharded_step"),  # our own marks on other people's objects
     "_foreach_",  # a prefix
     "_local",  # in paths that Python 3.13 pickled
-    *("_checkpointed", "_fixed", "_ignored", "_sharding", "_units"),  # in strategies that earlier releases pickled
+    # Our own, in what earlier releases pickled.
+    *("_checkpointed", "_fixed", "_ignored", "_sharding", "_units"),
+    *("_buffers_due", "_links", "_reported", "_setups", "_skipped", "_unwound"),
+    *("_Plain", "_SyncControl", "_Together", "_clip", "_link", "_set_up_average"),
 }
 
 
@@ -158,6 +162,18 @@ NO_PIN = {
 def test_the_name_is_still_there(names, owner):
     found = owner()
     assert [name for name in names.split() if not any(hasattr(found, each) for each in name.split("|"))] == []
+
+
+@pytest.mark.parametrize("copy", ["lightning.pytorch", "pytorch_lightning"])
+def test_the_names_that_we_guess_by_are_still_there(copy):
+    source = inspect.getsource(load(f"{copy}.trainer.trainer"))
+    assert f'barrier("{lightning_compat.BARRIER_BEFORE_LOOP}")' in source
+    assert f'barrier("{lightning_compat.BARRIER_AFTER_SAVE}")' in source
+    requeue_path = trainer(load(copy))._checkpoint_connector.hpc_save_path("no such folder")
+    assert lightning_compat.is_requeue_checkpoint(requeue_path)
+    plugins = load(f"{copy}.plugins")
+    for kind in (plugins.TransformerEnginePrecision, plugins.DeepSpeedPrecision, plugins.XLAPrecision):
+        assert lightning_compat.needs_another_strategy(object.__new__(kind))
 
 
 def test_the_table_has_each_private_name_in_the_source():
@@ -238,7 +254,8 @@ def inherited():
     for path in PACKAGE.rglob("[!_]*.py"):
         module = load(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
         for name, kind in inspect.getmembers(module, inspect.isclass):
-            for base in kind.__mro__ if kind.__module__ == module.__name__ else ():
+            # A class's `__module__` may be its public one.
+            for base in kind.__mro__ if kind.__module__.startswith(PACKAGE.name) else ():
                 if base.__module__.partition(".")[0] in ("torch", "lightning"):
                     assigned = base.__init__.__code__.co_names if inspect.isfunction(base.__init__) else ()
                     names.setdefault(name, set()).update(vars(base), assigned)

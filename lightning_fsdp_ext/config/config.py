@@ -1,47 +1,63 @@
-"""All that a strategy's arguments say about sharding, in one frozen and checked object."""
+"""All that a strategy's arguments say about sharding, in one frozen object.
+
+Users write one option in many forms. A `Config` holds only checked values, each in one form, so no later code parses
+anything. For example, `gather_budget="4GiB"` becomes 4294967296, and `ShardingStrategy.NO_SHARD` becomes "NO_SHARD".
+
+To add an option, add a field with a default, so that older pickles still open. Then add its row to `_PARSERS`, pass it
+on in `settings`, and add it to the constructors of both strategies.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import CPUOffload
 
 from lightning_fsdp_ext.engine import Settings, check_supported
 
-from . import options, stock
+from . import fsdp1, options, stock
 from .dtypes import PrecisionMode, dtypes
 from .options import MixedPrecisionPolicy
 from .selection import Selection
 
-_PREFETCH: dict[str | None, Any] = {"BACKWARD_PRE": "pre", "BACKWARD_POST": "post", None: None}
+_BACKWARD_PREFETCH: dict[str | None, Any] = {"BACKWARD_PRE": "pre", "BACKWARD_POST": "post", None: None}
 
 
 def _selection(key: str, value: Any) -> Selection:
-    if isinstance(value, Selection):
-        return value
-    return Selection(key, "auto" if value is None and key == "auto_wrap_policy" else value)
+    return value if isinstance(value, Selection) else Selection(key, value)
 
 
-def _offload(key: str, value: Any) -> bool:
-    value = value.offload_params if isinstance(value, CPUOffload) else value
-    return value is not None and options.flag(key, value)
+def _unit_selection(key: str, value: Any) -> Selection:
+    return _selection(key, "auto" if value is None else value)
 
 
-# Each takes a field's name and any form that users write, and returns the field's own form or raises.
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(("auto_wrap_policy", "activation_checkpointing_policy", "ignored_modules"), _selection),
-    **dict.fromkeys(("forward_prefetch", "step_in_backward"), options.flag),
-    "broadcast_buffers": lambda key, value: value is None or options.flag(key, value),
-    "forward_sync_buffers": lambda key, value: None if value is None else options.flag(key, value),
-    "sharding_strategy": partial(options.mode, allowed=options.SHARDING_STRATEGIES),
-    "mixed_precision": lambda _, value: options.precision_policy(value),
-    "backward_prefetch": partial(options.mode, allowed=_PREFETCH),
+def _flag_or(default: bool | None, key: str, value: Any) -> bool | None:
+    return default if value is None else options.flag(key, value)
+
+
+def _cpu_offload(key: str, value: Any) -> bool | None:
+    if isinstance(value, fsdp1.CPUOffload):
+        value = value.offload_params
+    return _flag_or(False, key, value)
+
+
+# Each parser takes a field's name and any form that users write. It returns the field's one form, or raises.
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "auto_wrap_policy": _unit_selection,
+    "activation_checkpointing_policy": _selection,
+    "ignored_modules": _selection,
+    "forward_prefetch": options.flag,
+    "step_in_backward": options.flag,
+    "broadcast_buffers": partial(_flag_or, True),
+    "forward_sync_buffers": partial(_flag_or, None),
+    "sharding_strategy": partial(options.mode, allowed=fsdp1.SHARDING_STRATEGIES),
+    "mixed_precision": options.precision_policy,
+    "backward_prefetch": partial(options.mode, allowed=_BACKWARD_PREFETCH),
     "accumulation": partial(options.mode, allowed=("sharded", "local")),
     "gather_budget": options.size,
-    "cpu_offload": _offload,
+    "cpu_offload": _cpu_offload,
     "state_dict_type": partial(options.mode, allowed=("full", "sharded")),
 }
 
@@ -66,20 +82,18 @@ class Config:
     broadcast_buffers: bool = True
     forward_sync_buffers: bool | None = None
 
-    @classmethod
-    def of(cls, **arguments: Any) -> "Config":
-        """Also takes the arguments that exist only for programs written for the stock strategy."""
-        return cls(**stock.translated(arguments))
-
     def __post_init__(self) -> None:
-        vars(self).update({key: check(key, getattr(self, key)) for key, check in _CHECKS.items()})
-        vars(self)["device_mesh"] = options.mesh_shape(self.device_mesh, self.sharding_strategy)
-        values = vars(self.mixed_precision) | vars(self)
-        for key in ("keep_low_precision_grads", "cast_all", "cpu_offload", "gather_budget", "step_in_backward"):
-            if self.sharding_strategy == "NO_SHARD" and values.get(key):
-                raise ValueError(
-                    f"{key} applies to shards, and sharding_strategy='NO_SHARD' has none. Use 'SHARD_GRAD_OP'."
-                )
+        values = vars(self)  # a frozen dataclass refuses assignments
+        for key, parse in _PARSERS.items():
+            values[key] = parse(key, values[key])
+        values["device_mesh"] = options.mesh_shape(self.device_mesh, self.sharding_strategy)
+        if self.sharding_strategy == "NO_SHARD":
+            self._refuse_options_for_shards()
+
+    def as_arguments(self) -> dict[str, Any]:
+        """The strategy's arguments that give this config again. They are of public types only."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {key: value.argument if isinstance(value, Selection) else value for key, value in values.items()}
 
     @property
     def syncs_buffers(self) -> bool:
@@ -88,24 +102,29 @@ class Config:
 
     def check_machine(self, device: torch.device, ranks: int) -> None:
         check_supported(device)
-        if (mesh := self.device_mesh) and mesh[0] * mesh[1] != ranks:
-            raise ValueError(f"device_mesh={mesh} does not fit: replicas x shards must be all {ranks} ranks.")
+        if self.device_mesh is None:
+            return
+        replicas, shards = self.device_mesh
+        if replicas * shards != ranks:
+            raise ValueError(
+                f"device_mesh={self.device_mesh} does not fit: replicas x shards must be all {ranks} ranks."
+            )
 
     def settings(self, root: nn.Module, precision: PrecisionMode, node_size: int, clip_value: float | None) -> Settings:
         """What the engine is to do with this module."""
-        units, hybrid = self.auto_wrap_policy, "HYBRID" in self.sharding_strategy
         return Settings(
-            units=stock.wrapped(root) + (() if units.is_auto else units.names(root)) or None,
+            units=self._unit_names(root),
             checkpointed=self.activation_checkpointing_policy.names(root),
             ignored=self.ignored_modules.names(root, may_be_empty=True),
             replicate=self.sharding_strategy == "NO_SHARD",
-            shards=self.device_mesh[1] if self.device_mesh else node_size if hybrid else None,
+            shards=self._shard_group_size(node_size),
             node_size=node_size,
             reshard_after_forward=self.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD"),
             forward_prefetch=self.forward_prefetch,
-            backward_prefetch=_PREFETCH[self.backward_prefetch],
+            backward_prefetch=_BACKWARD_PREFETCH[self.backward_prefetch],
             accumulate_locally=self.accumulation == "local",
             arms_itself=False,
+            # Given `forward_sync_buffers`, DDP broadcasts at the start whatever `broadcast_buffers` says.
             broadcast_buffers=self.broadcast_buffers or self.forward_sync_buffers is not None,
             gather_budget=self.gather_budget,
             offload=self.cpu_offload,
@@ -113,3 +132,30 @@ class Config:
             clip_value=clip_value if self.step_in_backward else None,
             **dtypes(precision, self.mixed_precision),
         )
+
+    def _unit_names(self, root: nn.Module) -> tuple[str, ...] | None:
+        """The modules that `wrap()` has marked or that the policy selects. None lets the engine choose."""
+        names = stock.wrapped(root)
+        if not self.auto_wrap_policy.is_auto:
+            names += self.auto_wrap_policy.names(root)
+        return names or None
+
+    def _shard_group_size(self, node_size: int) -> int | None:
+        """None shards over the whole world."""
+        if self.device_mesh:
+            return self.device_mesh[1]
+        return node_size if "HYBRID" in self.sharding_strategy else None
+
+    def _refuse_options_for_shards(self) -> None:
+        options_for_shards = {
+            "keep_low_precision_grads": self.mixed_precision.keep_low_precision_grads,
+            "cast_all": self.mixed_precision.cast_all,
+            "cpu_offload": self.cpu_offload,
+            "gather_budget": self.gather_budget,
+            "step_in_backward": self.step_in_backward,
+        }
+        for key, value in options_for_shards.items():
+            if value:
+                raise ValueError(
+                    f"{key} applies to shards, and sharding_strategy='NO_SHARD' has none. Use 'SHARD_GRAD_OP'."
+                )

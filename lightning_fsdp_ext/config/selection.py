@@ -1,4 +1,9 @@
-"""From a policy, in any of its forms, to the names of the modules that it selects."""
+"""From a policy, in any of its forms, to the names of the modules that it selects.
+
+A strategy is built before there is a model, so a policy's form is checked at once and its modules are found later. A
+policy that finds nothing raises, since a typo would otherwise leave the model one unit. For example,
+`["Block", "net.head"]` selects every module whose class is named Block, and the module at the path `net.head`.
+"""
 
 import difflib
 import inspect
@@ -8,56 +13,65 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp.wrap import CustomPolicy
 
-from lightning_fsdp_ext.engine import SEQUENCES, is_callable, torch_private, uncompiled
+from lightning_fsdp_ext.engine import SEQUENCES, is_callable, lightning_compat, torch_private, uncompiled
 
-TorchPolicy: Any = CustomPolicy.__base__  # what torch's wrap policies have in common
+from .fsdp1 import WrapPolicy
+
 # Strings come first, so that LightningCLI leaves names as they are.
-Policy = str | list[str] | type[nn.Module] | Iterable[Any] | TorchPolicy | Callable[..., Any]
+Policy = str | list[str] | type[nn.Module] | Iterable[Any] | WrapPolicy | Callable[..., Any]
 
 
 class Selection:
-    """A policy whose form is checked at once, and which is matched against the model when there is one."""
+    """The policy that was given for the option `key`."""
 
     def __init__(self, key: str, policy: Any) -> None:
         self.key = key
-        several = isinstance(policy, Iterable) and not isinstance(policy, (str, nn.Module))
-        items = list(policy) if several else [policy]
-        # A list of one means the same as its item. YAML reads Python's None as text.
-        word = items[0].strip().lower() if len(items) == 1 and isinstance(items[0], str) else None
-        self.policy = None if word == "none" else policy
+        is_collection = isinstance(policy, Iterable) and not isinstance(policy, (str, nn.Module))
+        items = list(policy) if is_collection else [policy]
+        word = _only_word(items)
+        self.policy = None if word == "none" else policy  # YAML reads Python's None as text
         self.is_auto = word == "auto"
         self._items = [] if self.policy is None or self.is_auto else items
-        for item in self._items:
-            wrong_class = isinstance(item, type) and not issubclass(item, nn.Module)
-            if wrong_class or not (isinstance(item, (str, TorchPolicy)) or callable(item)):
-                raise ValueError(
-                    f"{key}={policy!r} is not allowed. Give modules, their classes, the names of either, a wrap policy "
-                    "of torch's, or a function of a module."
-                )
+        if not all(map(_is_allowed, self._items)):
+            raise ValueError(
+                f"{key}={policy!r} is not allowed. Give modules, their classes, the names of either, a wrap policy "
+                "of torch's, or a function of a module."
+            )
+
+    @property
+    def argument(self) -> Any:
+        """A policy that gives this selection again. The user's own may be an iterator, which is used up by now."""
+        if self.policy is None:
+            return None
+        return "auto" if self.is_auto else list(self._items)
 
     def names(self, root: nn.Module, may_be_empty: bool = False) -> tuple[str, ...]:
+        """`may_be_empty` lets "auto" or an empty list find nothing. Anything that the user lists must be found."""
         if self.policy is None:
             return ()
         modules = dict(root.named_modules())
-        chosen = (
-            set(repeated_blocks(root))
-            if self.is_auto
-            else {m for item in self._items for m in self._match(item, modules)}
-        )
-        if not chosen and self.key == "auto_wrap_policy" and self._items and all(map(_goes_by_size, self._items)):
-            # As stock FSDP does where a size suits the real model, and this is a small one.
+        if self.is_auto:
+            chosen = set(repeated_blocks(root))
+        else:
+            chosen = {module for item in self._items for module in self._match(item, modules)}
+        if not chosen and self._chooses_units_by_size():
+            # The size suits the real model, and this is a small one for a test. Stock FSDP accepts that too.
             warnings.warn(
                 f"{self.key}={self.policy!r} matches no module, so the whole model is one unit.", stacklevel=2
             )
             return ("",)
         if not chosen and (self._items or not may_be_empty):
             raise ValueError(f"{self.key}={self.policy!r} matches no module. The model has {_classes(modules)}.")
-        # Hooks on a compiled module's wrapper stay out of its graph.
+        # A compiled module is selected by its wrapper, whose hooks stay out of the compiled graph.
         wrappers = {uncompiled(module): module for module in modules.values() if uncompiled(module) is not module}
         chosen = {wrappers.get(module, module) for module in chosen}
         return tuple(name for name, module in modules.items() if module in chosen)
+
+    def _chooses_units_by_size(self) -> bool:
+        if self.key != "auto_wrap_policy" or not self._items:
+            return False
+        return all(map(lightning_compat.selects_by_size, self._items))
 
     def _match(self, item: Any, modules: dict[str, nn.Module]) -> Iterable[nn.Module]:
         root = modules[""]
@@ -69,7 +83,7 @@ class Selection:
             if item not in set(modules.values()):
                 raise ValueError(f"{self.key} lists a {type(item).__name__} that is not part of the model.")
             return [item]
-        if isinstance(item, TorchPolicy):
+        if isinstance(item, WrapPolicy):
             return torch_private.chosen_by(item, root)
         if "recurse" in inspect.signature(item).parameters:
             chosen: list[nn.Module] = []
@@ -78,12 +92,8 @@ class Selection:
         return [module for module in modules.values() if item(module)]
 
     def _match_name(self, name: str, modules: dict[str, nn.Module]) -> Iterable[nn.Module]:
-        found = [
-            module
-            for path, module in modules.items()
-            if name == path != ""
-            or any(name in (kind.__name__, f"{kind.__module__}.{kind.__qualname__}") for kind in type(module).__mro__)
-        ]
+        """`name` is a module's path, the name of its class, or the import path of a class or a function."""
+        found = [module for path, module in modules.items() if _is_named(module, path, name)]
         if found:
             return found
         try:
@@ -97,26 +107,38 @@ class Selection:
         raise ValueError(f"{self.key}: {name!r} matches no module.{hint} The model has {_classes(modules)}.")
 
 
-def _goes_by_size(item: Any) -> bool:
-    """torch's size-based policy, or a function of its protocol. One that names classes means to find them."""
-    if not inspect.isfunction(function := getattr(item, "func", item)):
-        return False
-    names = inspect.signature(function).parameters.keys()
-    return "recurse" in names and not names & {"transformer_layer_cls", "module_classes", "lambda_fn"}
+def _only_word(items: list[Any]) -> str | None:
+    """The item in lower case, if there is just one and it is text. So `["Auto"]` means the same as "auto"."""
+    if len(items) == 1 and isinstance(items[0], str):
+        return items[0].strip().lower()
+    return None
+
+
+def _is_allowed(item: Any) -> bool:
+    if isinstance(item, type):
+        return issubclass(item, nn.Module)
+    return isinstance(item, (str, WrapPolicy)) or callable(item)
+
+
+def _is_named(module: nn.Module, path: str, name: str) -> bool:
+    if path and name == path:
+        return True
+    return any(name in (kind.__name__, f"{kind.__module__}.{kind.__qualname__}") for kind in type(module).__mro__)
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost repeated blocks."""
+    """The outermost members of module sequences that have children and parameters, such as a transformer's layers."""
     for child in module.children():
-        composite = next(child.children(), None) is not None and next(child.parameters(), None) is not None
-        if isinstance(module, SEQUENCES) and composite and is_callable(child):
+        has_children = next(child.children(), None) is not None
+        has_parameters = next(child.parameters(), None) is not None
+        if isinstance(module, SEQUENCES) and has_children and has_parameters and is_callable(child):
             yield child
         else:
             yield from repeated_blocks(child)
 
 
 def _ask_recursively(policy: Callable[..., bool], module: nn.Module, chosen: list[nn.Module]) -> int:
-    """Follow the protocol of torch's wrap functions. Returns the number of elements that were taken."""
+    """Follow the protocol of torch's wrap functions. Returns how many parameter elements the chosen modules hold."""
     numel = sum(param.numel() for param in module.parameters())
     if not policy(module=module, recurse=True, nonwrapped_numel=numel):
         return 0

@@ -6,11 +6,13 @@ Code outside the engine imports these names, and no others.
 from .comm.control import ControlGroup
 from .comm.schedule import Pause, Schedule
 from .comm.transport import Transport
+from .compat import lightning as lightning_compat
 from .compat import optimizers, torch_private
 from .compat.device import HOST, backend_of, check_supported
 from .core.arming import Arming
 from .core.bucket import Bucket
 from .core.flat import FlatBuffer
+from .core.forward import Inert
 from .core.sharded_bucket import ShardedBucket
 from .errors import Unsupported
 from .layout import extent, memory_order
@@ -49,6 +51,7 @@ __all__ = [
     "ControlGroup",
     "Deferred",
     "FlatBuffer",
+    "Inert",
     "Pause",
     "Schedule",
     "Settings",
@@ -69,6 +72,7 @@ __all__ = [
     "is_callable",
     "is_derived",
     "is_gradient",
+    "lightning_compat",
     "live_models",
     "local_shard_of",
     "make_room",

@@ -1,1 +1,5 @@
-"""Lightning's side. It has no offsets and no collectives of its own."""
+"""Lightning's side of the package.
+
+`strategy.py` (for the Trainer) and `fabric.py` translate Lightning's hooks into calls on a `run.Run`, which drives the
+engine. What else the two strategies have in common is in their base class, `shared.SharedStrategy`.
+"""

@@ -1,7 +1,9 @@
-"""Clipping beside a fused optimizer, which Lightning's mixed precision plugin refuses.
+"""Gradient clipping with a fused optimizer, which Lightning's mixed precision plugin refuses.
 
-Such an optimizer unscales gradients in its own step, after clipping would have seen them scaled. But with bf16 there is
-no scale, and a loss scaler that has unscaled them already leaves the optimizer only the decision to skip a step.
+A fused optimizer unscales gradients inside its own step, so clipping would see them scaled. We unscale first, which
+leaves the optimizer only the decision to skip a step, and hide its `UNSCALES_IN_STEP` flag while the plugin clips. For
+example, `AdamW(fused=True)` with "16-mixed" and `gradient_clip_val=1.0` runs: unscale, clip, step. Under bf16 there is
+no scale, and only the flag is hidden.
 """
 
 from collections.abc import Callable
@@ -16,47 +18,51 @@ from .._lightning import LightningModule, Precision
 
 
 def allow(plugin: Precision, module: LightningModule) -> None:
-    """On the instance, since checkpoints name the plugin's class, and that may be the user's own."""
+    """Override the method on the instance, since checkpoints name the plugin's class, which may be the user's own."""
     undo(plugin)
-    # Under manual optimization only the user knows whether more scaled gradients are to come.
+    # Under manual optimization, only the user knows whether more scaled gradients are to come.
     if getattr(plugin, "scaler", None) is None or module.automatic_optimization:
-        vars(plugin).setdefault("clip_gradients", partial(_clip, plugin))
+        vars(plugin).setdefault("clip_gradients", partial(clip_gradients, plugin))
 
 
 def undo(plugin: Precision) -> None:
-    if getattr(vars(plugin).get("clip_gradients"), "func", None) is _clip:
+    override = vars(plugin).get("clip_gradients")
+    if isinstance(override, partial) and override.func is clip_gradients:
         del vars(plugin)["clip_gradients"]
 
 
 def unscaling(closure: Callable[[], Any], optimizer: Any, module: LightningModule) -> Callable[[], Any]:
-    """Where the Trainer will clip, unscale before `on_before_optimizer_step`, as for any other optimizer."""
+    """If the Trainer will clip, a closure that unscales before `on_before_optimizer_step`, as for other optimizers."""
     trainer = module.trainer
-    hook = getattr(module.configure_gradient_clipping, "__func__", None)
-    stock = hook is LightningModule.configure_gradient_clipping
-    scales = (
-        trainer.scaler and trainer.scaler.is_enabled() and getattr(optimizer, torch_private.UNSCALES_IN_STEP, False)
-    )
-    if scales and module.automatic_optimization:
-        # After a step that returned no loss, Lightning clips but never updates the scaler, which would stay unscaled.
-        torch_private.scaler_states(trainer.scaler).pop(id(optimizer), None)
-    if not (scales and stock and trainer.gradient_clip_val):
+    scaler = trainer.scaler
+    if not (scaler and scaler.is_enabled() and _unscales_in_step(optimizer)):
+        return closure
+    if module.automatic_optimization:
+        # After a step that returned no loss, Lightning clips but never updates the scaler. The scaler would go on
+        # believing that this optimizer's gradients are unscaled.
+        torch_private.scaler_states(scaler).pop(id(optimizer), None)
+    clipping_hook = getattr(module.configure_gradient_clipping, "__func__", None)
+    trainer_clips = trainer.gradient_clip_val and clipping_hook is LightningModule.configure_gradient_clipping
+    if not trainer_clips:
         return closure
 
     def unscaled_closure() -> Any:
         loss = closure()
         if loss is not None:
-            _unscale(trainer.scaler, optimizer)
+            _unscale_once(scaler, optimizer)
         return loss
 
     return unscaled_closure
 
 
-def _clip(plugin: Precision, optimizer: Any, clip_val: float = 0.0, *args: Any, **kwargs: Any) -> None:
+def clip_gradients(plugin: Precision, optimizer: Any, clip_val: float = 0.0, *args: Any, **kwargs: Any) -> None:
+    """The plugin's own method, made to accept a fused optimizer."""
     clip = partial(type(plugin).clip_gradients, plugin, optimizer, clip_val, *args, **kwargs)
-    if not (clip_val > 0 and getattr(optimizer, torch_private.UNSCALES_IN_STEP, False)):
-        return clip()
+    if not (clip_val > 0 and _unscales_in_step(optimizer)):
+        clip()
+        return
     if scaler := getattr(plugin, "scaler", None):
-        _unscale(scaler, optimizer)
+        _unscale_once(scaler, optimizer)
     setattr(optimizer, torch_private.UNSCALES_IN_STEP, False)
     try:
         clip()
@@ -64,12 +70,15 @@ def _clip(plugin: Precision, optimizer: Any, clip_val: float = 0.0, *args: Any, 
         setattr(optimizer, torch_private.UNSCALES_IN_STEP, True)
 
 
-def _unscale(scaler: Any, optimizer: Any) -> None:
-    # The scaler has no scale yet, and the optimizer no gradient, if the step returned no loss.
+def _unscales_in_step(optimizer: Any) -> bool:
+    return getattr(optimizer, torch_private.UNSCALES_IN_STEP, False)
+
+
+def _unscale_once(scaler: Any, optimizer: Any) -> None:
+    # If the step returned no loss, the optimizer has no gradient and the scaler may have no scale yet.
     has_gradients = any(param.grad is not None for group in optimizer.param_groups for param in group["params"])
-    if (
-        scaler.is_enabled()
-        and has_gradients
-        and torch_private.scaler_states(scaler)[id(optimizer)]["stage"] is OptState.READY
-    ):
+    if not (scaler.is_enabled() and has_gradients):
+        return
+    stage = torch_private.scaler_states(scaler)[id(optimizer)]["stage"]
+    if stage is OptState.READY:
         scaler.unscale_(optimizer)

@@ -1,29 +1,30 @@
-"""Fabric's strategy: a thin shell over the same engine, Config and Checkpointer."""
+"""Fabric's strategy, which translates Fabric's calls into calls on a `Run`.
 
-import sys
+Fabric has no loop and no teardown. So each module that is set up gets a run of its own, inside the wrapper that stands
+where DDP's would. Each call of the wrapper is one batch, and the run ends when the wrapper is garbage. For example, a
+GAN's `fabric.setup(generator)` and `fabric.setup(critic)` make two runs, which share only the ranks.
+"""
+
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 from torch.optim import Optimizer
 
 from lightning_fsdp_ext.checkpoint import entries
-from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer, reading_together
+from lightning_fsdp_ext.checkpoint.checkpointer import reading_together
 from lightning_fsdp_ext.config import stock
-from lightning_fsdp_ext.config.dtypes import dtypes
+from lightning_fsdp_ext.config.fsdp1 import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics.advice import Adviser
-from lightning_fsdp_ext.engine import ShardedModel, World, shard, torch_private
-from lightning_fsdp_ext.engine import step as optim
+from lightning_fsdp_ext.engine import Settings, lightning_compat, torch_private
 
 from .._lightning import (
     BackwardSyncControl,
@@ -31,90 +32,75 @@ from .._lightning import (
     ClusterEnvironment,
     FabricAccelerator,
     FabricDDPStrategy,
-    TorchCheckpointIO,
     default_pg_timeout,
     fabric_precision,
-    rank_zero_info,
 )
-from . import arguments, building, companions, launch, placing
-from . import precision as precisions
+from . import building, launch, optimizers, placing
+from .precision import mode as precision_mode
+from .run import Run, adapt_optimizer
+from .shared import SharedStrategy, parse_start_method
 
-_WRAPPERS: "weakref.WeakKeyDictionary[ShardedModule, None]" = weakref.WeakKeyDictionary()
+_WRAPPERS: "weakref.WeakKeyDictionary[ShardedModule, None]" = weakref.WeakKeyDictionary()  # in the order of setup
 
 
 class ShardedModule(nn.Module):
-    """Stands where DDP's wrapper would, so that Fabric sends marked methods through it. Each call is one batch."""
+    """Stands where DDP's wrapper would, so that Fabric sends the module's marked methods through it too."""
 
-    engine: ShardedModel
-
-    def __init__(
-        self, module: nn.Module, make_engine: Callable[[nn.Module, set[Tensor]], ShardedModel], syncs_buffers: bool
-    ) -> None:
+    def __init__(self, module: nn.Module, strategy: "FSDPExtStrategy") -> None:
         super().__init__()
         self.module = module
-        self._syncs_buffers = syncs_buffers
-        # A weight that two models share stays with the one that was set up first, which averages its gradients.
-        others = (each for each in _WRAPPERS if each.module is not module and not each.engine.detached)
-        self._lenders = [each for each in others if each.engine.owns_any(module.parameters())]
-        self._make_engine, self._adviser, self._buffers_due = make_engine, Adviser(), True
-        self._shard()
+        self._strategy = strategy
+        self._syncs_buffers = strategy._config.syncs_buffers
+        # A parameter that two modules share stays with the one that was set up first, which averages its gradient.
+        # This list keeps those wrappers alive, and so their runs.
+        self._owners = [wrapper for wrapper in _WRAPPERS if wrapper.run.owns_parameters_of(module)]
+        self.run: Run = strategy._start_run(module, [wrapper.run for wrapper in self._owners])
+        self._finalizer = self.run.release_when_collected(self)
         _WRAPPERS[self] = None
 
     @torch.compiler.disable(recursive=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        batch = self._begin()
+        """Under `torch.compile`, the module is compiled and the steps around it are not. So each step is a method."""
+        batch = self._begin_batch()
         try:
             output = self.module(*args, **kwargs)
         finally:
-            self._end(batch)
-        self._arm(output)
+            self._end_batch(batch)
+        self._arm_backward_of(output)
         return output
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for wrapper in (self, *self._lenders):
-                stack.enter_context(wrapper.engine.reducer.no_sync())
-            yield
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self.run.no_sync()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy of a sharded module is an ordinary one."""
-        return _Plain, (self.module,)
-
-    def _shard(self) -> None:
-        borrowed = {param for lender in self._lenders for param in lender.engine.parts.names}
-        self.engine = self._make_engine(self.module, borrowed)
-        # A rank may leave its function while another still saves the model. Once released, it goes on serving.
-        self._release = weakref.finalize(self, self.engine.release)
-        self._release.atexit = False
+        return PlainModule, (self.module,)
 
     @torch_private.never_compiled
-    def _begin(self) -> ExitStack:
-        if self.engine.stale and torch.is_grad_enabled():
-            self._release.detach()
-            self._shard()
-        if self._buffers_due and self._syncs_buffers and not self.engine.detached:
-            self.engine.sync_buffers()
-        # DDP broadcasts buffers before the forward that follows one whose gradients it synchronises.
-        self._buffers_due = torch.is_grad_enabled() and self.engine.reducer.ends_window
-        with ExitStack() as batch:
-            if not self.engine.detached:
-                batch.enter_context(self.engine.batch())
-                for advice in self._adviser.in_batch(self.engine):
-                    rank_zero_info(advice)
-            return batch.pop_all()
+    def _begin_batch(self) -> ExitStack:
+        if self.run.is_stale and torch.is_grad_enabled():
+            self._finalizer.detach()
+            with self._strategy._separate_random_stream():
+                self.run.shard_again()
+            self._finalizer = self.run.release_when_collected(self)
+        batch = ExitStack()
+        if not self.run.is_unsharded:
+            batch.enter_context(self.run.batch(self._syncs_buffers))
+        self.run.note_forward(through_wrapper=True)
+        return batch
 
     @torch_private.never_compiled
-    def _arm(self, output: Any) -> None:
-        for wrapper in (self, *self._lenders):
-            wrapper.engine.reducer.arming.after_forward(output)
-
-    @torch_private.never_compiled
-    def _end(self, batch: ExitStack) -> None:
+    def _end_batch(self, batch: ExitStack) -> None:
         batch.close()
 
+    @torch_private.never_compiled
+    def _arm_backward_of(self, output: Any) -> None:
+        self.run.arm_backward_of(output)
 
-class _Plain(nn.Module):
+
+class PlainModule(nn.Module):
+    """What a `ShardedModule` becomes in a copy or a pickle."""
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
@@ -123,17 +109,23 @@ class _Plain(nn.Module):
         return self.module(*args, **kwargs)
 
 
-class _SyncControl(BackwardSyncControl):
+class SyncControl(BackwardSyncControl):
+    """Serves `fabric.no_backward_sync`."""
+
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
-        if enabled and not isinstance(module, ShardedModule):
+        if not enabled:
+            return nullcontext()
+        if not isinstance(module, ShardedModule):
             raise TypeError(
                 f"no_backward_sync needs a module from this Fabric's setup(), not a {type(module).__name__}."
             )
-        return module.no_sync() if enabled else nullcontext()  # type: ignore[operator]
+        return module.no_sync()
 
 
-class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
+class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
     """Trains to DDP's numbers with 1/N of the model state on each rank. The arguments are the Trainer strategy's."""
+
+    _REBUILT = (*SharedStrategy._REBUILT, "_times_sharded")
 
     def __init__(
         self,
@@ -175,28 +167,39 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
         ddp_comm_hook: Any = None,
         **ddp_arguments: Any,
     ) -> None:
-        self._take(locals())
+        self._take_arguments(locals())
         if self._config.step_in_backward:
             raise ValueError(
                 "step_in_backward=True needs a Trainer, which knows the optimizer and the last backward before its "
                 "step. Remove the argument."
             )
-        stock_arguments = accelerator, parallel_devices, cluster_environment, checkpoint_io, precision
-        super().__init__(*stock_arguments, process_group_backend, timeout, arguments.start_method(start_method))
-        self._backward_sync_control = _SyncControl()
-        self._checkpointer, self._setups = Checkpointer(), 0
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+            start_method=parse_start_method(start_method),
+        )
+        self._backward_sync_control = SyncControl()
+
+    def _apply_arguments(self, arguments: dict[str, Any]) -> None:
+        super()._apply_arguments(arguments)
+        self._times_sharded = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._to_pickle(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(self._from_pickle(state))
+
+    # Before a module is sharded.
 
     def _configure_launcher(self) -> None:
-        """The connector's last call, when the devices and the plugin are known: so Fabric raises at once."""
-        device = (self.parallel_devices or [torch.device("cpu")])[0]
-        self._config.check_machine(device, self.num_nodes * self.num_processes)
-        self.precision = precisions.adopt(self.precision, self.mixed_precision, device.type, fabric_precision)
-        dtypes(precisions.mode(self.precision, fabric_precision), self.mixed_precision)
-        if self._config.state_dict_type == "sharded" and self._own_plugin("save_checkpoint"):
-            raise ValueError(
-                f"{type(self.checkpoint_io).__name__} saves one whole checkpoint, which state_dict_type='sharded' "
-                "never has. Use state_dict_type='full', or remove the plugin."
-            )
+        """The last call of Fabric's constructor, and the first at which the devices and plugins are known."""
+        self.precision = self._check_setup(self.precision, fabric_precision)
         super()._configure_launcher()
 
     def _setup_distributed(self) -> None:
@@ -209,77 +212,85 @@ class FSDPExtStrategy(arguments.Configured, FabricDDPStrategy):
             yield
 
     def module_to_device(self, module: nn.Module) -> None:
-        """Sharding places a model one parameter at a time. Only the caller tells that from `fabric.to_device`."""
-        if sys._getframe(2).f_code.co_name != "_move_model_to_device":
+        """A module that is about to be sharded may not fit on the GPU. Sharding moves it one parameter at a time."""
+        if not lightning_compat.is_moved_by_fabric_setup():
             super().module_to_device(module)
 
+    # Sharding.
+
     def setup_module(self, module: nn.Module) -> ShardedModule:  # type: ignore[override]
-        wrapper = ShardedModule(module, self._shard, self._config.syncs_buffers)
+        wrapper = ShardedModule(module, self)
         self._checkpointer.shard_derived([module])
-        self._report(wrapper.engine, is_first=True)
+        self._report_start(wrapper.run)
+        wrapper.run.report_warnings()
         return wrapper
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        optim.adapt(optimizer, World.get())
-        if all(param.device == self.root_device for param in optimizer.state if isinstance(param, Tensor)):
-            companions.place_optimizer(optimizer, self.root_device)
+        adapt_optimizer(optimizer)
+        params_with_state = [param for param in optimizer.state if isinstance(param, Tensor)]
+        if all(param.device == self.root_device for param in params_with_state):
+            optimizers.move_to_device(optimizer, self.root_device)
         return optimizer
 
+    def _start_run(self, module: nn.Module, owners: list[Run]) -> Run:
+        with self._separate_random_stream():
+            return Run(module, self._engine_settings, self.root_device, self._timeout, Adviser(), owners)
+
+    def _engine_settings(self, module: nn.Module) -> Settings:
+        mode = precision_mode(self.precision, fabric_precision)
+        return self._config.settings(module, mode, self.num_processes, clip_value=None)
+
+    @contextmanager
+    def _separate_random_stream(self) -> Iterator[None]:
+        """Sharding initialises a module that was built empty. DDP's setup draws no random number, so ours must not.
+
+        The count makes two modules that are set up in a row start from different weights.
+        """
+        self._times_sharded += 1
+        with torch.random.fork_rng([]):
+            drawn = int(torch.randint(2**31, (), device="cpu"))
+            torch.default_generator.manual_seed(drawn + self._times_sharded)
+            yield
+
+    # Checkpoints.
+
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        return super().get_module_state_dict(_inner(module))
+        return super().get_module_state_dict(_unwrapped(module))
 
     def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
-        entries.restore(_inner(module), state_dict, strict)
+        entries.restore(_unwrapped(module), state_dict, strict)
 
     def save_checkpoint(
         self, path: str | Path, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
-        plugin = self._own_plugin("save_checkpoint")
-        if storage_options is not None and plugin is None:
-            raise TypeError("storage_options needs a CheckpointIO of your own that says how to use them.")
+        custom = self._custom_save(storage_options)
         self._checkpointer.save_entries(
             self._convert_stateful_objects_in_state(state, filter=filter or {}),
             path,
-            {key: _inner(value) for key, value in state.items()},
+            {key: _unwrapped(value) for key, value in state.items()},
             state_dict_type=self._config.state_dict_type,
-            custom=partial(plugin.save_checkpoint, storage_options=storage_options) if plugin else None,
+            custom=custom,
         )
 
     def load_checkpoint(
         self, path: str | Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        """`state` is a module, an optimizer, or a dict to restore in place. Returns the entries that it lacks."""
         source = self._checkpointer.locate(path)
-        plugin = (
-            self.checkpoint_io if source.startswith(("http://", "https://")) else self._own_plugin("load_checkpoint")
-        )
-        custom = partial(plugin.load_checkpoint, weights_only=weights_only) if plugin else None
-        saved = self._checkpointer.load(source, weights_only, custom, as_entries=True)
+        saved = self._checkpointer.load(source, weights_only, self._custom_load(source, weights_only), as_entries=True)
         if models := entries.sharded_modules():
             self._checkpointer.shard_derived(models)
+        if isinstance(state, (nn.Module, Optimizer)):
+            with reading_together():
+                entries.restore(_unwrapped(state), entries.raw(saved, source), strict)
+            return {}
+        state = state or {}
+        targets = {key: _unwrapped(value) for key, value in state.items()}
         with reading_together():
-            if isinstance(state, (nn.Module, Optimizer)):
-                entries.restore(_inner(state), entries.raw(saved, source), strict)
-                return {}
-            targets = {key: _inner(value) for key, value in (state or {}).items()}
-            values, rest = entries.restore_all(targets, saved, strict)
-        (state or {}).update(values)
+            plain_values, rest = entries.restore_all(targets, saved, strict)
+        state.update(plain_values)
         return rest
 
-    def _shard(self, module: nn.Module, borrowed: set[Tensor]) -> ShardedModel:
-        settings = self._config.settings(
-            module, precisions.mode(self.precision, fabric_precision), self.num_processes, None
-        )
-        # DDP's setup draws nothing, so the initialisers of an empty model get a stream of their own.
-        self._setups += 1
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(int(torch.randint(2**31, (), device="cpu")) + self._setups)
-            return shard(module, World.get(self._timeout), self.root_device, settings, borrowed)
 
-    def _own_plugin(self, method: str) -> CheckpointIO | None:
-        """The user's plugin, if it has its own way to do this."""
-        plugin = self.checkpoint_io
-        return None if getattr(type(plugin), method) is getattr(TorchCheckpointIO, method) else plugin
-
-
-def _inner(value: Any) -> Any:
-    return value.module if isinstance(value, (ShardedModule, _Plain)) else value
+def _unwrapped(value: Any) -> Any:
+    return value.module if isinstance(value, (ShardedModule, PlainModule)) else value

@@ -1,4 +1,9 @@
-"""The Lightning strategy, which calls the engine from Lightning's hooks."""
+"""The Trainer's strategy, which translates Lightning's hooks into calls on a `Run`.
+
+It subclasses DDPStrategy, so that Lightning treats it as distributed, and replaces every hook that would build DDP's
+wrapper or move the whole model. A `Run` exists from `setup` to `teardown`, so each Trainer call has its own. For
+example, `fit` followed by `test` shards the same module twice. Checkpoints are in the base class.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,38 +12,37 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 
 from lightning_fsdp_ext.checkpoint.checkpointer import reading_together
-from lightning_fsdp_ext.checkpoint.team import open_world
 from lightning_fsdp_ext.config import stock
-from lightning_fsdp_ext.config.dtypes import dtypes
+from lightning_fsdp_ext.config.fsdp1 import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics.advice import Adviser
-from lightning_fsdp_ext.engine import Pause, ShardedModel, Unsupported, World, models_of, move_model_to_host, shard
-from lightning_fsdp_ext.engine import step as optim
+from lightning_fsdp_ext.engine import Settings, Unsupported, lightning_compat, models_of
 
 from .._lightning import (
     Accelerator,
     CheckpointIO,
     ClusterEnvironment,
-    LightningModule,
     Precision,
     SIGTERMException,
     Trainer,
     TrainerFn,
     default_pg_timeout,
-    rank_zero_info,
 )
-from . import arguments, building, clipping, companions, launch, placing, precision, unpickling
-from .checkpointing import CheckpointingStrategy
+from .._lightning import precision as precision_classes
+from . import averaging, building, clipping, launch, optimizers, placing, precision
+from .checkpointing import CheckpointingStrategy, give_back_links, take_over_links
+from .run import Run, adapt_optimizer, stop_watching_for_failures
+from .shared import parse_start_method
+from .signals import DeferredSignals
 from .wrapper import Wrapper
 
 
-class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
+class FSDPExtStrategy(CheckpointingStrategy):
     """Trains to DDP's numbers with 1/N of the weights, gradients and optimizer state on each rank.
 
     Args:
@@ -57,33 +61,32 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         mixed_precision: Dtypes other than those that the Trainer's `precision` implies.
         backward_prefetch: When backward fetches the next unit: BACKWARD_PRE, BACKWARD_POST or None.
         forward_prefetch: Whether forward fetches the next unit while the current one computes.
-        accumulation: "sharded" reduces every micro-batch. "local" keeps whole gradients until a window's last.
-        gather_budget: Bytes of whole weights that may stay gathered, such as "4GiB". "auto" takes what is spare.
+        accumulation: "sharded" reduces every micro-batch. "local" keeps unsharded gradients until the last one.
+        gather_budget: Bytes of weights that may stay gathered, such as "4GiB". "auto" uses free GPU memory.
         step_in_backward: Update each unit as soon as its gradient is reduced, and free that gradient.
         cpu_offload: Keep the shards, their gradients and the optimizer step in host memory.
         state_dict_type: "full" saves an ordinary Lightning file. "sharded" saves a directory, gathering nothing.
-        ignored_modules: Modules that stay whole on every rank, with averaged gradients.
+        ignored_modules: Modules that stay unsharded on every rank, with averaged gradients.
         start_method: How the processes start: popen, spawn, fork or forkserver.
         activation_checkpointing: The stock FSDPStrategy's older name for activation_checkpointing_policy.
-        use_orig_params: For programs written for the stock FSDPStrategy. It must be True.
-        sync_module_states: Likewise True.
-        limit_all_gathers: Likewise True.
-        process_group: Likewise, but None. Use device_mesh.
-        ignored_states: Likewise None. Use ignored_modules.
-        param_init_fn: Likewise None. Give modules a reset_parameters method.
+        use_orig_params: For programs written for FSDPStrategy. It must be True.
+        sync_module_states: For programs written for FSDPStrategy. It must be True.
+        limit_all_gathers: For programs written for FSDPStrategy. It must be True.
+        process_group: For programs written for FSDPStrategy. It must be None: use device_mesh.
+        ignored_states: For programs written for FSDPStrategy. It must be None: use ignored_modules.
+        param_init_fn: For programs written for FSDPStrategy. It must be None: define reset_parameters().
         broadcast_buffers: As for DDPStrategy. With False, each rank keeps its own buffers.
         forward_sync_buffers: As for DDPStrategy. With False, buffers are broadcast only at the start.
-        find_unused_parameters: For programs written for DDPStrategy. It is not needed, and has no effect.
-        gradient_as_bucket_view: Likewise.
-        static_graph: Likewise.
-        bucket_cap_mb: Likewise.
+        find_unused_parameters: For programs written for DDPStrategy. It has no effect.
+        gradient_as_bucket_view: For programs written for DDPStrategy. It has no effect.
+        static_graph: For programs written for DDPStrategy. It has no effect.
+        bucket_cap_mb: For programs written for DDPStrategy. It has no effect.
         ddp_comm_hook: Only None or torch's allreduce_hook. To send fewer bytes, use mixed_precision.
         ddp_arguments: DDPStrategy's other arguments. Each has no effect on the numbers, or is refused.
     """
 
     strategy_name = "fsdp_ext"
-    _adviser: Adviser | None = None
-    _is_wrapped = False  # `configure_ddp` has run in this Trainer call
+    _REBUILT = (*CheckpointingStrategy._REBUILT, "_signals", "_adviser", "_has_reported", "_is_wrapped")
 
     def __init__(
         self,
@@ -125,7 +128,7 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         ddp_comm_hook: Any = None,
         **ddp_arguments: Any,
     ) -> None:
-        self._take(locals())
+        self._take_arguments(locals())
         super().__init__(
             accelerator,
             parallel_devices,
@@ -134,22 +137,27 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
             precision_plugin,
             process_group_backend=process_group_backend,
             timeout=timeout,
-            start_method=arguments.start_method(start_method),
+            start_method=parse_start_method(start_method),
         )
-        self._signals: launch.DeferredSignals | None = None
-        self._reported = False
-        self._buffers_due = False
+
+    def _apply_arguments(self, arguments: dict[str, Any]) -> None:
+        super()._apply_arguments(arguments)
+        self._signals: DeferredSignals | None = None
+        self._adviser = Adviser()  # one for all Trainer calls, so that no advice is repeated
+        self._has_reported = False
+        self._is_wrapped = False  # whether `configure_ddp` has run in this Trainer call
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._to_pickle(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(unpickling.upgraded(state))
+        super().__setstate__(self._from_pickle(state))
+
+    # Before the module is sharded.
 
     def _configure_launcher(self) -> None:
-        """The connector's last call, when the devices and the plugin are known: so the Trainer raises at once."""
-        device = (self.parallel_devices or [torch.device("cpu")])[0]
-        self._config.check_machine(device, self.num_nodes * self.num_processes)
-        self.precision_plugin = precision.adopt(self.precision_plugin, self.mixed_precision, device.type)
-        dtypes(precision.mode(self.precision_plugin), self.mixed_precision)
-        self._check_checkpoint_io()
+        """The last call of the Trainer's constructor, and the first at which the devices and plugins are known."""
+        self.precision_plugin = self._check_setup(self.precision_plugin, precision_classes)
         super()._configure_launcher()
         if self._start_method != "popen":
             self._launcher = launch.SpawnLauncher(self, start_method=self._start_method)
@@ -164,37 +172,59 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
             yield
 
     def setup_distributed(self) -> None:
-        trainer = self.lightning_module._trainer if self.lightning_module is not None else None
+        trainer = self._attached_trainer
         launch.start_world(self, super().setup_distributed, lambda: trainer is not None and trainer.interrupted)
         if trainer:
-            companions.let_averages_start_on_host(trainer)
+            averaging.start_on_host(trainer)
+
+    # The start of a run.
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
-        fitting = trainer.state.fn == TrainerFn.FITTING
-        if fitting and self._layer_sync:
+        is_fitting = trainer.state.fn == TrainerFn.FITTING
+        if is_fitting and self._layer_sync:
             self.model = self._layer_sync.apply(self.model)
         with reading_together():
             self.precision_plugin.convert_module(self.model)
-            engine = self._shard()
+            run = self._start_run()
+        run.buffers_are_due = is_fitting
         self._checkpointer.shard_derived([self.model])
-        self._take_over_links(trainer)
-        self._report(engine, is_first=not self._reported)
-        self._reported = True
-        self._buffers_due = fitting
-        if fitting:
-            with reading_together():
-                companions.shard_averages(trainer, trainer.lightning_module)
-            self.configure_ddp()
-            if not self._is_wrapped:
-                raise Unsupported(
-                    f"{type(self).__name__}.configure_ddp() makes a wrapper of its own, which cannot hold a sharded "
-                    "model. Call super().configure_ddp() in its place."
-                )
-            self.setup_optimizers(trainer)
-            clipping.allow(self.precision_plugin, trainer.lightning_module)
+        take_over_links(trainer)
+        if not self._has_reported:
+            self._report_start(run)
+        run.report_warnings()
+        self._has_reported = True
+        if is_fitting:
+            self._setup_training(trainer)
         self.setup_precision_plugin()
+
+    def _start_run(self) -> Run:
+        assert self.lightning_module is not None
+        self._run = Run(self.lightning_module, self._engine_settings, self.root_device, self._timeout, self._adviser)
+        return self._run
+
+    def _engine_settings(self, module: nn.Module) -> Settings:
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        mode = precision.mode(self.precision_plugin, precision_classes)
+        settings = self._config.settings(module, mode, self.num_processes, trainer.gradient_clip_val)
+        if trainer.state.fn == TrainerFn.FITTING:
+            return settings
+        # Outside `fit`, DDPStrategy broadcasts buffers whatever its arguments say.
+        return replace(settings, trains=False, broadcast_buffers=True)
+
+    def _setup_training(self, trainer: Trainer) -> None:
+        with reading_together():
+            averaging.shard_averages(trainer, trainer.lightning_module)
+        self.configure_ddp()
+        if not self._is_wrapped:
+            raise Unsupported(
+                f"{type(self).__name__}.configure_ddp() makes a wrapper of its own, which cannot hold a sharded "
+                "model. Call super().configure_ddp() in its place."
+            )
+        self.setup_optimizers(trainer)
+        clipping.allow(self.precision_plugin, trainer.lightning_module)
 
     def configure_ddp(self) -> None:
         """A program calls this again after it has changed the module's layers."""
@@ -203,58 +233,62 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
 
     def _setup_model(self, model: Any) -> Any:
         """Subclasses that were written for DDPStrategy call this from their own `configure_ddp`."""
-        if self._is_wrapped or not self._engine:
-            self._shard()
-            self._buffers_due = True
+        if self._run is None:
+            self._start_run()
+        elif self._is_wrapped:  # the first call follows the sharding in `setup`, and a later one a change of layers
+            self._run.shard_again()
+            self._run.buffers_are_due = True
         self._is_wrapped = True
         return Wrapper(model)
 
     def _register_ddp_hooks(self) -> None:
-        """Likewise. The constructor has refused any hook."""
+        """Subclasses call this from their own `configure_ddp`. The constructor has refused any communication hook."""
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
-            optim.adapt(optimizer, World.get())
-            companions.place_optimizer(optimizer, self.root_device)
+            adapt_optimizer(optimizer)
+            optimizers.move_to_device(optimizer, self.root_device)
         if self._config.step_in_backward:
-            companions.refuse_with_step_in_backward(trainer)
+            optimizers.check_step_in_backward(trainer)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)
         for optimizer in self.optimizers:
-            companions.place_optimizer(optimizer, self.root_device, was_loaded=True)
+            optimizers.move_to_device(optimizer, self.root_device, was_loaded=True)
 
     def model_to_device(self) -> None:
-        """Sharding places the model, one parameter at a time. After that, this moves pieces and new layers."""
+        """Sharding places the model, one parameter at a time. After that, this moves local shards and new layers."""
         module = self.lightning_module
         if module is not None and models_of(module):
             module.to(self.root_device)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if args == ("run-stage",) and self._engine and self.lightning_module is not None:
-            # Lightning has just restored the checkpoint and set its signal handlers, and has no hook here.
+        # Lightning has no hook between setting its signal handlers and starting the loop, other than this barrier.
+        if args == (lightning_compat.BARRIER_BEFORE_LOOP,) and self._run and self.lightning_module is not None:
             requeue = getattr(self.cluster_environment, "requeue_signal", None)
-            self._signals = launch.DeferredSignals(self._engine.world.schedule, self.lightning_module.trainer, requeue)
+            self._signals = DeferredSignals(self._run.schedule, self.lightning_module.trainer, requeue)
         super().barrier(*args, **kwargs)
+
+    # Batches.
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self._signals:
             self._signals.before_batch()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._engine is not None and self.lightning_module is not None
-        if self._engine.stale:
-            self._shard()
-        self._engine.reducer.is_followed = not self.lightning_module.trainer.is_last_batch
+        assert self._run is not None and self.lightning_module is not None
+        if self._run.is_stale:
+            self._run.shard_again()
+        self._run.expect_next_batch(not self.lightning_module.trainer.is_last_batch)
         with self._batch():
             output = super().training_step(*args, **kwargs)
         self._refuse_unsharded()
         return output
 
     def on_validation_start(self) -> None:
-        if self._engine:
-            self._engine.residency.valley.clear()
+        if self._run:
+            self._run.free_kept_weights()
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._batch():
@@ -268,12 +302,32 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         with self._batch():
             return super().predict_step(*args, **kwargs)
 
+    @contextmanager
+    def _batch(self) -> Iterator[None]:
+        assert self._run is not None and self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        if self._signals and not trainer.training:  # a training batch has done this in `on_train_batch_start`
+            self._signals.before_batch()
+        with self._run.batch(self._config.syncs_buffers, advises=not trainer.sanity_checking):
+            yield
+        # Under manual optimization, DDPStrategy turns its wrapper's averaging off for the step's forward.
+        self._run.note_forward(through_wrapper=self._is_wrapped and self.lightning_module.automatic_optimization)
+
+    def _refuse_unsharded(self) -> None:
+        if self._run and self._run.is_unsharded:
+            raise Unsupported(
+                "unshard() was called inside a training step, whose gradients then cannot be averaged. Use "
+                "summon_full_params(), or call unshard() between batches: the next one shards the model again."
+            )
+
+    # Backward and the update.
+
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Lightning's own steps. As under DDP, a backward in `on_after_backward` is no longer armed."""
-        engine, module = self._engine, self.lightning_module
-        if not (engine and engine.settings.trains and module is not None):
+        """Repeats Lightning's method, so that a backward in `on_after_backward` is not armed, just as under DDP."""
+        module = self.lightning_module
+        if not (self._run and self._run.trains and module is not None):
             return super().backward(closure_loss, optimizer, *args, **kwargs)
-        with engine.reducer.arming.held():
+        with self._run.armed():
             self.pre_backward(closure_loss)
             closure_loss = self.precision_plugin.pre_backward(closure_loss, module)
             self.precision_plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
@@ -282,8 +336,8 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         return closure_loss
 
     def pre_backward(self, closure_loss: Tensor) -> None:
-        if self._engine:
-            self._engine.expect_backward(closure_loss)
+        if self._run:
+            self._run.expect_backward(closure_loss)
 
     def post_backward(self, closure_loss: Tensor) -> None:
         self._refuse_unsharded()
@@ -294,84 +348,50 @@ class FSDPExtStrategy(arguments.Configured, CheckpointingStrategy):
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self._engine.reducer.no_sync() if self._engine else nullcontext()
+        return self._run.no_sync() if self._run else nullcontext()
+
+    # The end of a run.
 
     def teardown(self) -> None:
-        engine, module = self._engine, self.lightning_module
-        trainer = module._trainer if module is not None else None
-        is_stopped = False
-        if engine and trainer and not engine.world.schedule.failed:
-            engine.mesh.checks.poll(wait=True)
-            received = trainer.received_sigterm
-            with engine.world.monitor.without_timeout():  # rank zero may be exporting the model in a last hook
-                engine.world.schedule.rendezvous("the end of a run", pause=Pause.BETWEEN_BATCHES)
-            is_stopped = trainer.received_sigterm and not received and trainer.state.fn != TrainerFn.PREDICTING
-            engine.reshard()
-            if engine.mesh.backend.is_gpu:  # its gradients are about to leave the GPU
-                engine.finish_reduce()
+        """Lightning also calls this after an exception: on one rank alone, before `setup`, or a second time."""
+        run = self._run
+        trainer = self._attached_trainer
+        must_stop = False
+        if run and trainer:
+            had_sigterm = trainer.received_sigterm
+            run.finish_together()  # runs the handlers of signals that came in the last batch
+            must_stop = trainer.received_sigterm and not had_sigterm and trainer.state.fn != TrainerFn.PREDICTING
         if self._signals:
             self._signals.close()
-        is_device_free = True
-        if world := open_world():
-            is_device_free = not world.schedule.failed or world.unblock_device()
-            world.monitor.failures.stop()
-        self._engine = self._signals = None
+        is_device_usable = stop_watching_for_failures()
+        self._run = None
+        self._signals = None
         self._is_wrapped = False
-        self._take_over_links(trainer, undo=True)
-        if engine:
-            engine.release()
-        if engine and self._adviser:
-            self._adviser.stop(engine)
+        give_back_links(trainer)
+        if run:
+            run.release()
         clipping.undo(self.precision_plugin)
-        if module is not None and type(self.model) is Wrapper:
-            self.model = module
-        if self._layer_sync and module is not None and trainer and trainer.state.fn == TrainerFn.FITTING:
-            self.model = self._layer_sync.revert(module)
-        if engine and module is not None and is_device_free:
-            self._leave_gpu(engine, module)
-        accelerator = self.accelerator if is_device_free else None  # its teardown waits for the GPU
-        for part in (self.cluster_environment, self.precision_plugin, accelerator, self.checkpoint_io):
-            if part is not None:
-                part.teardown()
+        self._unwrap_model(trainer)
+        if run and run.is_on_gpu and is_device_usable:
+            for optimizer in self.optimizers:
+                optimizers.move_to_host(optimizer)
+            run.move_to_host()
+        self._tear_down_plugins(is_device_usable)
         self._checkpointer.finish()
-        if is_stopped:  # the signal came in the last batch
+        if must_stop:
             raise SIGTERMException
 
-    def _leave_gpu(self, engine: ShardedModel, module: LightningModule) -> None:
-        if engine.mesh.backend.is_gpu:
-            for optimizer in self.optimizers:
-                companions.move_optimizer_to_host(optimizer)
-            move_model_to_host(module, engine)
-
-    def _shard(self) -> ShardedModel:
+    def _unwrap_model(self, trainer: Trainer | None) -> None:
         module = self.lightning_module
-        assert module is not None
-        mode = precision.mode(self.precision_plugin)
-        settings = self._config.settings(module, mode, self.num_processes, module.trainer.gradient_clip_val)
-        if module.trainer.state.fn != TrainerFn.FITTING:  # Lightning then broadcasts buffers whatever DDP is told
-            settings = replace(settings, trains=False, broadcast_buffers=True)
-        self._engine = shard(module, World.get(self._timeout), self.root_device, settings)
-        return self._engine
+        if module is None:
+            return
+        if type(self.model) is Wrapper:
+            self.model = module
+        if self._layer_sync and trainer and trainer.state.fn == TrainerFn.FITTING:
+            self.model = self._layer_sync.revert(module)
 
-    def _refuse_unsharded(self) -> None:
-        if self._engine and self._engine.detached:
-            raise Unsupported(
-                "unshard() was called inside a training step, whose gradients then cannot be averaged. Use "
-                "summon_full_params(), or call unshard() between batches: the next one shards the model again."
-            )
-
-    @contextmanager
-    def _batch(self) -> Iterator[None]:
-        assert self._engine is not None and self.lightning_module is not None
-        if self._signals and not self.lightning_module.trainer.training:
-            self._signals.before_batch()
-        if self._buffers_due and self._config.syncs_buffers:
-            self._engine.sync_buffers()
-        self._adviser = self._adviser or Adviser()
-        with self._engine.batch():
-            for advice in () if self.lightning_module.trainer.sanity_checking else self._adviser.in_batch(self._engine):
-                rank_zero_info(advice)
-            yield
-        # DDP broadcasts buffers before its first step, and before each that follows one whose backward it averages.
-        is_armed = self._is_wrapped and torch.is_grad_enabled() and self._engine.reducer.ends_window
-        self._buffers_due = is_armed and self.lightning_module.automatic_optimization
+    def _tear_down_plugins(self, is_device_usable: bool) -> None:
+        accelerator = self.accelerator if is_device_usable else None  # its teardown waits for the GPU
+        for plugin in (self.cluster_environment, self.precision_plugin, accelerator, self.checkpoint_io):
+            if plugin is not None:
+                plugin.teardown()

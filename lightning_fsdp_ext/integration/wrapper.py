@@ -1,39 +1,48 @@
-"""`trainer.model` during `fit`, where DDP and FSDP have their wrappers."""
+"""`trainer.model` during `fit`, where DDP and FSDP have their wrappers.
+
+Programs call `self.trainer.model.no_sync()` or `.clip_grad_norm_()`, and read `.module`. The module cannot have those
+attributes itself, since code that follows `.module` until there is none would never end. So a proxy has them, and
+otherwise passes for the module: `isinstance(trainer.model, MyModule)` is true, and a copy is a copy of the module.
+"""
 
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_fsdp_ext.config import stock
-from lightning_fsdp_ext.engine import Arming, Averaging, Unsupported, models_of
+from lightning_fsdp_ext.engine import Unsupported
+
+from . import run
+
+
+def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    return torch.nn.utils.clip_grad_norm_(module.parameters(), max_norm, norm_type)
 
 
 class Wrapper:
-    """It passes for the module in every way, and has the attributes of those wrappers too.
-
-    The module cannot have them itself: code that follows `.module` until there is none would never end.
-    """
-
     module: nn.Module
 
     def __init__(self, module: nn.Module) -> None:
         vars(self)["module"] = module
 
+    # What the wrappers of DDP and FSDP have.
+
     def no_sync(self) -> AbstractContextManager[None]:
-        return stock.no_sync(self.module)
+        return run.no_sync(self.module)
 
     @property
     def require_backward_grad_sync(self) -> bool:
-        return self._arming.wanted is Averaging.NOW
+        return run.syncs_gradients(self.module)
 
     @property
     def process_group(self) -> Any:
         return dist.group.WORLD
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        return stock.clip_grad_norm_(self.module, max_norm, norm_type)
+        return clip_grad_norm_(self.module, max_norm, norm_type)
 
     def register_comm_hook(self, state: object, hook: object) -> None:
         stock.check_comm_hook(hook)
@@ -46,13 +55,10 @@ class Wrapper:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self.module(*args, **kwargs)
-        for model in models_of(self.module):
-            model.reducer.arming.after_forward(output)
+        run.arm_backward_of(self.module, output)
         return output
 
-    @property
-    def _arming(self) -> Arming:
-        return models_of(self.module)[0].reducer.arming
+    # Passing for the module.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -63,7 +69,7 @@ class Wrapper:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "require_backward_grad_sync":
-            self._arming.wanted = Averaging.NOW if value else Averaging.NO_SYNC
+            run.set_syncs_gradients(self.module, value)
         else:
             setattr(self.module, name, value)
 
@@ -77,5 +83,5 @@ class Wrapper:
         return repr(self.module)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is a copy of the module."""
+        """Unpickles as the module itself. `next(iter([x]))` is an identity function that names only builtins."""
         return next, (iter([self.module]),)

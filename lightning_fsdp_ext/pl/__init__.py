@@ -20,7 +20,7 @@ from lightning_fsdp_ext import (
     unshard,
 )
 
-from . import fabric  # type: ignore[attr-defined]
+from . import fabric, pickled  # type: ignore[attr-defined]  # noqa: F401
 from ._lightning import STRATEGY_REGISTRY as _fabric_registry
 from ._lightning import StrategyRegistry as _registry
 from .integration.strategy import FSDPExtStrategy  # type: ignore[import-not-found]
@@ -35,6 +35,7 @@ __all__ = [
     "unshard",
 ]
 
+FSDPExtStrategy.__module__ = __name__  # the name in pickles and saved configurations
 FSDPExtStrategy.register_strategies(_registry)
 fabric.FSDPExtStrategy.register_strategies(_fabric_registry)
-_moved.keep_importable(__name__, "strategy", "launch", "companions")
+_moved.keep_importable(__name__, _moved.LIGHTNING_MODULES)
