@@ -119,8 +119,11 @@ options = strategy.sharding_strategy.name, strategy.cpu_offload.offload_params, 
 
 alone = Line()
 L.Trainer(strategy="fsdp_ext", accelerator="cpu", devices=1, max_epochs=1).fit(alone)
-with L.Fabric(strategy="fsdp_ext", accelerator="cpu", devices=1).init_module():
-    torch.nn.Linear(1, 1)
+fabric = L.Fabric(strategy="fsdp_ext", accelerator="cpu", devices=1)
+fabric.launch()
+with fabric.init_module():
+    fabric_layer = torch.nn.Linear(1, 1)
+fabric.backward(fabric.setup(fabric_layer)(torch.ones(1)).sum())
 pathlib.Path("outcome").write_text(ascii((options, [each.layer.weight.mean().item() for each in (cli.model, alone)])))
 """
 
