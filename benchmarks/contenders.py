@@ -1,8 +1,11 @@
 """Who takes part. To add a variant, add a row, and name it in a workload or after --contenders."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import isfunction
+from unittest import mock
 
 import torch
 from lightning.pytorch import Callback
@@ -14,6 +17,7 @@ from benchmarks.workloads import Precision, Task
 from examples.gpt import Block
 from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy
 from lightning_fsdp_ext.callbacks import GradientMonitor
+from lightning_fsdp_ext.engine.comm.transport import DirectTransport, Transport
 
 FLOOR = "floor"
 
@@ -29,10 +33,20 @@ class Contender:
     callbacks: Callable[[], list[Callback]] = list
     budget: float | None = None  # gather_budget, as a share of the model's bytes
     compiled: bool = False
+    context: Callable[[], AbstractContextManager[object]] = nullcontext  # entered for the whole of each run
 
 
 def ours(**arguments: object) -> Callable[..., Strategy]:
     return partial(FSDPExtStrategy, **arguments)  # type: ignore[arg-type]
+
+
+def backend_collectives() -> AbstractContextManager[object]:
+    """Make CPU ranks call the backend's own collectives, as GPU ranks and the peers do, and not point-to-point sends.
+
+    The contenders of a process share their transport objects, so this undoes the overrides in the transport's class.
+    """
+    inherited = {name: method for name, method in vars(Transport).items() if isfunction(method)}
+    return mock.patch.multiple(DirectTransport, **inherited)  # type: ignore[call-overload]
 
 
 ALL_UNITS = 2.0  # a budget with room for their padding
@@ -54,6 +68,11 @@ CONTENDERS = {
     "fsdp2-bf16-reduce": Contender("FSDP2, bf16 reduce", peers.fsdp2_strategy, peers.BF16ReduceFSDP2Task),
     "ours": Contender("fsdp_ext"),
     "ours-blocks": Contender("fsdp_ext, one unit per block", ours(auto_wrap_policy={Block})),
+    "ours-like-for-like": Contender(
+        "fsdp_ext, one unit per block, the backend's collectives",
+        ours(auto_wrap_policy={Block}),
+        context=backend_collectives,
+    ),
     "ours-early": Contender("fsdp_ext, step_in_backward", ours(step_in_backward=True)),
     **{
         f"ours-budget-{percent}": Contender(f"fsdp_ext, gather_budget of {percent}% of the model", budget=percent / 100)

@@ -99,7 +99,7 @@ def fit(device: torch.device, workload: Workload, name: str, steps: int, warmup:
     dist.barrier()
     # The contenders share dynamo's cache. Past its limit, the later ones would run eagerly without a word.
     limits = torch._dynamo.config.patch(recompile_limit=256, fail_on_recompile_limit_hit=True)
-    with limits, torch.compiler.set_stance("default"):
+    with limits, torch.compiler.set_stance("default"), contender.context():
         if workload.new_tokens:
             trainer.predict(task, loader)
         else:

@@ -60,7 +60,7 @@ class Workload:
 
 
 _PEERS = ("ddp", "ddp-views", "fsdp1", "fsdp1-flat", "fsdp2")
-_OURS = ("ours", "ours-blocks", "ours-early", "ours-budget")
+_OURS = ("ours", "ours-blocks", "ours-like-for-like", "ours-early", "ours-budget")
 _TIMED = ("floor", *_PEERS, *_OURS, "ours-monitor")
 _WEIGHED = (*_PEERS, *_OURS, "ours-bf16", "ours-bf16-grads")
 _SHARDED = ("fsdp1", "fsdp2", "ours")

@@ -1,6 +1,6 @@
-# Use this for stock FSDP's speed and memory, where DDP's exact numbers do not matter. Embeddings, norms and experts are
-# gathered and computed in bf16 too. Master weights, sums and gradients stay in fp32. It stacks on demo.yaml or
-# finetune.yaml. A CPU without bf16 instructions runs this slowly.
+# Use this to get the speed and memory use of Lightning's FSDPStrategy, if you do not need DDP's exact numbers. It
+# computes with every weight in bf16, including embeddings, norms and experts. Master weights and gradients stay in
+# fp32. Add it after demo.yaml or finetune.yaml. It is slow on a CPU without bf16 instructions.
 #
 #   python -m examples.train fit --config configs/demo.yaml --config configs/cast_all.yaml
 trainer:

@@ -1,4 +1,4 @@
-# Start here. The strategy is selected by name, with its defaults, on 2 CPU ranks, so this runs on any machine.
+# Start here. This trains a small GPT with the default options. It uses 2 CPU ranks, so it runs on any machine.
 #
 #   python -m examples.train fit --config configs/demo.yaml
 #
@@ -10,7 +10,7 @@ trainer:
   devices: 2
   max_steps: 300
   gradient_clip_val: 1.0
-  # Counted in steps and not in epochs, so that a run takes as long on any text.
+  # Validation is scheduled by steps instead of epochs, so the run takes the same time on any text.
   val_check_interval: 100
   check_val_every_n_epoch: null
   limit_val_batches: 10
@@ -23,7 +23,7 @@ trainer:
       name: demo
   callbacks:
     - class_path: lightning.pytorch.callbacks.TQDMProgressBar
-    # Adds grad_norm/total and the like to metrics.csv.
+    # This adds gradient statistics, such as grad_norm/total, to metrics.csv.
     - class_path: lightning_fsdp_ext.callbacks.GradientMonitor
       init_args:
         every_n_steps: 10

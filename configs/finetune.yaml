@@ -15,7 +15,7 @@ trainer:
   max_steps: 100
   accumulate_grad_batches: 2
   gradient_clip_val: 1.0
-  # Counted in micro-batches, so this is every 50 steps.
+  # This counts micro-batches, so validation runs every 50 optimizer steps.
   val_check_interval: 100
   check_val_every_n_epoch: null
   limit_val_batches: 5
@@ -28,12 +28,12 @@ trainer:
       name: finetune
   callbacks:
     - class_path: lightning.pytorch.callbacks.TQDMProgressBar
-    # Keeps the latest checkpoint, to resume a run that was stopped.
+    # This keeps the latest checkpoint, so that you can resume a run that was stopped.
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
       init_args:
         every_n_train_steps: 50
         save_last: link
-    # A resumed run then sees the same data and random numbers as one that was never stopped.
+    # With this, a resumed run sees the same data and random numbers as one that was never stopped.
     - class_path: lightning_fsdp_ext.callbacks.ExactResume
     - class_path: lightning_fsdp_ext.callbacks.GradientMonitor
       init_args:

@@ -1,5 +1,5 @@
-# Use this to look at gradients and to edit them. It writes gradient_flow.png beside the run's metrics, for which it
-# needs matplotlib: pip install ".[plot]"
+# Use this to look at gradients and to edit them. It draws gradient_flow.png in the run's folder. Drawing needs
+# matplotlib: pip install ".[plot]"
 #
 #   python -m examples.train fit --config configs/demo.yaml --config configs/gradients.yaml
 trainer:

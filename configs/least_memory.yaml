@@ -1,5 +1,5 @@
-# Use this when the model does not fit otherwise. Each line trades speed for memory, and none changes the numbers. Add
-# low_precision_grads.yaml to halve the gradients too. It stacks on demo.yaml or finetune.yaml.
+# Use this when the model does not fit otherwise. Each option saves memory, and none changes the results. Add it after
+# demo.yaml or finetune.yaml. To halve the memory of the gradients too, add low_precision_grads.yaml.
 #
 #   python -m examples.train fit --config configs/demo.yaml --config configs/least_memory.yaml
 trainer:
@@ -8,10 +8,10 @@ trainer:
     init_args:
       # Each block keeps only its input, and recomputes the rest in backward.
       activation_checkpointing_policy: auto
-      # One unit is gathered at a time, not two.
+      # Without prefetching, a rank holds the whole weights of one unit at a time instead of two.
       forward_prefetch: false
       backward_prefetch: null
-      # Shards, gradients and optimizer state leave the GPU. On a CPU it saves nothing.
+      # Weights, gradients and optimizer state are stored in host memory. This saves nothing on CPU ranks.
       cpu_offload: true
       # No rank holds the whole model during a save.
       state_dict_type: sharded

@@ -1,5 +1,5 @@
-# Use this to fine-tune with little memory, or to get a small file. The model is frozen, though still sharded, and only
-# its low-rank adapters have gradients and optimizer state. Frozen weights stay gathered as far as memory is to spare.
+# Use this to fine-tune with little memory, or to get a small file. The base model is frozen and sharded. Only the
+# LoRA adapters have gradients and optimizer state.
 #
 #   python -m examples.finetune fit --config configs/finetune.yaml --config configs/lora.yaml --data.path book.txt
 model:
@@ -8,4 +8,5 @@ model:
 trainer:
   strategy:
     init_args:
+      # Free memory is used to keep frozen weights whole, so that they are not gathered again in every step.
       gather_budget: auto

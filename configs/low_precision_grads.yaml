@@ -1,5 +1,5 @@
-# Use this when memory is short even under bf16-mixed. Gradients are kept in bf16, at half their size, and the price is
-# their rounding. Master weights and optimizer state stay in fp32. A CPU without bf16 instructions runs this slowly.
+# Use this when memory is short even under bf16-mixed. Gradients are rounded to bf16, which halves their size. Master
+# weights and optimizer state stay in fp32. It is slow on a CPU without bf16 instructions.
 #
 #   python -m examples.train fit --config configs/demo.yaml --config configs/low_precision_grads.yaml
 trainer:

@@ -1,4 +1,4 @@
-# Use this when even the frozen model is too large. It is held in 4 bits, and those bytes are sharded. It needs:
+# Use this when even the frozen model is too large. Its weights are quantised to 4 bits and then sharded. This needs:
 # pip install ".[qlora]"
 #
 #   python -m examples.finetune fit --config configs/finetune.yaml --config configs/qlora.yaml --data.path book.txt

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -95,6 +96,21 @@ def test_a_workloads_contenders_all_reach_the_same_numbers(name):
     assert all(len(run.step_seconds) == 2 for run in runs)
     compared = max(check_losses(runs, workload.precision), key=len)
     assert set(workload.contenders) - set(compared) <= {"floor", "ours-bf16", "ours-bf16-grads"}
+
+
+@distributed(2, ["direct"])
+def test_only_the_like_for_like_contender_calls_the_backends_collectives():
+    def collectives(name):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+            fit(CPU, tiny("deep"), name, steps=1, warmup=0)
+        return Counter(event.name for event in profile.events())
+
+    gather, reduce = "c10d::_allgather_base_", "c10d::_reduce_scatter_base_"
+    ours = collectives("ours-like-for-like")
+    assert ours[gather] > 0
+    assert ours[reduce] == collectives("fsdp2")[reduce] == tiny("deep").layers + 1
+    afterwards = collectives("ours-blocks")
+    assert afterwards[gather] == afterwards[reduce] == 0
 
 
 @distributed(2, ["direct"])

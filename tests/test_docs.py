@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,16 +18,18 @@ import pytest
 import torch
 import torch.distributed as dist
 import yaml
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
+from safetensors.torch import save_file
 from torch import nn
 
 import lightning_fsdp_ext
 from lightning_fsdp_ext import FSDPExtStrategy, callbacks
 from lightning_fsdp_ext.__main__ import main
 from tests.support.commands import ENVIRONMENT
-from tests.support.harness import distributed
-from tests.support.parity import SGD, Task, loader, ours, trainer, weights
+from tests.support.harness import distributed, on_cpus_and_gpus
+from tests.support.parity import SGD, Task, assert_close, build, ddp, loader, ours, trainer, weights
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -91,6 +94,10 @@ def surroundings(code):
         earlier = trainer(ours(state_dict_type="sharded"))
         earlier.fit(MyModule(), loader(1))
         earlier.save_checkpoint("last.ckpt")
+    if "weights.safetensors" in code:
+        if dist.get_rank() == 0:
+            save_file(MyModule().state_dict(), "weights.safetensors")
+        dist.barrier()
     if "AutoModelForCausalLM" in code:
         from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -145,6 +152,30 @@ def test_python_runs(code):
             if not isinstance(statement, (ast.Import, ast.ImportFrom)):
                 for made in [value for name, value in names.items() if before.get(name) is not value]:
                     use(made)
+
+
+@on_cpus_and_gpus()
+def test_the_ema_recipe_is_sharded_and_gives_ddps_average_across_a_resume():
+    (code,) = (code for _, code in FENCE.findall(read(ROOT / "docs" / "weight-averaging.md")) if "ShardedEMA" in code)
+    names = {"Callback": L.Callback}
+    exec(code, names)
+
+    def fit(strategy, epochs, ckpt_path=None):
+        module = build()
+        ema = names["ShardedEMA"](decay=0.5)
+        saver = ModelCheckpoint(strategy.__class__.__name__, filename="{epoch}", save_top_k=-1)
+        fitter = trainer(strategy, max_epochs=epochs, callbacks=[ema, saver], enable_checkpointing=True)
+        fitter.fit(module, loader(), ckpt_path=ckpt_path)
+        return module, ema, saver.best_model_path
+
+    with shared_folder(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Checkpoint directory .* exists")
+        expected, _, _ = fit(ddp(), epochs=2)
+        _, first, path = fit(ours(), epochs=1)
+        assert all(type(average) is not torch.Tensor for average in first.averages.values())
+        actual, resumed, _ = fit(ours(), epochs=2, ckpt_path=path)
+        assert all(type(average) is not torch.Tensor for average in resumed.averages.values())
+        assert_close(weights(actual), weights(expected))
 
 
 @pytest.mark.parametrize("code", list(samples("yaml")))
