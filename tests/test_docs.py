@@ -163,7 +163,7 @@ def test_the_ema_recipe_is_sharded_and_gives_ddps_average_across_a_resume():
     def fit(strategy, epochs, ckpt_path=None):
         module = build()
         ema = names["ShardedEMA"](decay=0.5)
-        saver = ModelCheckpoint(strategy.__class__.__name__, filename="{epoch}", save_top_k=-1)
+        saver = ModelCheckpoint(type(strategy).__name__, filename="{epoch}", save_top_k=-1)
         fitter = trainer(strategy, max_epochs=epochs, callbacks=[ema, saver], enable_checkpointing=True)
         fitter.fit(module, loader(), ckpt_path=ckpt_path)
         return module, ema, saver.best_model_path
