@@ -115,7 +115,7 @@ def retained(blocks: int, sharded: bool = True) -> Retained:
         for _ in range(WARMUP):
             training.step()
         if training.engine:
-            training.engine.reshard()
+            training.engine.runtime.reshard()
         gc.collect()
         python, _ = tracemalloc.get_traced_memory()
         storages = [item.untyped_storage() for item in gc.get_objects() if type(item) in (Tensor, nn.Parameter)]

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_fsdp_ext.engine import live_models
+from lightning_fsdp_ext.engine import Health, live_models
 
 from . import derived, entries, export, files, full, keys, loaded, reader, restore, sharded
 from .files import Location
@@ -55,7 +55,7 @@ def reading_together() -> Iterator[None]:
         Team().local("a load", raise_first)
     except Exception:
         if world := open_world():
-            world.writes.is_torn = True  # so that no on_exception hook saves the half-loaded model
+            world.failures.worsen(Health.HALF_WRITTEN)  # so that no on_exception hook saves the half-loaded model
         raise
 
 
@@ -135,7 +135,7 @@ class Checkpointer:
     ) -> None:
         team = Team()
         for model in live_models():
-            model.residency.valley.clear()
+            model.free_kept_weights()
 
         def prepare() -> _Readiness:
             for model in live_models():  # A step that a pending check is about to refuse must not be saved.

@@ -67,7 +67,7 @@ def shard(modules: Iterable[nn.Module]) -> None:
         for view in views:
             view.realise()
     if world := open_world():
-        world.schedule.number_newcomers()
+        world.schedule.number_new_tensors()
 
 
 def _is_outside_autograd(tensor: Tensor) -> bool:

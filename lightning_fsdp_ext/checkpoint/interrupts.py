@@ -12,7 +12,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from lightning_fsdp_ext.engine import World, signals, torch_private
+from lightning_fsdp_ext.engine import Health, World, signals, sync_points, torch_private
 
 from .team import open_world
 
@@ -54,10 +54,11 @@ def _lead(world: World, step: int, alone: Callable[[], None]) -> str:
         verdict = _meet(world, step)
         if verdict != _ELSEWHERE:
             return verdict
-        verdict = world.monitor.failures.first() or _try_alone(alone)
+        verdict = world.failures.first() or _try_alone(alone)
     finally:
         world.store.add(_RANK_ZERO_SAVES, -1)
-    if not (world.schedule.is_broken or world.monitor.failures.first()):
+    can_communicate = world.failures.health <= Health.HALF_WRITTEN
+    if can_communicate and not world.failures.first():
         _wait_for_end_of_save(world)
     return verdict
 
@@ -82,7 +83,7 @@ def _try_alone(alone: Callable[[], None]) -> str:
 def _wait_for_end_of_save(world: World) -> None:
     """The ranks that wait here leave together. Ranks that wait at another sync point stay there."""
     with contextlib.suppress(RuntimeError):  # a rank that has failed reports that itself
-        world.schedule.try_rendezvous("the end of rank zero's save", patience=0)
+        world.schedule.try_sync(sync_points.LONE_SAVE_END)
 
 
 def _meet(world: World, step: int, objection: str | None = None) -> str:
@@ -109,7 +110,6 @@ def _is_mid_work(world: World) -> bool:
     return (
         signals.handler_interrupted_engine()
         or torch_private.in_backward()
-        or world.writes.is_torn
+        or world.failures.health is not Health.SOUND
         or world.schedule.busy
-        or world.schedule.is_broken
     )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from lightning_fsdp_ext.engine import ShardedTensor, models_of, quantised, torch_private
+from lightning_fsdp_ext.engine import ShardedTensor, models_of, quantised, sync_points, torch_private
 from lightning_fsdp_ext.engine import optimizers as known
 
 from . import keys
@@ -27,7 +27,7 @@ def loading_weights(module: nn.Module, will_be_sharded: bool = True) -> Iterator
     with warnings.catch_warnings(), ExitStack() as stack:
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         if models := models_of(module):
-            stack.enter_context(models[0].world.writes.together("loading a checkpoint"))
+            stack.enter_context(models[0].world.writes.together(sync_points.LOAD))
         for layer in filter(quantised.holds_any, module.modules()):
             stack.enter_context(layer.register_load_state_dict_pre_hook(quantised.load_parts))
         with _DeferredCopies(will_be_sharded):

@@ -35,6 +35,7 @@ from lightning_fsdp_ext.engine import (
     mesh_of,
     quantised,
     span_of,
+    sync_points,
     torch_private,
 )
 
@@ -275,7 +276,7 @@ def _sharded_on_all_ranks(values: dict[str, Any]) -> set[str]:
     if world := open_world():
         # Comparing a checksum spares the ranks an exchange of all their keys in the usual case.
         checksum = zlib.crc32(repr(sorted(sharded)).encode())
-        spread = world.schedule.rendezvous("a save", checksum)
+        spread = world.schedule.sync(sync_points.SAVE, checksum)
         if spread.least != spread.greatest:
             return world.control.all_reduce(sharded, set.intersection)
     return sharded

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from lightning_fsdp_ext.engine import ControlGroup, World
+from lightning_fsdp_ext.engine import ControlGroup, World, sync_points
 
 _T = TypeVar("_T")
 _Failure = tuple[int, Exception]  # a rank and its error
@@ -64,8 +64,8 @@ class Team:
         try:
             if self._world:
                 # Even a rank that has failed must go on: the others may be inside a gather that needs its shard.
-                with self._world.schedule.committed:
-                    self._world.schedule.rendezvous(what, remedy="Save and load checkpoints on all ranks together.")
+                with self._world.failures.committed:
+                    self._world.schedule.sync(sync_points.CHECKPOINT.of(what))
             if self._control:
                 failure, result = self._control.reduce((failure, result), merge_outcomes)
                 failure, shared = self._control.broadcast((failure, result if share else None))

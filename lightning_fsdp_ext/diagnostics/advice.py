@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lightning_fsdp_ext.engine import ShardedModel, backend_of
+from lightning_fsdp_ext.engine import ShardedModel, backend_of, sync_points
 
 from .report import size
 
@@ -63,7 +63,7 @@ class Adviser:
 
     def in_batch(self, model: ShardedModel) -> Iterator[str]:
         """All ranks call this as a batch starts."""
-        budget = model.forward.budget
+        budget = model.budget
         self._accumulates |= not model.reducer.ends_window
         if budget and budget.is_measured and not self._told_budget:
             self._told_budget = True
@@ -81,7 +81,8 @@ class Adviser:
         elif self._watch and step_in_period > _MEASURED_STEPS:
             # Ranks also wait for the slowest among them. That rank waits only for the network, so the minimum counts.
             own_percent = int(100 * self._watch.share())
-            percent = model.mesh.schedule.try_minimum("a look at the waits", own_percent) or 0
+            spread = model.mesh.schedule.try_sync(sync_points.WAITING_TIMES, own_percent)
+            percent = spread.least if spread else 0
             self._watch = None
             if percent > 100 * _TOLERATED_SHARE:
                 self._told_waiting = True
@@ -95,13 +96,13 @@ class Adviser:
 
 
 def _time_waits(model: ShardedModel, watch: Stopwatch | None) -> None:
-    for transport in filter(None, (model.mesh.shard_group, model.mesh.replicate_group, model.mesh.world_group)):
+    for transport in model.mesh.transports:
         transport.timer = watch.waiting if watch else None
 
 
 def _budget(model: ShardedModel) -> str:
-    kept = model.residency.in_budget
-    units = model.residency.units
+    kept = model.runtime.keep.in_budget
+    units = model.runtime.units
     kept_bytes = sum(unit.gathered_bytes for unit in kept)
     text = f"fsdp_ext: gather_budget='auto' keeps {len(kept)} of {len(units)} units gathered, in {size(kept_bytes)}."
     chose_local_accumulation = model.reducer.accumulates_locally and not model.settings.accumulate_locally
@@ -114,13 +115,13 @@ def _remedy(model: ShardedModel, accumulates: bool) -> str:
     """The options that this run does not use yet, and that would reduce its communication."""
     settings = model.settings
     remedies = []
-    if settings.gather_budget != "auto" and len(model.residency.in_budget) < len(model.residency.units):
+    if settings.gather_budget != "auto" and len(model.runtime.keep.in_budget) < len(model.runtime.units):
         remedies.append("gather_budget='auto' gathers less often, if memory is to spare")
     if settings.node_size and 1 < settings.node_size < model.mesh.shard_group.size:
         remedies.append("sharding_strategy='HYBRID_SHARD' keeps gathers inside a node")
     if accumulates and not (settings.replicate or model.reducer.accumulates_locally):
         remedies.append("accumulation='local' reduces once for each window")
-    flats = [flat for bucket in model.parts.buckets for flat in bucket.flats]
+    flats = [flat for bucket in model.runtime.buckets for flat in bucket.flats]
     if not settings.replicate and all(flat.dtypes.compute.itemsize > torch.bfloat16.itemsize for flat in flats):
         remedies.append("precision='bf16-mixed' sends half the bytes")
     if not remedies:

@@ -2,7 +2,7 @@
 
 import itertools
 
-from lightning_fsdp_ext.engine import Bucket, FlatBuffer, ShardedBucket, ShardedModel
+from lightning_fsdp_ext.engine import Bucket, Flat, ShardedModel, Unit
 
 _MAX_ROWS = 8
 _LARGE_BYTES = 64 * 2**20  # In a smaller model, a dominant unit costs too little to warn of.
@@ -12,14 +12,14 @@ _RANGE = " .. "  # between the first and the last module of a unit's name
 def table(model: ShardedModel, sharding_strategy: str) -> str:
     """The units, with equal neighbours in one row, and a rank's model state compared with DDP's."""
     units = _units(model)
-    replicated = [bucket for bucket in model.parts.buckets if not isinstance(bucket, ShardedBucket)]
+    replicated = [bucket for bucket in model.runtime.buckets if not isinstance(bucket, Unit)]
     rows = [("modules", "units", "parameters each", "gathered"), *map(_row, _runs(units))]
     if replicated:
         rows.append(("(replicated)", "-", f"{sum(map(_numel, replicated)):,}", "-"))
     sharded_state = sum(_sharded_state_bytes(flat) for unit in units for flat in unit.flats)
     replicated_state = sum(_ddp_state_bytes(flat) for bucket in replicated for flat in bucket.flats)
     state = sharded_state + replicated_state
-    ddp_state = sum(_ddp_state_bytes(flat) for bucket in model.parts.buckets for flat in bucket.flats)
+    ddp_state = sum(_ddp_state_bytes(flat) for bucket in model.runtime.buckets for flat in bucket.flats)
     return "\n".join(
         [
             f"fsdp_ext: {sharding_strategy}, {_count(len(units), 'unit')}, {_count(model.world.size, 'rank')}",
@@ -47,7 +47,9 @@ def imbalance(model: ShardedModel) -> str | None:
 def _advice(unit: Bucket) -> str:
     """A wrap policy can divide a unit between its modules, but never within a weight."""
     unit_bytes = _gathered_bytes(unit)
-    weights = {slot.name: slot.spec.numel * flat.dtypes.compute.itemsize for flat in unit.flats for slot in flat.slots}
+    weights = {
+        param.name: param.spec.numel * flat.dtypes.compute.itemsize for flat in unit.flats for param in flat.params
+    }
     largest = max(weights, key=weights.__getitem__)
     if weights[largest] <= unit_bytes / 2:
         return (
@@ -72,7 +74,7 @@ def _module_of(weight_name: str) -> str:
 
 
 def _units(model: ShardedModel) -> list[Bucket]:
-    return [bucket for bucket in model.parts.buckets if isinstance(bucket, ShardedBucket)]
+    return [bucket for bucket in model.runtime.buckets if isinstance(bucket, Unit)]
 
 
 def _runs(units: list[Bucket]) -> list[list[Bucket]]:
@@ -103,27 +105,27 @@ def _aligned(rows: list[tuple[str, str, str, str]]) -> list[str]:
 
 
 def _numel(bucket: Bucket) -> int:
-    return sum(slot.spec.numel for slot in bucket.slots)
+    return sum(param.spec.numel for param in bucket.params)
 
 
 def _gathered_bytes(bucket: Bucket) -> int:
     return sum(flat.layout.size * flat.dtypes.compute.itemsize for flat in bucket.flats)
 
 
-def _ddp_state_bytes(flat: FlatBuffer) -> int:
+def _ddp_state_bytes(flat: Flat) -> int:
     return _state_bytes(flat, gradient_itemsize=flat.dtypes.master.itemsize)
 
 
-def _sharded_state_bytes(flat: FlatBuffer) -> int:
+def _sharded_state_bytes(flat: Flat) -> int:
     on_all_ranks = _state_bytes(flat, gradient_itemsize=flat.dtypes.gradient.itemsize)
     return on_all_ranks * flat.layout.shard_size // flat.layout.size
 
 
-def _state_bytes(flat: FlatBuffer, gradient_itemsize: int) -> int:
+def _state_bytes(flat: Flat, gradient_itemsize: int) -> int:
     """The master weights, and for the trainable ones the gradients and Adam's two moments."""
     master_itemsize = flat.dtypes.master.itemsize
-    numel = sum(slot.spec.numel for slot in flat.slots)
-    trainable_numel = sum(slot.spec.numel for slot in flat.slots if slot.param.requires_grad)
+    numel = sum(param.spec.numel for param in flat.params)
+    trainable_numel = sum(param.spec.numel for param in flat.params if param.tensor.requires_grad)
     weights = numel * master_itemsize
     gradients = trainable_numel * gradient_itemsize
     moments = 2 * trainable_numel * master_itemsize

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
-from lightning_fsdp_ext.engine import models_of
+from lightning_fsdp_ext.engine import models_of, sync_points
 
 from .local_values import LocalValues, on_host
 
@@ -90,8 +90,7 @@ def _gradients(module: nn.Module, params: Mapping[str, Tensor]) -> dict[str, Ten
     """The gradients of those `params` that have one, with every reduce complete. All ranks must call it."""
     grads = {name: param.grad for name, param in params.items() if param.grad is not None and param.numel()}
     if models := models_of(module):
-        remedy = "Every rank must measure the same gradients, so set one to None on all ranks or on none."
-        models[0].world.schedule.rendezvous(f"the statistics of {len(grads)} gradients", remedy=remedy)
+        models[0].world.schedule.sync(sync_points.STATISTICS.of(len(grads)))
     for model in models:
         model.finish_reduce()
         model.mesh.wait()

@@ -3,18 +3,21 @@
 Code outside the engine imports these names, and no others.
 """
 
+from .comm import sync_points
 from .comm.control import ControlGroup
-from .comm.schedule import Pause, Schedule
+from .comm.schedule import Schedule
 from .comm.transport import Transport
 from .compat import lightning as lightning_compat
-from .compat import optimizers, torch_private
+from .compat import optimizers, signals, torch_private, transformers
 from .compat.device import HOST, backend_of, check_supported
 from .core.arming import Arming
 from .core.bucket import Bucket
-from .core.flat import FlatBuffer
+from .core.flat import Flat
 from .core.forward import Inert
-from .core.sharded_bucket import ShardedBucket
+from .core.unit import Unit
 from .errors import Unsupported
+from .guard.failures import Health
+from .guard.signals import Alarms, Pause
 from .layout import extent, memory_order
 from .model import ShardedModel, live_models, models_of
 from .optim import placement, step
@@ -45,20 +48,22 @@ from .world import World
 __all__ = [
     "HOST",
     "SEQUENCES",
+    "Alarms",
     "Arming",
     "Averaging",
     "Bucket",
     "ControlGroup",
     "Deferred",
-    "FlatBuffer",
+    "Flat",
+    "Health",
     "Inert",
     "Pause",
     "Schedule",
     "Settings",
-    "ShardedBucket",
     "ShardedModel",
     "ShardedTensor",
     "Transport",
+    "Unit",
     "Unsupported",
     "World",
     "as_plain",
@@ -93,6 +98,7 @@ __all__ = [
     "step",
     "summon_full_params",
     "swap_contents",
+    "sync_points",
     "torch_private",
     "transformers",
     "uncompiled",

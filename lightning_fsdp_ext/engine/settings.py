@@ -8,25 +8,32 @@ import torch
 
 @dataclass(frozen=True)
 class Settings:
-    units: tuple[str, ...] | None = None  # None chooses them automatically
+    # How the model is divided.
+    units: tuple[str, ...] | None = None  # None chooses the units automatically.
     checkpointed: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
-    replicate: bool = False
-    shards: int | None = None  # ranks that share one copy of the model; None is all
-    node_size: int | None = None  # ranks on each node; None is all
+    replicate: bool = False  # NO_SHARD: every parameter stays whole.
+    shards: int | None = None  # The size of a shard group. None is the world.
+    node_size: int | None = None  # The ranks on each node. None is the world.
+
+    # What stays gathered, and what is prefetched.
     reshard_after_forward: bool = True
     forward_prefetch: bool = True
     backward_prefetch: Literal["pre", "post"] | None = "pre"
+    gather_budget: int | Literal["auto"] = 0  # bytes
+
+    # Gradients and updates.
     accumulate_locally: bool = False
-    arms_itself: bool = True  # every backward is averaged. A strategy arms those that DDP would average instead
-    trains: bool = True  # False where the Trainer only evaluates, so that nothing needs the ranks' weights to agree
-    broadcast_buffers: bool = True  # rank zero's, as the module is sharded
-    gather_budget: int | Literal["auto"] = 0
+    arms_itself: bool = True  # Every backward is averaged. A strategy arms only those that DDP would average.
+    trains: bool = True  # False where the Trainer only evaluates, so that nothing needs the ranks' weights to agree.
+    broadcast_buffers: bool = True  # Whether all ranks get rank zero's buffers as the module is sharded.
     offload: bool = False
     step_in_backward: bool = False
-    clip_value: float | None = None  # for gradients that are stepped and freed before the Trainer would clip them
-    compute_dtype: torch.dtype | None = None  # autocast's dtype, in which the weights that it casts are gathered
-    cast_all: bool = False  # the other weights are too
-    reduce_dtype: torch.dtype | None = None
-    gradient_dtype: torch.dtype | None = None
+    clip_value: float | None = None  # For gradients that are stepped and freed before the Trainer would clip them.
+
+    # Dtypes. None is the parameter's own.
+    compute_dtype: torch.dtype | None = None  # Autocast's dtype. The weights that autocast casts are gathered in it.
+    cast_all: bool = False  # The other weights are gathered in the compute dtype too.
+    reduce_dtype: torch.dtype | None = None  # Gradients are summed over the ranks in it.
+    gradient_dtype: torch.dtype | None = None  # Gradient shards are stored in it.
     buffer_dtype: torch.dtype | None = None

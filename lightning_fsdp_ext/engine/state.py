@@ -1,11 +1,11 @@
-"""The states of a step: the phase of this rank, the kind of its backward, and how far gradients have come."""
+"""The engine's states: the stage of a model's life, the phase of this rank, and how far gradients have come."""
 
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from enum import Enum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from .compat.torch_private import (
     backward_id,
@@ -16,12 +16,58 @@ from .compat.torch_private import (
 )
 
 
+class Stage(Enum):
+    """The life cycle of a sharded model. A *run* is one Trainer call, or the life of a module that Fabric set up.
+
+    RUNNING ---release---> RELEASED
+       |                      |            From any stage, `detach` leads to DETACHED.
+    invalidate            invalidate
+       v                      v
+     STALE ----release----> IDLE
+    """
+
+    RUNNING = "running"
+    STALE = "stale"  # A parameter has left its flat buffer, as after `half()`. The next step shards the model again.
+    RELEASED = "released"  # The run is over. Units are still gathered, but ranks may go their own ways.
+    IDLE = "idle"  # The run is over and the flat buffers are out of use, as after the move to the host.
+    DETACHED = "detached"  # The hooks are off the module, which was unsharded or sharded again.
+
+
+class Lifecycle:
+    """Holds a model's stage. Sharded tensors refer to it, since they can outlive their model."""
+
+    def __init__(self) -> None:
+        self.stage = Stage.RUNNING
+
+    @property
+    def is_in_run(self) -> bool:
+        return self.stage is Stage.RUNNING or self.stage is Stage.STALE
+
+    @property
+    def can_gather(self) -> bool:
+        """Whether the flat buffers hold the parameters' present values."""
+        return self.stage is Stage.RUNNING or self.stage is Stage.RELEASED
+
+    def release(self) -> None:
+        if self.is_in_run:
+            self.stage = Stage.RELEASED if self.can_gather else Stage.IDLE
+
+    def invalidate(self) -> None:
+        if self.can_gather:
+            self.stage = Stage.STALE if self.is_in_run else Stage.IDLE
+
+    def detach(self) -> None:
+        self.stage = Stage.DETACHED
+
+
 class Phase(Enum):
-    IDLE = "idle"  # callbacks and the user's own code, which any rank may run alone
-    FORWARD = "forward"  # a step or a module's call. Plain tensors hold this rank's own data
-    BACKWARD = "backward"  # likewise, while autograd runs
-    STEPPING = "stepping"  # after a rendezvous, all ranks write their shards alike: an optimizer's step, or a load
-    SUMMONED = "summoned"  # idle inside summon_full_params, where some parameters are whole
+    """What this rank is doing. It decides what an operation on a sharded tensor may assume about the other ranks."""
+
+    IDLE = "idle"  # Callbacks and the user's own code, which any rank may run alone.
+    FORWARD = "forward"  # A step or a module's call. Plain tensors hold this rank's own data.
+    BACKWARD = "backward"  # Autograd runs. Plain tensors hold this rank's own data here too.
+    STEPPING = "stepping"  # After a sync point, all ranks write their shards alike: an optimizer's step, or a load.
+    SUMMONED = "summoned"  # Idle inside summon_full_params, where some parameters are whole.
 
 
 IDLE, FORWARD, BACKWARD, STEPPING, SUMMONED = Phase
@@ -36,114 +82,129 @@ NEXT_PHASE = {
 
 
 class BackwardPass:
-    """The outermost running backward. Autograd owns it as a final callback, and drops it unused after an exception."""
+    """The outermost running backward.
+
+    Autograd holds the only strong reference, as a final callback. After an exception autograd drops the callback
+    unused, so a backward that has raised is seen to be over with no clean-up of ours.
+    """
 
     def __init__(self) -> None:
         self.id = backward_id()
-        self.due: dict[Callable[[], object], None] = {}  # called in order at its end
+        self.callbacks: dict[Callable[[], object], None] = {}  # called in order at its end
         call_after_backward(self)
 
     def __call__(self) -> None:
         try:
             with without_functorch():
-                for callback in list(self.due):
+                for callback in list(self.callbacks):
                     callback()
         finally:
-            self.due.clear()
+            self.callbacks.clear()
+
+
+class _Scope:
+    """A context that holds a phase, and keeps values alive until it ends."""
+
+    __slots__ = ("_stack", "kept", "phase")
+
+    def __init__(self, stack: "list[_Scope]", phase: Phase, kept: list[Any]) -> None:
+        self._stack = stack
+        self.phase = phase
+        self.kept = kept
+
+    def __enter__(self) -> None:
+        self._stack.append(self)
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.remove(self)  # An interrupt can end scopes out of order, so this may not be the last.
 
 
 class Phases:
     """One for all models of a process. Nothing here is thread-local, since CUDA runs backward on another thread."""
 
     def __init__(self) -> None:
-        self._open: list[list[Any]] = [[IDLE]]  # each with what it keeps alive
+        self._scopes: list[_Scope] = []
+        self._scopes.append(_Scope(self._scopes, IDLE, []))
         self._backward: Callable[[], BackwardPass | None] = lambda: None
 
     @property
     def current(self) -> Phase:
-        """Anybody may start a backward, so autograd is asked about that one."""
-        phase = self._open[-1][0]
+        phase = self._scopes[-1].phase
+        # Anybody may start a backward, without telling the engine. So autograd is asked.
         return NEXT_PHASE[phase][BACKWARD] if in_backward() else phase
 
     @property
     def computing(self) -> bool:
-        """Whether plain tensors hold this rank's own data."""
+        """Whether plain tensors hold this rank's own data, as activations do."""
         phase = self.current
-        return phase is FORWARD or phase is BACKWARD or (phase is not STEPPING and not outside_custom_function())
+        if phase is FORWARD or phase is BACKWARD:
+            return True
+        return phase is not STEPPING and not outside_custom_function()
 
     def begin(self, phase: Phase) -> AbstractContextManager[None]:
-        return self._holding(NEXT_PHASE[self.current][phase])
+        return _Scope(self._scopes, NEXT_PHASE[self.current][phase], [])
 
     def pause_stepping(self) -> AbstractContextManager[None]:
-        """Go back to the phase before, as an optimizer's closure does."""
-        return self._holding(next(phase for phase, *_ in reversed(self._open) if phase is not STEPPING))
+        """Go back to the phase before STEPPING, as an optimizer's closure does."""
+        before = next(scope.phase for scope in reversed(self._scopes) if scope.phase is not STEPPING)
+        return _Scope(self._scopes, before, [])
 
     @property
     def running_pass(self) -> BackwardPass | None:
-        """The running backward, from when it first reaches the engine."""
+        """The running backward, from the first call of `after_backward` in it."""
         running = self._backward()
-        return running if running and running.due else None
+        return running if running and running.callbacks else None
 
     def after_backward(self, callback: Callable[[], object]) -> None:
         """Call this once, at the end of the running backward."""
-        if not (running := self.running_pass):
+        running = self.running_pass
+        if running is None:
             running = BackwardPass()
             self._backward = weakref.ref(running)
-        running.due[callback] = None
+        running.callbacks[callback] = None
 
     def keep(self, value: object) -> None:
-        """Keep this alive until the innermost call or step ends, or else the running backward."""
-        if in_backward() and self._open[-1][0] is not BACKWARD:
-            self.after_backward(partial(id, value))
+        """Keep a value alive until the innermost call or step ends, or else until the running backward does."""
+        innermost = self._scopes[-1]
+        if in_backward() and innermost.phase is not BACKWARD:
+            self.after_backward(partial(id, value))  # The callback does nothing but refer to the value.
         else:
-            self._open[-1].append(value)
+            innermost.kept.append(value)
 
     def keeping(self, *values: object) -> AbstractContextManager[None]:
-        return self._holding(self._open[-1][0], *values)
+        """A scope in the same phase, for these values."""
+        return _Scope(self._scopes, self._scopes[-1].phase, list(values))
 
     @property
     def keeps_any(self) -> bool:
-        return len(self._open[-1]) > 1
+        """Whether the innermost scope keeps a value."""
+        return bool(self._scopes[-1].kept)
 
     def kept(self) -> list[Any]:
-        return [value for box in self._open for value in box[1:]]
-
-    def _holding(self, phase: Phase, *kept: object) -> AbstractContextManager[None]:
-        return _Open(self._open, [phase, *kept])
-
-
-class _Open(NamedTuple):
-    boxes: list[list[Any]]
-    box: list[Any]
-
-    def __enter__(self) -> None:
-        self.boxes.append(self.box)
-
-    def __exit__(self, *error: object) -> None:
-        self.boxes[:] = [other for other in self.boxes if other is not self.box]  # an interrupt ends them out of order
+        return [value for scope in self._scopes for value in scope.kept]
 
 
 class Averaging(Enum):
     """When DDP would average the gradients of an armed backward."""
 
     NOW = "now"
-    ACCUMULATING = "accumulating"  # with those of the accumulation window's last backward
-    NO_SYNC = "no_sync"  # later, because the program called the wrapper's `no_sync()`, perhaps to get a rank's own
+    ACCUMULATING = "accumulating"  # With those of the accumulation window's last backward.
+    NO_SYNC = "no_sync"  # Later, because the program called the wrapper's `no_sync()`, perhaps to get a rank's own.
 
 
 class GradientState(Enum):
-    """Of the flat buffers in one bucket. All ranks agree on it, whatever gradients each of them got."""
+    """How far the gradients of one bucket have come. All ranks agree on it, whatever gradients each of them got."""
 
-    COMPLETE = "complete"  # `.grad` is the average over all ranks, or will be once the reduce in flight lands
-    COLLECTING = "collecting"  # a backward is delivering them, or was until it raised
-    HELD = "held"  # an accumulation window keeps each rank's own, not yet reduced
-    UNAVERAGED = "unaveraged"  # reduced over the shards, but replicas still differ
+    COMPLETE = "complete"  # `.grad` is the average over all ranks, or will be once the reduce in flight has finished.
+    COLLECTING = "collecting"  # A backward is delivering gradients, or was until it raised.
+    HELD = "held"  # An accumulation window keeps each rank's own gradients, not yet reduced.
+    UNAVERAGED = "unaveraged"  # They are reduced over the shard group, but not yet over the replicate group.
 
 
 COMPLETE, COLLECTING, HELD, UNAVERAGED = GradientState
 NEXT_GRADIENT_STATES = {
     COMPLETE: {COMPLETE, COLLECTING},
-    COLLECTING: {COLLECTING, HELD, UNAVERAGED, COMPLETE},  # the last under step_in_backward
+    COLLECTING: {COLLECTING, HELD, UNAVERAGED, COMPLETE},  # The last comes under step_in_backward.
     HELD: {COLLECTING, UNAVERAGED},
     UNAVERAGED: {COLLECTING, COMPLETE},
 }

@@ -13,7 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fsdp_ext.checkpoint.lazy import make_blank
-from lightning_fsdp_ext.engine import HOST, Deferred, ShardedTensor, become, make_room, shard_like, swap_contents
+from lightning_fsdp_ext.engine import (
+    HOST,
+    Deferred,
+    ShardedTensor,
+    become,
+    make_room,
+    shard_like,
+    swap_contents,
+)
 
 from .._lightning import LightningModule, Trainer, TrainerFn, callbacks
 from . import run
@@ -117,5 +125,5 @@ class JointUpdate(partial[None]):
     """
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        with run.writing_together("an update of averaged weights"):
+        with run.averaging_weights():
             super().__call__(*args, **kwargs)

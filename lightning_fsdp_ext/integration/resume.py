@@ -107,8 +107,8 @@ class ExactResume(Callback):
         This runs for each batch, since a model that is sharded again gets a new budget.
         """
         for model in live_models():
-            if model.root() is pl_module and model.forward.budget:
-                model.forward.budget.may_hold_gradients = False
+            if model.root() is pl_module and model.budget:
+                model.budget.may_hold_gradients = False
 
     # Saving.
 

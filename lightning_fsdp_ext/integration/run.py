@@ -40,6 +40,7 @@ from lightning_fsdp_ext.engine import (
     models_of,
     move_model_to_host,
     shard,
+    sync_points,
 )
 from lightning_fsdp_ext.engine import step as optim
 
@@ -87,7 +88,7 @@ class Run:
         return other is not self.module and not self.is_unsharded and self.engine.owns_any(other.parameters())
 
     def _shard(self) -> ShardedModel:
-        owned_elsewhere = {param for owner in self._owners for param in owner.engine.parts.names}
+        owned_elsewhere = {param for owner in self._owners for param in owner.engine.names}
         settings = self._make_settings(self.module)
         return shard(self.module, World.get(self._timeout), self._device, settings, owned_elsewhere)
 
@@ -122,11 +123,11 @@ class Run:
 
     def expect_next_batch(self, is_expected: bool) -> None:
         """Weights stay gathered after a backward only if another training batch follows."""
-        self.engine.reducer.is_followed = is_expected
+        self.engine.runtime.keep.between_batches.is_followed = is_expected
 
     def free_kept_weights(self) -> None:
         """Free the weights that were kept between micro-batches."""
-        self.engine.residency.valley.clear()
+        self.engine.free_kept_weights()
 
     # Which backward is averaged.
 
@@ -136,12 +137,12 @@ class Run:
 
     def armed(self) -> AbstractContextManager[None]:
         """Every backward inside this is averaged, or accumulated if it is also inside `no_sync`."""
-        return self.engine.reducer.arming.held()
+        return self.engine.arming.held()
 
     def arm_backward_of(self, output: Any) -> None:
         """What DDP's wrapper does at the end of its forward."""
         for run in (self, *self._owners):
-            run.engine.reducer.arming.after_forward(output)
+            run.engine.arming.after_forward(output)
 
     def expect_backward(self, loss: Tensor) -> None:
         self.engine.expect_backward(loss)
@@ -151,7 +152,7 @@ class Run:
         """Around the micro-batches before an accumulation window's last."""
         with ExitStack() as stack:
             for run in (self, *self._owners):
-                stack.enter_context(run.engine.reducer.no_sync())
+                stack.enter_context(run.engine.no_sync())
             yield
 
     # The end.
@@ -167,12 +168,12 @@ class Run:
     def finish_together(self) -> None:
         """Wait for the other ranks, and free the gathered weights. After a failure, no rank waits for another."""
         engine = self.engine
-        if engine.world.schedule.failed:
+        if engine.world.failures.has_raised:
             return
         engine.mesh.checks.poll(wait=True)
         with engine.world.monitor.without_timeout():  # rank zero may be exporting the model in a last hook
-            engine.world.schedule.rendezvous("the end of a run", pause=Pause.BETWEEN_BATCHES)
-        engine.reshard()
+            engine.world.schedule.sync(sync_points.RUN_END, pause=Pause.BETWEEN_BATCHES)
+        engine.runtime.reshard()
         if self.is_on_gpu:  # the gradients are about to move to the host
             engine.finish_reduce()
 
@@ -196,7 +197,7 @@ class Run:
 
 def arm_backward_of(module: nn.Module, output: Any) -> None:
     for model in models_of(module):
-        model.reducer.arming.after_forward(output)
+        model.arming.after_forward(output)
 
 
 def no_sync(module: nn.Module) -> AbstractContextManager[None]:
@@ -213,13 +214,13 @@ def set_syncs_gradients(module: nn.Module, syncs: bool) -> None:
 
 
 def _arming(module: nn.Module) -> Arming:
-    return models_of(module)[0].reducer.arming
+    return models_of(module)[0].arming
 
 
-def writing_together(label: str) -> AbstractContextManager[Any]:
-    """Around code that all ranks run, whose writes to sharded tensors then count as one."""
+def averaging_weights() -> AbstractContextManager[Any]:
+    """Around an update of averaged weights, which all ranks run. Its writes then share one sync point."""
     models = live_models()
-    return models[0].world.writes.together(label) if models else nullcontext()
+    return models[0].world.writes.together(sync_points.AVERAGING_WEIGHTS) if models else nullcontext()
 
 
 # The world, which outlives a run.
@@ -233,13 +234,13 @@ def watch_for_failures(timeout: timedelta | None, is_ending: Callable[[], bool])
     """From now on, a rank that fails stops the others, which would otherwise wait for it until the time-out."""
     world = World.get(timeout)
     if world.size > 1:
-        world.monitor.failures.start(world.groups.abort, is_ending)
+        world.failures.start(world.groups.abort, is_ending)
 
 
 def announce_failure(exception: BaseException) -> None:
     if world := open_world():
-        world.schedule.failed = True
-        world.monitor.failures.announce(exception)
+        world.failures.has_raised = True
+        world.failures.announce(exception)
 
 
 def stop_watching_for_failures() -> bool:
@@ -247,6 +248,6 @@ def stop_watching_for_failures() -> bool:
     world = open_world()
     if world is None:
         return True
-    is_device_usable = not world.schedule.failed or world.unblock_device()
-    world.monitor.failures.stop()
+    is_device_usable = not world.failures.has_raised or world.unblock_device()
+    world.failures.stop()
     return is_device_usable

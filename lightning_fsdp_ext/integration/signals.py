@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from lightning_fsdp_ext.engine import Pause, Schedule
+from lightning_fsdp_ext.engine import Alarms, Pause, Schedule, sync_points
 
 from .._lightning import SIGTERMException, Trainer
 
@@ -28,9 +28,8 @@ class DeferredSignals:
         # One entry for each of the schedule's alarms. SIGTERM is handled last, since it ends the run.
         self._signals = [requeue, signal.SIGTERM]
         self._handlers: dict[int, Callable[..., Any]] = {}
-        schedule.alarms = [False, False]
-        schedule.is_alarmed = False
-        schedule.on_alarms = self._run_handlers
+        self._alarms = Alarms(handler=self._run_handlers)
+        schedule.alarms = self._alarms
         if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
             self._replace_handlers()
 
@@ -38,14 +37,13 @@ class DeferredSignals:
         trainer = self._trainer
         # Lightning broadcasts before each training batch, and the sync point of that broadcast spreads any signal.
         has_just_synced = trainer.training and trainer.world_size > 1
-        if has_just_synced and not self._schedule.is_alarmed:
+        if has_just_synced and not self._alarms.is_set_anywhere:
             return
         pause = Pause.BETWEEN_BATCHES if trainer.training or trainer.predicting else Pause.IN_EVALUATION
-        self._schedule.try_rendezvous("the start of a batch", patience=0, pause=pause)
+        self._schedule.try_sync(sync_points.BATCH_START, pause=pause)
 
     def close(self) -> None:
-        self._schedule.alarms = [False, False]
-        self._schedule.on_alarms = lambda alarms, pause: None
+        self._schedule.alarms = Alarms()
 
     def _replace_handlers(self) -> None:
         for number in filter(None, self._signals):
@@ -55,7 +53,7 @@ class DeferredSignals:
                 signal.signal(number, self._note_signal)
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
-        self._schedule.alarms[self._signals.index(number)] = True
+        self._alarms.pending[self._signals.index(number)] = True
 
     def _run_handlers(self, alarms: list[bool], pause: Pause) -> None:
         for index, number in enumerate(self._signals):
@@ -66,7 +64,7 @@ class DeferredSignals:
                     self._handlers[number](number, None)
             finally:
                 # Cleared only now, since this rank's own copy of the signal may arrive while the handler runs.
-                self._schedule.alarms[index] = False
+                self._alarms.pending[index] = False
         # In evaluation, Lightning would raise this only on the ranks that have batches left.
         if pause is Pause.IN_EVALUATION and self._trainer.received_sigterm:
             raise SIGTERMException

@@ -85,7 +85,7 @@ class Custom(FSDPPrecision):
 @pytest.mark.parametrize(
     ("strategy", "arguments", "message"),
     [
-        ({"mixed_precision": LOW_GRADS}, {}, "needs a low dtype.*'32-true'"),
+        ({"mixed_precision": LOW_GRADS}, {}, "needs a 16-bit compute dtype.*'32-true'"),
         ({"mixed_precision": MixedPrecisionPolicy("fp16", keep_low_precision_grads=True)}, {}, "loss scaler"),
         ({"mixed_precision": MixedPrecisionPolicy("fp16")}, {"precision": "bf16-mixed"}, "Make them agree"),
         ({"device_mesh": (2, 2), "sharding_strategy": "HYBRID_SHARD"}, {}, "all 2 ranks"),
@@ -247,7 +247,7 @@ def test_a_program_for_the_stock_strategy():
     )
     assert_close(fit(Ported, strategy), fit(Task, ddp(), gradient_clip_val=0.1, precision="bf16-mixed"))
     module = strategy.lightning_module
-    assert [unit.name for unit in models_of(module)[0].parts.units] == ["(root)", "net.blocks.0", "net.blocks.2"]
+    assert [unit.name for unit in models_of(module)[0].runtime.units] == ["(root)", "net.blocks.0", "net.blocks.2"]
     assert isinstance(module.net.blocks[1].up.weight, ShardedTensor)
 
 
@@ -257,7 +257,7 @@ def test_a_size_that_no_module_reaches_makes_one_unit():
     with pytest.warns(UserWarning, match="matches no module, so the whole model is one unit"):
         policy = partial(size_based_auto_wrap_policy, min_num_params=10**8)
         trainer(ours(auto_wrap_policy=policy)).fit(module, loader(1))
-    assert len(models_of(module)[0].parts.units) == 1
+    assert len(models_of(module)[0].runtime.units) == 1
 
 
 @distributed(ranks=2)

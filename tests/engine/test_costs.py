@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_fsdp_ext.engine.optim import step as optim
+from lightning_fsdp_ext.engine.optim import update
 from lightning_fsdp_ext.engine.optim.step import adapt
 from tests.support.harness import distributed, on_gpus
 from tests.support.hostile import live_buffers, tracing
@@ -51,7 +51,7 @@ def step(module, engine, optimizer, before_backward=lambda: None):
         with engine.batch():
             loss = loss_of(module, engine.settings.compute_dtype is not None)
         optimizer.zero_grad()
-        loss.register_hook(lambda _: engine.reducer.open() or before_backward())
+        loss.register_hook(lambda _: engine.reducer.start() or before_backward())
         loss.backward()
 
     optimizer.step(closure)
@@ -105,7 +105,7 @@ def test_between_nodes_of_several_ranks_gradients_are_summed_on_the_way():
 def test_traffic_of_the_other_sharding_strategies():
     def moved(**settings):
         training = warmed_up(**settings)
-        kept = sum(unit.present_bytes for unit in training[1].residency.valley.kept)
+        kept = sum(unit.present_bytes for unit in training[1].runtime.keep.between_batches.kept)
         with tracing() as trace:
             step(*training)
         return [nbytes / DEPTH for nbytes in (kept + trace.nbytes("gather"), *map(trace.nbytes, ("reduce", "average")))]
@@ -153,14 +153,14 @@ def test_the_peak_is_the_shards_two_gathered_units_and_one_reduce():
 @distributed(ranks=3)
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_fused_optimizer_updates_the_other_units_beside_the_last_reduce(fused):
-    calls, showing = [], optim._showing
+    calls, showing = [], update._showing
 
     def spied(optimizer, shown):
         calls.append((len(shown), bool(training[1].mesh.shard_group._pending)))
         return showing(optimizer, shown)
 
     training = warmed_up(partial(SGD, fused=fused), **LOW)
-    with mock.patch.object(optim, "_showing", spied):
+    with mock.patch.object(update, "_showing", spied):
         step(*training)
     assert calls == ([(2 * DEPTH - 2, True), (2, False)] if fused else [(2 * DEPTH, False)])
 

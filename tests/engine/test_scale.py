@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from benchmarks import scale, traffic
-from lightning_fsdp_ext.engine.comm.schedule import FORECAST
+from lightning_fsdp_ext.engine.comm.forecast import LENGTH as FORECAST
 from lightning_fsdp_ext.engine.world import World
 
 # A request's bookkeeping grows until a pass is as long as the schedule's forecast, so the counts start there.
@@ -51,7 +51,7 @@ def work(blocks, ranks):
         scale.make_groups()
         training = scale.Training(blocks)
         start = lines_run(training.shard)
-        assert len(training.engine.parts.units) == blocks and training.engine.mesh.shard_group.size == ranks
+        assert len(training.engine.runtime.units) == blocks and training.engine.mesh.shard_group.size == ranks
         for _ in range(scale.WARMUP):
             training.step()
         before = World.get().schedule.rounds

@@ -75,14 +75,14 @@ def test_the_states_of_gradients_in_an_accumulation_window(settings, in_window):
     seen = []
 
     def note(*args):
-        (state,) = {bucket.sync.state.value for bucket in engine.parts.buckets}
+        (state,) = {bucket.state.value for bucket in engine.runtime.buckets}
         seen.append(state)
 
-    with engine.reducer.no_sync():
+    with engine.no_sync():
         run(module, 0)
         note()
         module.head.weight.grad.cpu()  # a read finishes that bucket
-        assert engine.parts.buckets[0].sync.state.value == "complete"
+        assert engine.runtime.buckets[0].sync.state.value == "complete"
         run(module, 1)
         note()
     with module.stem.weight.register_hook(note):

@@ -233,7 +233,7 @@ def test_what_a_program_for_the_stock_strategy_brings():
         module.blocks[1] = wrap.wrap(module.blocks[1])
     model, optimizer = fabric.setup(module, SGD(module.parameters()))
     train(fabric, model, optimizer, max_norm=1.0)
-    assert [unit.name for unit in engine_of(module).parts.units] == ["(root)", "blocks.1"]
+    assert [unit.name for unit in engine_of(module).runtime.units] == ["(root)", "blocks.1"]
     assert type(fabric.strategy.precision) is MixedPrecision
 
 

@@ -150,7 +150,7 @@ def fail_beside_a_collective(progress):
     world.GRACE = 0.2
     group = dist.new_group([0, 1])
     values = torch.ones(1, device="cuda")
-    world.World.get().groups.own.add(group)  # as one of the engine's, it is launched without a rendezvous
+    world.World.get().groups.own.add(group)  # as one of the engine's, it is launched without a sync point
     try:
         trainer(ours(), callbacks=LambdaCallback(on_train_batch_end=strike)).fit(build(), loader(1))
     finally:

@@ -167,7 +167,7 @@ def test_a_model_that_cannot_fit_in_host_memory_is_refused_at_once():
 @distributed(ranks=2)
 def test_the_shards_of_a_model_that_all_ranks_deleted_are_freed_at_their_next_collective():
     gc.collect()
-    World.get().schedule.threads.runs.clear()  # of models that earlier tests sharded by hand, and never released
+    World.get().threads.runs.clear()  # of models that earlier tests sharded by hand, and never released
     module = build()
     module.net.stem.weight.register_hook(lambda grad, module=module: grad)  # a cycle through a parameter
     trainer(ours()).fit(module, loader(1))

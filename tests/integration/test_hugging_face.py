@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
 
 from lightning_fsdp_ext import FSDPExtStrategy
-from lightning_fsdp_ext.engine.core.autograd import Binding
+from lightning_fsdp_ext.engine.core.param import Param
 from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support.harness import distributed
 from tests.support.parity import SGD, assert_close, assert_like_ddp, build, ddp, trainer, weights
@@ -110,7 +110,7 @@ def test_merging_and_resizing_after_fit(tied, alone):
 @distributed(ranks=2)
 def test_a_steady_step_of_lora_compares_no_weights():
     module = build(partial(Tuning, lora))
-    with mock.patch.object(Binding, "differs_from_shard", autospec=True, return_value=False) as compared:
+    with mock.patch.object(Param, "is_overwritten_in", autospec=True, return_value=False) as compared:
         reset = LambdaCallback(on_train_batch_start=lambda *_: compared.reset_mock())
         trainer(FSDPExtStrategy(), callbacks=reset, precision="bf16-mixed").fit(module, tokens())
     assert not compared.called  # a comparison would wait for the device

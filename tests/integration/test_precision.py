@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_fsdp_ext import MixedPrecisionPolicy
-from lightning_fsdp_ext.engine.optim import step as optim
+from lightning_fsdp_ext.engine.optim import update
 from tests.support.harness import TRANSPORTS, distributed
 from tests.support.hostile import tracing
 from tests.support.models import Overflowing
@@ -119,7 +119,7 @@ def test_low_precision_gradients(task, window):
     for optimizer in (SGD, partial(ADAMW, fused=True), partial(torch.optim.Adafactor, lr=0.05)):
         make, options = partial(task, optimizer=optimizer), {"accumulate_grad_batches": window, **BF16}
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(optim, "_UPCAST_BYTES", 1000)
+            patch.setattr(update, "_UPCAST_BYTES", 1000)
             actual = fit(make, ours(mixed_precision=LOW_GRADS), **options)
         assert {grad.dtype for step in actual["gradients"] for grad in step.values()} == {torch.bfloat16}
         assert_close(upcast(actual), upcast(fit(make, ddp(), callbacks=rounding, **options)))
@@ -152,7 +152,7 @@ def test_low_precision_gradients_clip_and_are_never_all_in_fp32():
         s.nbytes() for s in {p._storage.local_shard.untyped_storage() for p in module.parameters()}
     )
     with pytest.MonkeyPatch.context() as patch, Upcasts() as upcasts:
-        patch.setattr(optim, "_UPCAST_BYTES", 1000)
+        patch.setattr(update, "_UPCAST_BYTES", 1000)
         fitter.optimizers[0].step()
     assert 0 < upcasts.peak < stored
 

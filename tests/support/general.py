@@ -3,7 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from lightning_fsdp_ext.engine.compat import optimizers
+from lightning_fsdp_ext.engine.compat import guesses, optimizers
 from lightning_fsdp_ext.engine.core import unsharded
 from lightning_fsdp_ext.engine.optim import step
 from lightning_fsdp_ext.engine.tensor import dispatch, elementwise
@@ -20,7 +20,7 @@ def general_path():
         (step, "author", lambda optimizer: optimizers.UNKNOWN),
         # Modules see the sharded parameters themselves, so no weight or gradient is held in the compute dtype.
         (unsharded.Forward, "usable", lambda *args: []),
-        (unsharded, "_may_recompute", lambda *args: False),
+        (guesses, "may_recompute", lambda *args: False),
     ]
     with ExitStack() as stack:
         for owner, name, replacement in replacements:

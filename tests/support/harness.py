@@ -197,7 +197,6 @@ def _use_transport(name, meshes, patch):
 
     shared = world.World.get()
     patch.setattr(shared, "meshes", meshes)
-    patch.setattr(shared.interceptor, "_meshes", meshes.values())
     if name == "hostile_direct":
         patch.setattr(transport, "choose", hostile.HostileTransport)
     if name == "collective":

@@ -107,7 +107,7 @@ def tracing():
 
     def traced_launch(self, request, **kwargs):
         nonlocal last_asked
-        last_asked = self.label(request).partition(" of ")[2]
+        last_asked = request.collective.label.partition(" of ")[2]
         return launch(self, request, **kwargs)
 
     def traced(cls, name, kind, position):

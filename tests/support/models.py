@@ -12,7 +12,6 @@ from tests.support.parity import (
     Block,
     Net,
     Task,
-    average_by_hand,
     gradients,
 )
 
@@ -172,9 +171,18 @@ class Overflowing(Task):
 
 
 class SoFar(Task):
+    """Notes the average of the gradients so far. A sharded gradient must show that by itself."""
+
     def on_after_backward(self):
+        shows_own = (
+            getattr(self.trainer.strategy, "_config", None) is None
+            or self.trainer.strategy._config.accumulation == "local"
+        )
+        own = {name for name, param in self.named_parameters() if shows_own or type(param) is nn.Parameter}
         with summon_full_params(self, with_grads=True):
-            config = getattr(self.trainer.strategy, "_config", None)
-            if config is None or config.accumulation == "local":  # then they are this rank's own
-                average_by_hand(self)
-            self.seen = [*getattr(self, "seen", []), gradients(self)]
+            seen = gradients(self)
+        for name in sorted(own & seen.keys()):
+            total = seen[name].to(self.device)
+            dist.all_reduce(total)
+            seen[name] = (total / dist.get_world_size()).to(seen[name].device)
+        self.seen = [*getattr(self, "seen", []), seen]

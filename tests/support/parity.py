@@ -219,12 +219,12 @@ def twins(make=Net, **settings):
 
 
 def gathered(engine):
-    return [unit.name for unit in engine.parts.units if any(weights.buffer is not None for weights in unit.weights)]
+    return [unit.name for unit in engine.runtime.units if any(flat.buffer is not None for flat in unit.flats)]
 
 
 def gradient_shards(engine):
-    every = (each for bucket in engine.parts.buckets for each in getattr(bucket, "gradients", ()))
-    return [each.shard for each in every if each.shard is not None]
+    flats = (flat for unit in engine.runtime.reduced_units for flat in unit.flats)
+    return [flat.gradient_shard for flat in flats if flat.gradient_shard is not None]
 
 
 def batch(step=0, size=4):

@@ -1,4 +1,9 @@
-"""The engine's process groups, and the ranks arranged as replicas x shards."""
+"""The engine's process groups.
+
+The ranks form a grid. A *shard group* is a run of consecutive ranks that holds one copy of the model. A *replicate
+group* has the ranks that hold the same shard. With 4 ranks under HYBRID_SHARD and `device_mesh=(2, 2)`, the shard
+groups are (0, 1) and (2, 3), and the replicate groups (0, 2) and (1, 3). Under FULL_SHARD the shard group is the world.
+"""
 
 import os
 from collections.abc import Iterator
@@ -12,10 +17,13 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from ..compat.device import Backend
 from ..compat.torch_private import abort_nccl_groups, default_store, set_timeout
+from ..guard.failures import Failures
 from ..guard.late_checks import LateChecks
+from ..guard.threads import Threads
 from ..state import Phases
 from . import network
 from .copier import Copier
+from .requests import Registry
 from .schedule import Schedule
 from .transport import Transport
 from .writes import Writes
@@ -43,13 +51,14 @@ class Groups:
         self.default = dist.group.WORLD
         self.own: set[dist.ProcessGroup] = set()
         self.gpu: torch.device | None = None  # on which NCCL's kernels run, from the first mesh on
-        self.interface: str | None = None  # of the control groups
+        self.interface: str | None = None  # the network interface of the control groups
         self._timeout = timeout
         if dist.get_backend() != "fake":
             self.interface = network.choose_interface(default_store(), dist.get_rank(), dist.get_world_size())
 
     @property
     def are_open(self) -> bool:
+        """False once the program has called `destroy_process_group()`."""
         return dist.group.WORLD is self.default
 
     def new(self, backend: str | None = None) -> dist.ProcessGroup:
@@ -59,51 +68,62 @@ class Groups:
         return group
 
     def control(self) -> dist.ProcessGroup:
-        """One on the CPU, which opens a socket only to the ranks that this one talks to."""
+        """A group of all ranks on the CPU, which opens a socket only to the ranks that this one talks to."""
         if dist.get_backend() == "fake":
             return self.new("fake")
         with _environment_default(_LAZY, "1"), _environment_default(network.INTERFACE, self.interface):
             return self.new("gloo")
+
+    def grid(self, device: torch.device, shards: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+        """This rank's shard group and replicate group."""
+        mesh = init_device_mesh(device.type, (dist.get_world_size() // shards, shards))
+        replicate_group, shard_group = mesh.get_all_groups()
+        for group in {replicate_group, shard_group} - {self.default}:
+            self.own.add(group)
+            if self._timeout:
+                set_timeout(self._timeout, group)
+        return shard_group, replicate_group
 
     def abort(self) -> None:
         """Make NCCL's kernels return, with whatever is in their buffers."""
         if self.are_open and self.gpu is not None:
             abort_nccl_groups(self.gpu)
 
-    def grid(self, device: torch.device, shards: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup | None]:
-        """This rank's group of shards, and its group of replicas unless that is the whole world."""
-        mesh = init_device_mesh(device.type, (dist.get_world_size() // shards, shards))
-        columns, rows = mesh.get_all_groups()
-        for group in {columns, rows} - {self.default}:
-            self.own.add(group)
-            if self._timeout:
-                set_timeout(self._timeout, group)
-        return rows, columns if shards > 1 else None
-
     def set_timeout(self, timeout: timedelta) -> None:
-        for group in self.own if timeout != self._timeout else ():
-            set_timeout(timeout, group)
+        if timeout != self._timeout:
+            for group in self.own:
+                set_timeout(timeout, group)
         self._timeout = timeout
 
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """A transport along each direction, and what puts the collectives on them in order."""
+    """All that a sharded tensor or a unit needs to reach the other ranks."""
 
+    # For this device and this size of shard group.
     device: torch.device
+    backend: Backend
     shard_group: Transport
     replicate_group: Transport | None
     world_group: Transport
     copier: Copier
-    backend: Backend
     checks: LateChecks
+
+    # The world's, which all meshes share.
     groups: Groups
     schedule: Schedule
+    registry: Registry
     phases: Phases
     writes: Writes
+    failures: Failures
+    threads: Threads
+
+    @property
+    def transports(self) -> list[Transport]:
+        return [each for each in (self.shard_group, self.replicate_group, self.world_group) if each]
 
     def wait(self) -> None:
         """Complete every collective and copy in flight."""
-        for along in filter(None, (self.shard_group, self.replicate_group, self.world_group)):
-            along.wait()
+        for transport in self.transports:
+            transport.wait()
         self.copier.wait()

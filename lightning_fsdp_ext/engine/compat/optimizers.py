@@ -27,6 +27,7 @@ class Author(NamedTuple):
 
 
 UNKNOWN = Author("", "")
+MUON = Author("torch", "Muon")
 INNER = "_unsharded_step"  # the attribute of the engine's step that holds the step which it has replaced
 _ELEMENTWISE = {
     "torch": {"SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD"},
@@ -40,9 +41,27 @@ def is_elementwise(optimizer: Optimizer) -> bool:
     return name in _ELEMENTWISE.get(package, ())
 
 
+def is_torchs(optimizer: Optimizer) -> bool:
+    return author(optimizer).package == "torch"
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    return is_torchs(optimizer) and all(group.get("fused") for group in optimizer.param_groups)
+
+
+def runs_closure_first(optimizer: Optimizer) -> bool:
+    """Whether its step calls the closure once, and then treats each parameter apart.
+
+    Step hooks rule that out, since they must see all parameters, and run before the closure.
+    """
+    package, name = author(optimizer)
+    is_known = is_elementwise(optimizer) or (package == "torch" and name != "LBFGS")
+    return is_known and not has_step_hooks(optimizer)
+
+
 def can_step_in_parts(optimizer: Optimizer) -> bool:
     """Whether stepping some parameters now and the rest later is known to equal one step."""
-    return author(optimizer).package == "torch" and is_elementwise(optimizer) and not has_step_hooks(optimizer)
+    return is_torchs(optimizer) and is_elementwise(optimizer) and not has_step_hooks(optimizer)
 
 
 def is_zero_redundancy(optimizer: Optimizer) -> bool:

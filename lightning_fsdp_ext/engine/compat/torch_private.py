@@ -198,6 +198,12 @@ def ignored_by_ddp(root: nn.Module) -> set[str]:
     return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def shared_buffers(root: nn.Module) -> list[Tensor]:
+    """The buffers that DDP broadcasts."""
+    rank_local = ignored_by_ddp(root)
+    return [buffer for name, buffer in root.named_buffers() if name not in rank_local]
+
+
 def chosen_by(wrap_policy: Any, root: nn.Module) -> Iterable[nn.Module]:
     """The modules that one of FSDP1's policy objects, such as a ModuleWrapPolicy, would wrap."""
     return wrap_policy._run_policy(root, ignored_modules=set(), root_kwargs={})

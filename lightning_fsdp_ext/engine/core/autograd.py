@@ -1,11 +1,18 @@
-"""Gathered weights as autograd sees them: plain tensors that descend from their parameters.
+"""Gathered weights as autograd sees them.
 
-Autograd saves such a weight as a position in its unit, so the unit can be resharded, and backward gathers it again when
-it asks.
+A module computes with *unsharded parameters*: plain tensors over the gathered buffer, which descend from the sharded
+parameters through one autograd node for each call. That node hands their gradients to the `Reducer`.
+
+[Note: saving a weight as a position]
+Autograd saves weights for backward, which would keep every gathered buffer alive. So while a call runs, saved-tensor
+hooks replace any tensor that lies within a weight by its `Position`. The unit can then be resharded, and is gathered
+again when backward unpacks that position. For example, `F.linear` saves `weight.t()`. We keep its shape, strides and
+offset, and backward gets the same view of a new buffer. So backward needs no hooks on a module's outputs, and a unit
+whose weights it never reads is never gathered.
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,152 +30,76 @@ from ..compat.torch_private import (
     version,
 )
 from ..tensor.contents import INTERNAL, user_attributes
-from ..tensor.local_shards import Copy, local_shard_differs
-from ..tensor.owner import Owner
+from ..tensor.local_shards import WeightSource
 from ..tensor.sharded import ShardedTensor
 from .backward import Reducer, will_accumulate
-from .flat import FlatBuffer, Slot
-from .sharded_bucket import ShardedBucket
-from .unit import Unit, Weights
+from .flat import Flat
+from .param import Param
 
+Weights = dict[Param, Flat]  # the weights of a call, each with the flat buffer from which the call reads it
 _MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
 
 
-class Binding(NamedTuple):
-    """Where a weight is gathered, and where its gradient goes."""
-
-    unit: Unit
-    weights: Weights
-    flat: FlatBuffer
-    slot: Slot
-    bucket: ShardedBucket
-    owner: Owner
-    counter: Tensor  # has the parameter's version, and is never `UnshardedParameter`
-    is_low: bool  # gathered in autocast's dtype
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.weights.dtype
-
-    def read(self) -> Tensor:
-        """A tensor that starts where the weight does."""
-        if not (residency := self.owner.residency()):
-            raise RuntimeError(
-                f"Backward needs {self.slot.name} as its forward saw it, but since then unshard() was called inside a "
-                "training step, or another Trainer call began. Run that backward first."
-            )
-        self.owner.note_use()
-        residency.need(self.unit)
-        return alias(self.weights.buffer, (1,), (1,), self.slot.spec.offset)
-
-    def differs_from_shard(self) -> Tensor:
-        """Whether this rank's piece of the gathered weight was overwritten. The answer stays on the device."""
-        spec, rank = self.slot.spec, self.bucket.mesh.shard_group.rank
-        return local_shard_differs(self.slot.param, self.weights.buffer[spec.offset :][spec.span(rank)])
-
-
-class _Gathered(torch.autograd.Function):
-    """Makes the aliases of one call descend from their parameters."""
-
+class _Unshard(torch.autograd.Function):
     apply: Any = classmethod(apply_function)
 
     @staticmethod
-    def forward(ctx: Any, reducer: Reducer, bindings: list[Binding], *params: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, reducer: Reducer, weights: Weights, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.function, ctx.reducer, ctx.bindings = _Gathered, reducer, bindings
-        if not in_backward():  # the graph of a recompute is seldom run
-            for binding in bindings:
-                binding.bucket.promised += 1
-        return tuple([alias(weights.buffer, *slot.geometry) for _, weights, _, slot, *_ in bindings])
+        ctx.reducer = reducer
+        ctx.params = list(weights)
+        ctx.unshards = tensors
+        if not in_backward():  # The graph of a recompute is seldom run.
+            for param in weights:
+                param.flats[0].unit.expected_gradients += 1
+        return tuple([alias(flat.buffer, *param.geometry) for param, flat in weights.items()])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        reducer, bindings = ctx.reducer, ctx.bindings
+        reducer: Reducer = ctx.reducer
         is_armed = reducer.takes_gradients
-        passed: list[Tensor | None] = [None] * len(grads)
-        taken: dict[ShardedBucket, list[tuple[Slot, Tensor]]] = {}
-        for index, ((_, weights, _, slot, bucket, _, _, _), grad) in enumerate(zip(bindings, grads, strict=True)):
+        for_autograd: list[Tensor | None] = [None] * len(grads)
+        for_reducer: dict[Any, list[tuple[Param, Tensor]]] = {}
+        for index, (param, grad) in enumerate(zip(ctx.params, grads, strict=True)):
             if grad is None:
                 continue
             # Where nobody else is to see a gradient, it goes to the reduce in the dtype that it has.
-            if is_armed and slot.param.requires_grad and not gradient_hooks(slot.param) and will_accumulate(slot):
-                taken.setdefault(bucket, []).append((slot, grad))
-            else:
-                passed[index] = grad.to(weights.shard.dtype)
-                if not is_armed:
-                    bucket.promised -= 1
-        for bucket, values in taken.items():
-            reducer.add(bucket, values)
-        return None, None, *passed
+            if is_armed and param.tensor.requires_grad and not gradient_hooks(param.tensor) and will_accumulate(param):
+                for_reducer.setdefault(param.bucket, []).append((param, grad))
+                continue
+            for_autograd[index] = grad.to(param.dtypes.master)
+            if not is_armed and param.flats:
+                param.flats[0].unit.expected_gradients -= 1
+        for unit, pairs in for_reducer.items():
+            reducer.add(unit, pairs)
+        return None, None, *for_autograd
 
 
-def parameter_of_alias(node: Any, output: int) -> Tensor | None:
-    """If the autograd node made aliases, the parameter behind one of them."""
-    return node.bindings[output].slot.param if getattr(node, "function", None) is _Gathered else None
-
-
-def aliases_of(reducer: Reducer, bindings: list[Binding]) -> dict[Slot, Tensor]:
-    if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():  # the module may turn gradients on
+def unshard(reducer: Reducer, weights: Weights) -> dict[Param, Tensor]:
+    """The unsharded parameters for one call. Their units must be gathered."""
+    if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():  # The module may turn gradients on.
         with torch.inference_mode(False), torch.enable_grad():
-            return aliases_of(reducer, bindings)
-    aliases, trainable = {}, []
-    for binding in bindings:
-        if binding.slot.param.requires_grad:
-            trainable.append(binding)
+            return unshard(reducer, weights)
+    unsharded: dict[Param, Tensor] = {}
+    trainable: Weights = {}
+    for param, flat in weights.items():
+        if param.tensor.requires_grad:
+            trainable[param] = flat
         else:
-            aliases[binding.slot] = alias(binding.weights.buffer, *binding.slot.geometry)
+            unsharded[param] = alias(flat.buffer, *param.geometry)
     if trainable:
-        slots = [binding.slot for binding in trainable]
-        aliases.update(zip(slots, _Gathered.apply(reducer, trainable, *[slot.param for slot in slots]), strict=True))
-    for slot, weight in aliases.items():
-        if not INTERNAL.issuperset(vars(slot.param)):  # for compiled code and for kernels
-            vars(weight).update(user_attributes(slot.param))
-    return aliases
+        outputs = _Unshard.apply(reducer, trainable, *[param.tensor for param in trainable])
+        unsharded.update(zip(trainable, outputs, strict=True))
+    for param, values in unsharded.items():
+        if not INTERNAL.issuperset(vars(param.tensor)):  # Compiled code and kernels may read the user's attributes.
+            vars(values).update(user_attributes(param.tensor))
+    return unsharded
 
 
-def saving(reducer: Reducer, bindings: list[Binding]) -> AbstractContextManager[Any]:
-    """Saved-tensor hooks for one call. They hold addresses only, since they live as long as the graph."""
-    if not bindings or not torch.is_grad_enabled():
-        return nullcontext()
-    outer, phases = saved_tensors_hooks_in_force(), reducer.mesh.phases
-    recomputed = bool(outer) and (is_checkpoint_hook(outer[0]) or getattr(outer[0], "recomputed", False))
-    counted = reducer.activations() if not (outer or in_backward()) else None
-    found = {binding.slot: binding for binding in bindings}
-    spans = [
-        (buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes, weights.dtype, flat)
-        for weights, flat in {binding[1:3] for binding in bindings}
-        if (buffer := weights.buffer) is not None
-    ]
-
-    def pack(tensor: Tensor) -> Any:
-        try:
-            address = 0 if isinstance(tensor, ShardedTensor) else tensor.data_ptr()
-        except RuntimeError:  # sparse and wrapper tensors have none
-            address = 0
-        for start, end, dtype, flat in spans:
-            if start <= address < end and tensor.dtype == dtype:
-                slot = flat.slot_at(offset := int(tensor.storage_offset()))
-                if slot in found:
-                    return Position(tensor, offset - slot.spec.offset, found[slot], recomputed)
-        if address and phases.keeps_any and (position := within(tensor, phases.kept(), recomputed)):
-            return position
-        if address and counted:
-            counted.note(tensor)
-        # Detached, or a saved output would keep its own graph alive. A leaf has none, and may get other `.data`.
-        return (outer[0](tensor),) if outer else (tensor if tensor.is_leaf else tensor.detach(), version(tensor))
-
-    def unpack(packed: Any) -> Tensor:
-        if type(packed) is Position:
-            return packed.values()
-        if len(packed) == 1:
-            return outer[1](packed[0])
-        # Hooks switch off autograd's check for tensors that changed since they were saved, so it is made here.
-        if version(packed[0]) != packed[1]:
-            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(packed[0].shape)}.")
-        return packed[0]
-
-    vars(pack).update(recomputed=recomputed)  # for the units inside this one
-    return torch.autograd.graph.saved_tensors_hooks(never_traced(pack), never_traced(unpack))
+def parameter_of_unsharded(node: Any, output: int) -> Tensor | None:
+    """If the autograd node made unsharded parameters, the sharded parameter behind one of them."""
+    tensors = getattr(node, "unshards", None)
+    return None if tensors is None else tensors[output]
 
 
 class Position:
@@ -176,28 +107,90 @@ class Position:
 
     __slots__ = ("_geometry", "_is_view", "_saved", "_source", "_version")
 
-    def __init__(self, tensor: Tensor, offset: int, source: Binding | Copy, recomputed: bool) -> None:
-        self._geometry, self._source = (tuple(tensor.shape), tensor.stride(), offset), source
-        self._is_view, self._version = is_view(tensor), version(source.counter)
-        self._saved = None if recomputed else source.owner.save(source.is_low)
+    def __init__(self, tensor: Tensor, offset: int, source: WeightSource, is_recomputed: bool) -> None:
+        self._geometry = tuple(tensor.shape), tensor.stride(), offset
+        self._source = source
+        self._is_view = is_view(tensor)
+        self._version = version(source.counter)
+        self._saved = None if is_recomputed else source.owner.note_saved(is_copy=source.is_cast)
 
     def values(self) -> Tensor:
+        """What autograd would have found under DDP, also if the weight has been written since."""
         source, saved = self._source, self._saved
-        if saved is None:  # a checkpoint takes the weight as it is now
+        if saved is None:  # A checkpoint takes the weight as it is now.
             return alias(source.read(), *self._geometry)
-        earlier = saved.values is not None and (source.is_low or (saved.is_rebound and self._is_view))
-        if version(source.counter) != self._version and not (earlier and source.is_low):
+        if saved.values is not None and source.is_cast:  # The graph would hold autocast's copy from before the write.
+            return alias(saved.values.to(source.dtype), *self._geometry)
+        if version(source.counter) != self._version:
             raise RuntimeError(
-                f"{_MODIFIED}: {source.owner.label}. Run backward before the optimizer step that changes it."
+                f"{_MODIFIED}: {source.owner.name}. Run backward before the optimizer step that changes it."
             )
-        return alias(saved.values.to(source.dtype) if earlier else source.read(), *self._geometry)  # type: ignore[union-attr]
+        if saved.values is not None and saved.is_rebound and self._is_view:  # A view does not follow `p.data = t`.
+            return alias(saved.values.to(source.dtype), *self._geometry)
+        return alias(source.read(), *self._geometry)
 
 
-def within(tensor: Tensor, kept: list[Any], recomputed: bool = False) -> Position | None:
-    """Where the tensor lies, if that is in one of these copies of weights."""
-    for values, copy in (each for each in kept if isinstance(each[1], Copy)):
-        if share_memory(tensor, values) and tensor.dtype == values.dtype:
+def position_in_copies(tensor: Tensor, kept: list[Any], is_recomputed: bool = False) -> Position | None:
+    """Where the tensor lies, if that is in one of the whole copies of weights that `Phases` keeps."""
+    for values, source in kept:
+        if isinstance(source, WeightSource) and share_memory(tensor, values) and tensor.dtype == values.dtype:
             offset = int(tensor.storage_offset()) - int(values.storage_offset())
             if 0 <= offset < values.numel() and not version(values):
-                return Position(tensor, offset, copy, recomputed)
+                return Position(tensor, offset, source, is_recomputed)
     return None
+
+
+def saving_positions(reducer: Reducer, weights: Weights) -> AbstractContextManager[Any]:
+    """The saved-tensor hooks for one call. They hold addresses and no buffers, since they live as long as the graph."""
+    if not weights or not torch.is_grad_enabled():
+        return nullcontext()
+    outer_hooks = saved_tensors_hooks_in_force()
+    outer_pack, outer_unpack = outer_hooks or (None, None)
+    is_recomputed = is_checkpoint_hook(outer_pack) or getattr(outer_pack, "is_recomputed", False)
+    phases, keep = reducer.mesh.phases, reducer.runtime.keep
+    may_keep = not keep.keeps_all and keep.between_batches.may_keep_any(reducer.ends_window)
+    activations = keep.between_batches.activations if may_keep and not (outer_hooks or in_backward()) else None
+    buffers = [
+        (flat, range(flat.buffer.data_ptr(), flat.buffer.data_ptr() + flat.buffer.nbytes))
+        for flat in set(weights.values())
+        if flat.buffer is not None
+    ]
+
+    def pack(tensor: Tensor) -> Any:
+        address = _address(tensor)
+        for flat, addresses in buffers:
+            if address in addresses and tensor.dtype == flat.dtypes.compute:
+                offset = int(tensor.storage_offset())
+                param = flat.param_at(offset)
+                if param in weights:
+                    return Position(tensor, offset - param.spec.offset, param.source_in(flat), is_recomputed)
+        if address and phases.keeps_any and (position := position_in_copies(tensor, phases.kept(), is_recomputed)):
+            return position
+        if address and activations:
+            activations.note(tensor)
+        if outer_pack is not None:
+            return outer_pack(tensor), None
+        # A saved output would keep its own graph alive, so it is detached. A leaf has none, and may get other `.data`.
+        return (tensor if tensor.is_leaf else tensor.detach()), version(tensor)
+
+    def unpack(packed: Any) -> Tensor:
+        if type(packed) is Position:
+            return packed.values()
+        saved, saved_version = packed
+        if outer_unpack is not None:
+            return outer_unpack(saved)
+        # Hooks switch off autograd's check for tensors that have changed since they were saved, so it is made here.
+        if version(saved) != saved_version:
+            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(saved.shape)}.")
+        return saved
+
+    vars(pack).update(is_recomputed=is_recomputed)  # for the calls inside this one
+    return torch.autograd.graph.saved_tensors_hooks(never_traced(pack), never_traced(unpack))
+
+
+def _address(tensor: Tensor) -> int:
+    """0 if it has no memory of its own."""
+    try:
+        return 0 if isinstance(tensor, ShardedTensor) else tensor.data_ptr()
+    except RuntimeError:  # It is a sparse tensor, or another library's wrapper.
+        return 0

@@ -1,83 +1,116 @@
-"""Buckets: parameters whose gradients are reduced in one collective."""
+"""Buckets: parameters whose gradients are reduced in one collective, as in DDP.
+
+A `Unit` is the bucket of its sharded parameters. Those that stay whole, such as ignored modules, have a
+`ReplicatedBucket`. A bucket's `GradientState` is the same on all ranks, so that any rank can finish a reduce that an
+accumulation window has put off. For example, rank 0 alone reads `p.grad` while the bucket is HELD. It asks for
+`_finish`, every rank serves that by reducing what it holds, and the bucket is COMPLETE on all.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..comm.mesh import Mesh
-from ..state import COLLECTING, COMPLETE, HELD, UNAVERAGED
-from .flat import Dtypes, FlatBuffer, dense
-from .gradient_sync import GradientSync
+from ..comm.requests import Request
+from ..comm.transport import DONE
+from ..state import COLLECTING, COMPLETE, HELD, NEXT_GRADIENT_STATES, UNAVERAGED, GradientState, Lifecycle
+from ..tensor.owner import Window
+from .flat import Flat, dense
+from .param import Dtypes
 
 
 class Bucket(ABC):
-    """Subclasses differ in where the average lives."""
-
-    def __init__(self, name: str, flats: Sequence[FlatBuffer], mesh: Mesh) -> None:
+    def __init__(self, name: str, flats: list[Flat], mesh: Mesh) -> None:
         self.name = name
         self.flats = flats
-        self.slots = [slot for flat in flats for slot in flat.slots]
+        self.params = [param for flat in flats for param in flat.params]
         self.mesh = mesh
-        register = mesh.schedule.register
-        self.number = register(self._launch_reduce, f"the reduce of {name}")  # the same on every rank
-        self.sync = GradientSync(mesh, register(self._finish, f"the reduce of {name}'s accumulated gradients"))
+        self.state = COMPLETE
+        self.window = Window(mesh.world_group.size)
+        # The latest work in flight. Each can start the next as it completes.
+        self.reducing = DONE
+        self.averaging = DONE  # over the replicate group
+        self.downloading = DONE  # into offloaded gradient shards
+        self._reduce = mesh.registry.register(self._launch_reduce, f"the reduce of {name}")
+        self._finish = mesh.registry.register(self._launch_finish, f"the reduce of {name}'s accumulated gradients")
 
-    def open(self) -> None:
-        """A backward starts, and all ranks are here. Take up the gradients as the user left them."""
-        if self.sync.state is not COMPLETE or any(flat.is_trainable for flat in self.flats):
-            self.sync.move_to(COLLECTING)
+    @property
+    def number(self) -> int:
+        """The same on every rank."""
+        return self._reduce.number
 
-    def close(self, reduced: bool, ends_window: bool) -> None:
-        """That backward has ended on all ranks."""
-        if self.sync.state is COLLECTING:
-            self.sync.move_to(UNAVERAGED if reduced else HELD)
-            if reduced and (ends_window or not self.mesh.replicate_group):
-                self.average()
+    def adopt_params(self) -> None:
+        for param in self.params:
+            param.bucket = self
+            param.window = self.window
 
-    def show_own(self, present: Iterator[int]) -> None:
-        """In place of `publish` and `close`, where a backward has reduced nothing and `.grad` is to show that."""
-        for _ in self.slots:
-            next(present)
-        self.sync.move_to(COMPLETE)
+    def start_backward(self) -> None:
+        """All ranks are here."""
+        if self.state is not COMPLETE or any(flat.is_trainable for flat in self.flats):
+            self._move_to(COLLECTING)
+
+    def end_backward(self, was_reduced: bool, ends_window: bool) -> None:
+        """The backward has ended on all ranks, and the gradients are published."""
+        if self.state is not COLLECTING:
+            return
+        self._move_to(UNAVERAGED if was_reduced else HELD)
+        if was_reduced and (ends_window or not self.mesh.replicate_group):
+            self.average()
+
+    def end_backward_unreduced(self) -> None:
+        """In place of `publish` and `end_backward`, where `.grad` is to show this rank's own gradient."""
+        self._move_to(COMPLETE)
 
     def average(self) -> None:
-        """Launch the average over replicas, if reducing did not include it."""
-        self.sync.move_to(COMPLETE)
+        """Launch the average over the replicate group, if the reduce did not include it."""
+        self._move_to(COMPLETE)
+
+    def finish(self) -> None:
+        """Launch what an accumulation window has put off. A running backward is left to itself."""
+        if self.state is COLLECTING and self.mesh.phases.running_pass:
+            return
+        if self.state is not COMPLETE:
+            self.mesh.schedule.launch(Request(self._finish))
+
+    def wait(self) -> None:
+        """Until the gradients may be used."""
+        self.reducing.wait()
+        self.averaging.wait()
+        self.downloading.wait()
 
     @abstractmethod
-    def reduce_request(self) -> int | None:
+    def reduce_request(self) -> Request | None:
         """What to ask the schedule for, if this rank has gradients that no reduce has taken yet."""
 
     @abstractmethod
-    def present(self) -> list[bool]:
-        """Which parameters have a gradient on this rank."""
+    def have_gradients(self) -> list[bool]:
+        """For each parameter, whether it has a gradient on this rank."""
 
     @abstractmethod
-    def publish(self, present: Iterator[int]) -> None:
-        """Give a `.grad` to the parameters that have a gradient on any rank. Takes one flag for each."""
+    def publish(self, have_gradients: Sequence[int]) -> None:
+        """Give a `.grad` to the parameters that have a gradient on any rank."""
 
     @abstractmethod
-    def drop_gradients(self) -> None:
-        """Free all that it holds on the device. Each `.grad` keeps its values."""
-
-    @abstractmethod
-    def _reduce(self, wanted: bool, variant: int) -> None:
+    def _reduce_gradients(self, is_wanted: bool, variant: int) -> None:
         """Variant 0 takes whatever any rank may hold."""
 
-    def _launch_reduce(self, wanted: bool, variant: int) -> None:
-        with self.mesh.schedule.committed:  # a reduce lets go of gradients before its last allocation
-            self._reduce(wanted, variant)
+    def _move_to(self, state: GradientState) -> None:
+        assert state in NEXT_GRADIENT_STATES[self.state], (self.state, state)
+        self.state = state
 
-    def _finish(self, wanted: bool, variant: int) -> None:
-        """Some rank reads the gradients in the middle of an accumulation window."""
-        with self.mesh.schedule.committed:
-            if self.sync.state in (COLLECTING, HELD):
-                self._reduce(wanted, 0)
+    def _launch_reduce(self, is_wanted: bool, variant: int) -> None:
+        with self.mesh.failures.committed:  # A reduce lets go of gradients before its last allocation.
+            self._reduce_gradients(is_wanted, variant)
+
+    def _launch_finish(self, is_wanted: bool, variant: int) -> None:
+        with self.mesh.failures.committed:
+            if self.state in (COLLECTING, HELD):
+                self._reduce_gradients(is_wanted, 0)
                 self.mesh.wait()
-                self.publish(iter([False] * len(self.slots)))
-                self.sync.move_to(UNAVERAGED)
+                self.publish([False] * len(self.params))
+                self._move_to(UNAVERAGED)
             self.average()
             self.mesh.wait()
 
@@ -85,39 +118,38 @@ class Bucket(ABC):
 class ReplicatedBucket(Bucket):
     """Ordinary parameters, whole on every rank. Autograd accumulates their gradients, and a reduce averages a copy."""
 
-    def __init__(self, params: dict[str, Tensor], dtypes: Dtypes, mesh: Mesh) -> None:
-        super().__init__(next(iter(params)), [FlatBuffer(params, dtypes, ranks=1)], mesh)
+    def __init__(self, tensors: dict[str, Tensor], dtypes: Dtypes, mesh: Mesh, lifecycle: Lifecycle) -> None:
+        super().__init__(next(iter(tensors)), [Flat(tensors, dtypes, 1, lifecycle)], mesh)
+        self.adopt_params()
         self.has_unreduced = False
         self._mean: Tensor | None = None
 
-    def reduce_request(self) -> int | None:
-        return self.number if self.has_unreduced else None
-
-    def open(self) -> None:
-        super().open()
+    def start_backward(self) -> None:
+        super().start_backward()
         self._mean = None
 
-    def present(self) -> list[bool]:
-        return [slot.param.grad is not None for slot in self.slots]
+    def reduce_request(self) -> Request | None:
+        return Request(self._reduce) if self.has_unreduced else None
 
-    def publish(self, present: Iterator[int]) -> None:
-        self.sync.handle.wait()
-        for slot, anywhere in zip(self.slots, present, strict=False):
-            if anywhere and slot.param.grad is None:
-                slot.param.grad = torch.zeros_like(slot.param)
-            if self._mean is not None and slot.param.grad is not None:
-                slot.param.grad.detach().copy_(self._mean.as_strided(*slot.geometry))
+    def have_gradients(self) -> list[bool]:
+        return [param.tensor.grad is not None for param in self.params]
+
+    def publish(self, have_gradients: Sequence[int]) -> None:
+        self.reducing.wait()
+        for param, has_gradient in zip(self.params, have_gradients, strict=True):
+            tensor = param.tensor
+            if has_gradient and tensor.grad is None:
+                tensor.grad = torch.zeros_like(tensor)
+            if self._mean is not None and tensor.grad is not None:
+                tensor.grad.detach().copy_(self._mean.as_strided(*param.geometry))
         self._mean = None
 
-    def drop_gradients(self) -> None:
-        self._mean = None
-
-    def _reduce(self, wanted: bool, variant: int) -> None:
-        self.sync.handle.wait()  # the new copy includes all that the last one did
+    def _reduce_gradients(self, is_wanted: bool, variant: int) -> None:
+        self.reducing.wait()  # The new copy includes all that the last one did.
         (flat,) = self.flats
-        self._mean = mean = self.mesh.world_group.empty(flat.layout.size, flat.dtypes.reduce).zero_()
-        for slot in self.slots:
-            if slot.param.grad is not None:
-                mean.as_strided(*slot.geometry).copy_(dense(slot, slot.param.grad))
-        self.sync.handle = self.mesh.world_group.all_reduce_mean(mean)
+        self._mean = self.mesh.world_group.empty(flat.layout.size, flat.dtypes.reduce).zero_()
+        for param in self.params:
+            if param.tensor.grad is not None:
+                self._mean.as_strided(*param.geometry).copy_(dense(param, param.tensor.grad))
+        self.reducing = self.mesh.world_group.all_reduce_mean(self._mean)
         self.has_unreduced = False

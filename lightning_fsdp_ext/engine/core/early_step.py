@@ -1,60 +1,56 @@
-"""Updates each unit while backward goes on, as soon as its gradients are reduced."""
+"""`step_in_backward`: updates each unit while backward goes on, and frees its gradients at once.
+
+Gradient shards then exist for a few units at a time. The invariant is that nothing uses a weight after its update, in
+the same step: DDP would show the old values there, so such a use raises. For example, when backward leaves block 3,
+the reduce of block 4 has had time to finish. So block 4 is updated, and its gradients are set to None.
+"""
 
 import zlib
 from collections.abc import Callable, Iterable
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..errors import Unsupported
-from ..tensor.owner import Owner
-from ..tensor.sharded import owner_of
+from ..comm import sync_points
+from ..guard.failures import Health
 from .bucket import Bucket
-from .sharded_bucket import ShardedBucket
+from .param import used_after_update
+from .unit import Unit
 
 
 class EarlyStep:
-    """`step_in_backward`, which also frees those gradients. It lasts for one call of an optimizer's closure."""
+    """It lasts for one call of an optimizer's closure."""
 
     def __init__(self, update: Callable[[list[Tensor]], None]) -> None:
         self._update = update
         self._updated: set[Bucket] = set()
-        self._guarded: list[Owner] = []
 
-    def step(self, bucket: ShardedBucket) -> None:
-        """Only if every rank is done with it. Where ranks differ, it waits for the ordinary step."""
-        mesh, present = bucket.mesh, bucket.present()
-        if mesh.schedule.try_rendezvous(f"the update of {bucket.name} #{bucket.number}:{zlib.crc32(bytes(present)):x}"):
-            with mesh.backend.on_engine_stream(), mesh.schedule.committed:
-                bucket.wait_for_reduce()  # it may have served another since
-                bucket.publish(iter(present))
-                bucket.average()
-                bucket.sync.wait()
-                mesh.writes.is_torn = True
-                with torch.no_grad():
-                    self._update([slot.param for slot in bucket.slots if slot.param.grad is not None])
-                self._after_update(bucket)
+    def step(self, unit: Unit) -> None:
+        """Update the unit if every rank is done with it. Where ranks differ, it waits for the ordinary step."""
+        mesh, have_gradients = unit.mesh, unit.have_gradients()
+        subject = f"{unit.name} #{unit.number}:{zlib.crc32(bytes(have_gradients)):x}"
+        if not mesh.schedule.try_sync(sync_points.EARLY_STEP.of(subject)):
+            return
+        with mesh.backend.on_engine_stream(), mesh.failures.committed:
+            unit.wait_for_reduce()  # The sync point may have served another reduce of this unit.
+            unit.publish(have_gradients)
+            unit.average()
+            unit.wait()
+            mesh.failures.worsen(Health.HALF_WRITTEN)
+            with torch.no_grad():
+                self._update([param.tensor for param in unit.params if param.tensor.grad is not None])
+            for flat in unit.flats:
+                flat.clear_gradients()
+        self._updated.add(unit)
+        for param in unit.params:
+            param.is_updated = param.tensor.requires_grad
 
     def refuse_updated(self, buckets: Iterable[Bucket]) -> None:
-        if bucket := next(filter(self._updated.__contains__, buckets), None):
-            self._refuse(bucket.name)
+        for bucket in buckets:
+            if bucket in self._updated:
+                raise used_after_update(bucket.name)
 
     def end(self) -> None:
-        for owner in self._guarded:
-            owner.on_use = None
-
-    def _after_update(self, bucket: ShardedBucket) -> None:
-        for each in bucket.gradients:
-            each.drop()
-        self._updated.add(bucket)
-        for slot in bucket.slots:
-            if slot.param.requires_grad and (owner := owner_of(slot.param)):
-                owner.on_use = partial(self._refuse, slot.name)
-                self._guarded.append(owner)
-
-    def _refuse(self, name: str) -> None:
-        raise Unsupported(
-            f"step_in_backward has updated {name}, but the step uses it again, in a hook, a second backward or a "
-            "reentrant checkpoint. Use one backward with use_reentrant=False, or turn step_in_backward off."
-        )
+        for bucket in self._updated:
+            for param in bucket.params:
+                param.is_updated = False

@@ -1,85 +1,143 @@
-"""Weights that stay gathered from a backward to the next forward, in the room that activations have left.
+"""The one policy that decides which units stay gathered.
 
-Memory is lowest between the two. Weights that no update will change can wait there, and go as the forward passes them.
-If they never outweigh the activations that backward has freed so far, the peak is no higher.
+Gathered weights cost memory, and gathering them again costs traffic. Whenever the step moves on, the prefetcher
+describes the `Moment`, and `KeepPolicy.decide` is asked about each unit that is gathered: keep this unit now? No answer
+can change a number, or make ranks hang. A unit that was resharded is gathered again when it is needed, a write drops
+any gathered copy, and a rank that lacks a unit is served by those that have it. The one invariant is that a unit stays
+while a call is using it.
+
+For example, under FULL_SHARD forward moves from block A to block B, and expects C next. B and C are needed, so they
+stay. No rule keeps A, so it is resharded. To add a rule, add a test to `decide`, and say for how long it holds.
 """
 
-import weakref
-from collections.abc import Iterator
+import enum
+from collections.abc import Collection
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
+from ..settings import Settings
+from .between_batches import BetweenBatches
 from .unit import Unit
 
-
-class Activations:
-    """The memory that autograd has saved, followed until it is really freed."""
-
-    def __init__(self) -> None:
-        self.live = self.level = 0  # bytes now, and after the latest save
-        self.output = 0  # bytes that the latest call returned
-        self._sizes: dict[weakref.ref[torch.UntypedStorage], int] = {}
-
-    def note(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        reference = weakref.ref(storage, self._forget)
-        if reference not in self._sizes:
-            self._sizes[reference] = nbytes = storage.nbytes()
-            self.live += nbytes
-        self.level = self.live
-
-    def _forget(self, reference: "weakref.ref[torch.UntypedStorage]") -> None:
-        self.live -= self._sizes.pop(reference)
+_SMALL = 1 / 8  # A unit with less than this share of its neighbour's bytes cannot hide that neighbour's gather.
 
 
-class Valley:
-    def __init__(self, units: int, held_at_peak: bool) -> None:
-        """Weights that are `held_at_peak` anyway need no room."""
-        self.activations = Activations()
-        self.credit = 0  # by how much the loss outweighed backward
-        self.kept: dict[Unit, int] = {}  # with the room that each takes
-        self._units, self._held_at_peak = units, held_at_peak
-        self._lasting: set[Tensor] = set()
-        self._reserve = self._passed = self._level = 0
+class Event(enum.Enum):
+    FORWARD = enum.auto()  # Forward has come to another unit.
+    BACKWARD_START = enum.auto()  # The loss is computed, and memory is at its peak.
+    BACKWARD = enum.auto()  # Backward has come to another unit.
+    DONE = enum.auto()  # Nothing more is expected of the unit, as at the end of a backward.
 
-    def open(self, lasting: set[Tensor], reserve: int) -> None:
-        """A backward starts. These shards will not change, and gradients will need `reserve` bytes of the room."""
-        self._lasting, self._reserve, self._passed = lasting, reserve, 0
-        # A loss holds two tensors like its input. If those outweigh a unit's backward, as logits do, it is the peak.
-        self.credit = 2 * max(0, self.activations.output - self.activations.level // max(1, self._units))
 
-    def close(self) -> None:
-        self._lasting = set()
+class Moment(NamedTuple):
+    event: Event
+    current: Unit | None = None  # the unit that the pass has come to
+    previous: Unit | None = None  # the unit before it in this pass
+    upcoming: Collection[Unit] = ()  # the units that came next last time, which are about to be prefetched
 
-    def reshard(self, unit: Unit) -> None:
-        """All of the unit but what may stay."""
-        if self._lasting:
-            unit.wait_for_all_gather()
-            for each in unit.weights:
-                if each.shard not in self._lasting:
-                    unit.reshard(each)
-            cost = 0 if self._held_at_peak else unit.present_bytes
-            if cost <= self._room() and unit.present_bytes:
-                self.kept[unit] = cost
-                return
-        unit.reshard()
 
-    def agree(self, units: list[Unit], absent: Iterator[int]) -> None:
-        """Let go of what some other rank has not kept, since all would gather it. Takes one flag for each unit."""
-        self.close()
-        for unit, somewhere in zip(units, absent, strict=False):
-            if somewhere and self.kept.pop(unit, None) is not None:
+class Keep(enum.Enum):
+    """For how long a unit stays. It is asked about again after that, or after its next use."""
+
+    NO = enum.auto()
+    FOR_NOW = enum.auto()  # until the next moment
+    UNTIL_DONE = enum.auto()  # until the next moment of the kind DONE
+    UNTIL_NEXT_USE = enum.auto()  # also across steps. A write, such as an update, still drops what it changes
+
+
+class KeepPolicy:
+    def __init__(self, units: list[Unit], settings: Settings) -> None:
+        self.between_batches = BetweenBatches(units, held_at_peak=not settings.reshard_after_forward)
+        self.in_budget = _within_budget(units, 0 if settings.gather_budget == "auto" else settings.gather_budget)
+        self._units = units
+        self._reshard_after_forward = settings.reshard_after_forward
+        self._pending: dict[Unit, Keep] = {}  # the gathered units that are yet to be asked about again
+        self._has_spare_memory_at_loss = False
+
+    def decide(self, unit: Unit, moment: Moment) -> Keep:
+        if unit in self.in_budget:
+            return Keep.UNTIL_NEXT_USE
+        if unit.running_calls or unit is moment.current or unit in moment.upcoming:
+            return Keep.FOR_NOW
+        if self._waits_for_its_backward(unit, moment):
+            return Keep.UNTIL_DONE
+        if self._is_second_to_last(unit, moment):
+            return Keep.FOR_NOW
+        # This rule comes last, since it books memory, and drops those flat buffers of the unit that cannot stay.
+        if self.between_batches.takes(unit):
+            return Keep.UNTIL_NEXT_USE
+        return Keep.NO
+
+    def _waits_for_its_backward(self, unit: Unit, moment: Moment) -> bool:
+        """SHARD_GRAD_OP keeps a unit from its forward until backward has moved past it."""
+        if self._reshard_after_forward or moment.event is Event.DONE:
+            return False
+        return not (moment.event is Event.BACKWARD and unit is moment.previous)
+
+    def _is_second_to_last(self, unit: Unit, moment: Moment) -> bool:
+        """Backward needs this unit right after the last one.
+
+        If the last unit is small, its backward ends before a prefetch could, and the GPU would sit idle. And where
+        memory does not peak at the loss, holding the unit through the loss costs nothing.
+        """
+        last = moment.current
+        if moment.event is not Event.FORWARD or moment.upcoming or unit is not moment.previous or last is None:
+            return False
+        return self._has_spare_memory_at_loss or last.gathered_bytes < _SMALL * unit.gathered_bytes
+
+    # What the prefetcher tells it.
+
+    def start_forward(self) -> None:
+        between = self.between_batches
+        between.stop_taking()
+        # That measure of the loss exists only where the last backward has kept weights.
+        self._has_spare_memory_at_loss = bool(between.kept) and not between.loss_excess
+
+    def note_use(self, unit: Unit) -> None:
+        """The unit is gathered, or is about to be."""
+        self._pending[unit] = Keep.FOR_NOW
+        self.between_batches.kept.pop(unit, None)
+
+    def review(self, moment: Moment, only: Unit | None = None) -> None:
+        """Ask about the units whose time is up, or about one, and reshard those that nothing keeps."""
+        is_done = moment.event is Event.DONE
+        due = [unit for unit, keep in self._pending.items() if is_done or keep is Keep.FOR_NOW]
+        for unit in due:
+            if only is not None and unit is not only:
+                continue
+            keep = self.decide(unit, moment)
+            if keep is Keep.FOR_NOW or keep is Keep.UNTIL_DONE:
+                self._pending[unit] = keep
+            else:
+                del self._pending[unit]
+            if keep is Keep.NO:
                 unit.reshard()
 
-    def clear(self) -> None:
-        while self.kept:
-            self.kept.popitem()[0].reshard()
+    # The gather budget.
 
-    def _room(self) -> float:
-        """Backward may peak as late as its third unit, when gathers and reduces are all under way."""
-        activations, self._passed = self.activations, self._passed + 1
-        if self._passed <= 2:
-            self._level = activations.live
-        freed, most = self.credit + self._level - activations.live, self.credit + self._level
-        return freed - self._reserve * (freed / most if most else 1) - sum(self.kept.values())
+    @property
+    def carried_over(self) -> list[Unit]:
+        """The units that may still be gathered from an earlier pass."""
+        return [*self.in_budget, *self.between_batches.kept]
+
+    @property
+    def keeps_all(self) -> bool:
+        return len(self.in_budget) == len(self._units)
+
+    def set_budget(self, nbytes: int) -> None:
+        before = self.in_budget
+        self.in_budget = _within_budget(self._units, nbytes)
+        for unit in self.in_budget - before:
+            self.between_batches.kept.pop(unit, None)
+        for unit in before - self.in_budget:
+            self._pending[unit] = Keep.FOR_NOW
+            self.review(Moment(Event.DONE), only=unit)
+
+
+def _within_budget(units: list[Unit], budget: int) -> set[Unit]:
+    """The units that `gather_budget` keeps. It takes the last ones first, since backward needs those soonest."""
+    kept = set()
+    for unit in reversed(units):
+        if unit.gathered_bytes <= budget:
+            budget -= unit.gathered_bytes
+            kept.add(unit)
+    return kept

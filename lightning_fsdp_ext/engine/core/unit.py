@@ -1,150 +1,325 @@
-"""Units: flat buffers that are gathered in one collective, whatever their dtypes."""
+"""Units: flat buffers that are gathered in one collective, and reduced in one, whatever their dtypes.
 
-import weakref
-from dataclasses import dataclass
-from typing import Any
+A block under bf16-mixed with LoRA has, say, three flat buffers: frozen bf16 matrices, frozen fp32 norms and trainable
+adapters. `Packing` lays them out in one row of bytes for each rank. A request's variant has one bit for each flat
+buffer that takes part, so ranks agree on the contents of a collective just as they agree on its place in the order.
+
+[Note: the dtype of a reduce]
+A reduce-scatter sums in the one dtype that it carries, so summing in fp32 means sending fp32. An all-to-all carries any
+bytes and leaves the sum to each rank. So where autograd made the gradients in bf16, they travel in bf16 by all-to-all
+and are still summed in fp32: DDP's numbers, for half the bytes. `_plan_reduce` chooses the collective and its dtypes.
+The lowest bit of a reduce's variant says that all gradients can travel in their narrow dtype. A rank whose gradients
+cannot, because it has summed two in fp32, serves that request with zeros and then asks for the wide one.
+"""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..comm.copier import Transfer
-from ..comm.mesh import Mesh
-from ..comm.transport import DONE, Handle, named
-from ..errors import Unsupported
+from ..comm.requests import Request
+from ..comm.transport import DONE, named
+from .bucket import Bucket
+from .flat import Flat
+from .offload import ShardMemory
 from .packing import WORD, Packing
 
-
-@dataclass(eq=False)
-class Weights:
-    """A flat buffer's weights: this rank's shard of the masters, and the whole in `dtype` while it is gathered."""
-
-    shard: Tensor
-    dtype: torch.dtype
-    buffer: Any = None
-    upload: Handle = DONE  # reads an offloaded shard
-    _earlier: tuple[tuple[weakref.ref[torch.UntypedStorage], int], ...] = ()  # old buffers, with their offsets
-
-    def drop_buffer(self) -> None:
-        if self.buffer is None:
-            return
-        memory = weakref.ref(self.buffer.untyped_storage()), self.buffer.storage_offset()
-        self.buffer = None
-        self._earlier = tuple(each for each in (*self._earlier, memory) if each[0]() is not None)
-
-    def escaped(self) -> list[Tensor]:
-        """The old buffers that are still alive, because a module has kept a view of a weight from its forward."""
-        buffers = []
-        for reference, offset in self._earlier:
-            if (memory := reference()) is not None:
-                buffer = torch.empty(0, dtype=self.dtype, device=memory.device)
-                buffers.append(buffer.set_(memory, offset, [memory.nbytes() // self.dtype.itemsize - offset]))  # type: ignore[call-overload]
-        return buffers
+_NARROW = 1  # the bit in a reduce's variant
+_MOST_BYTES = 15 / 16  # An all-to-all's sum is one more pass over the bytes, so it must save at least a sixteenth.
 
 
-class Unit:
-    """A request's variant has one bit for each flat buffer to gather, since the frozen ones may be there already."""
+class _GatherPlan(NamedTuple):
+    flats: list[Flat]
+    packing: Packing
+    parts: list[Tensor]  # of this rank's shards, in the order of its row
 
-    def __init__(self, name: str, weights: list[Weights], mesh: Mesh, offloaded: bool) -> None:
-        self.name = name
-        self.weights = weights
-        self.prepared: dict[object, Any] = {}  # what callers have made of the gathered weights, while those last
-        self.running = 0  # calls in progress that use it
-        self.gathered_bytes = mesh.shard_group.size * sum(each.shard.numel() * each.dtype.itemsize for each in weights)
-        self._copier = mesh.copier if offloaded else None
-        self._transport = mesh.shard_group
-        self._backend = mesh.backend
-        self.released = False  # its Trainer call is over, so this rank may drop it while another still runs it
-        self._services, self._groups = mesh.schedule.services, mesh.groups
-        self._number = mesh.schedule.register(self._gather, f"the gather of {name}")
-        self._bits = {each: 1 << index for index, each in enumerate(weights)}
-        self._absent = self._all = sum(self._bits.values())  # those that are neither gathered nor on their way
+
+class _ReducePlan(NamedTuple):
+    flats: list[Flat]
+    packing: Packing
+    is_all_to_all: bool
+
+
+class Unit(Bucket):
+    def __init__(self, name: str, flats: list[Flat], memory: ShardMemory, allows_all_to_all: bool) -> None:
+        """`allows_all_to_all` says whether that collective suits the network between the shards."""
+        mesh = memory.mesh
+        super().__init__(name, flats, mesh)
+        for flat in flats:
+            flat.unit = self
+        self._memory = memory._replace(slabs=None)
+        self._bits = {flat: 2 << index for index, flat in enumerate(flats)}
+        self._all_bits = sum(self._bits.values())
+
+        self.gathered_bytes = sum(flat.layout.size * flat.dtypes.compute.itemsize for flat in flats)
+        self.running_calls = 0  # A unit is never resharded while a call uses it.
+        self.absent = self._all_bits  # the flat buffers that are neither gathered nor on their way
+        self._gather = mesh.registry.register(self._launch_gather, f"the gather of {name}")
+        self._gather_plans: dict[int, _GatherPlan] = {}  # by variant
         self._gathering = DONE
-        self._arriving: tuple[list[Weights], Packing, Tensor] | None = None
-        self._packings: dict[int, tuple[list[Weights], Packing, list[Tensor]]] = {}
+        self._arriving: tuple[_GatherPlan, Tensor] | None = None  # with the rows that the all-gather fills
 
-    def __del__(self) -> None:
-        serves = self.released and self._transport.size > 1 and self._groups.are_open
-        self._services.keep(self._number, self._gather if serves else None, f"the gather of {self.name}")
+        self.expected_gradients = 0  # that the graphs of its calls have yet to deliver
+        self._average = mesh.registry.register(self._launch_average, f"the average of {name}")
+        self._reduce_plans: dict[int, _ReducePlan] = {}  # by variant
+        self._allows_all_to_all = allows_all_to_all
+        self._trainable = 0  # the bits of the flat buffers that are trainable in this backward
+        self._ever_trainable = 0
+        self._replicas_differ = False
+
+    def retire(self, keep_serving: bool) -> None:
+        """Its model is gone on this rank. With `keep_serving`, the other ranks may still run theirs."""
+        can_serve = keep_serving and self.mesh.shard_group.size > 1 and self.mesh.groups.are_open
+        self.mesh.registry.retire(self._gather, self._launch_gather if can_serve else None)
+        self._arriving = None
+        self.params = []
+        for flat in self.flats:
+            flat.keep_only_shard()
+            del flat.unit  # It would be a cycle.
+
+    def forget_shards(self) -> None:
+        """Its flat buffers have been freed, so it will never be gathered again."""
+        self._gather_plans.clear()
+        self._arriving = None
+        self.absent = self._all_bits
+
+    def _chosen(self, variant: int) -> list[Flat]:
+        return [flat for flat, bit in self._bits.items() if bit & variant]
+
+    # Gathering.
 
     @property
     def present_bytes(self) -> int:
-        return sum(each.buffer.nbytes for each in self.weights if each.buffer is not None)
+        return sum(flat.buffer.nbytes for flat in self.flats if flat.buffer is not None)
 
-    def all_gather_request(self) -> int | None:
-        """What to ask the schedule for, if any weights are absent."""
-        return self._number + self._absent if self._absent else None
+    def gather_request(self) -> Request | None:
+        """What to ask the schedule for, if any flat buffer is absent. The frozen ones may be there already."""
+        return Request(self._gather, self.absent) if self.absent else None
 
-    def wait_for_all_gather(self) -> None:
-        if not self._arriving:
+    def wait_for_gather(self) -> None:
+        if self._arriving is None:
             return
-        chosen, packing, rows = self._arriving
-        with named("wait for gather", self.name), self._backend.on_engine_stream():
+        plan, rows = self._arriving
+        with named("wait for gather", self.name), self.mesh.backend.on_engine_stream():
             self._gathering.wait()
-            buffers = packing.unpack(rows, self._transport.empty)  # it can start again if an allocation fails
+            buffers = plan.packing.unpack(rows, self.mesh.shard_group.empty)  # If it runs out of memory, it can rerun.
         self._arriving = None
-        for each, buffer in zip(chosen, buffers, strict=True):
-            each.buffer = buffer
+        for flat, buffer in zip(plan.flats, buffers, strict=True):
+            flat.buffer = buffer
 
     def share_with_current_stream(self) -> None:
-        for each in self.weights:
-            if each.buffer is not None:
-                self._backend.share(each.buffer)
+        for flat in self.flats:
+            if flat.buffer is not None:
+                self.mesh.backend.share(flat.buffer)
 
-    def drop_shards(self) -> None:
-        """Its parameters have moved to other memory, so it will never be gathered again."""
-        self._packings.clear()
-        self.prepared.clear()
-        self._arriving = None
-        self._absent = self._all
-        for each in self.weights:
-            each.buffer = None
-            each.shard = each.shard.new_empty(0)
+    def reshard(self, only: Flat | None = None) -> None:
+        """Let go of the gathered buffers, or of one."""
+        bits = self._bits[only] if only else self._all_bits
+        if bits & ~self.absent:
+            self.wait_for_gather()
+            self.absent |= bits
+            for flat in self._chosen(bits):
+                flat.drop_buffer()
 
-    def reshard(self, only: Weights | None = None) -> None:
-        """Let go of gathered weights. One that escaped its forward, as an output or on a ctx, stays valid."""
-        bits = self._bits[only] if only else self._all
-        if bits & ~self._absent:
-            self.wait_for_all_gather()
-            self._absent |= bits
-            self.prepared.clear()
-            for each in [only] if only else self.weights:
-                each.drop_buffer()
-
-    def _gather(self, wanted: bool, variant: int) -> None:
+    def _launch_gather(self, is_wanted: bool, variant: int) -> None:
         """All allocations come before the launch, so that a gather that runs out of memory can start again."""
-        transport, copier = self._transport, self._copier
-        if wanted:
-            self.wait_for_all_gather()
-        if variant not in self._packings:
-            chosen = [each for each, bit in self._bits.items() if bit & variant]
-            sizes, dtypes = [each.shard.numel() for each in chosen], [each.dtype for each in chosen]
-            packing = Packing(sizes, dtypes, transport.size, transport.rank)
-            with torch.inference_mode(False):
-                self._packings[variant] = chosen, packing, packing.parts([each.shard for each in chosen])
-        chosen, packing, parts = self._packings[variant]
+        group = self.mesh.shard_group
+        if is_wanted:
+            self.wait_for_gather()
+        if variant not in self._gather_plans:
+            self._gather_plans[variant] = self._plan_gather(self._chosen(variant))
+        plan = self._gather_plans[variant]
         with named("gather", self.name):
-            rows = transport.empty(transport.size * packing.row, WORD)
-            if len(chosen) == 1 and parts[0].dtype == chosen[0].dtype and not copier:
-                row = parts[0].view(WORD)
-            elif copier:
-                row = transport.part(rows, transport.rank)
-                upload = copier.upload(list(map(Transfer, packing.in_rows(row), parts)))
-                for each in chosen:
-                    each.upload = upload
-            else:
-                row = transport.part(rows, transport.rank)
-                for part, in_row in zip(parts, packing.in_rows(row), strict=True):
-                    in_row.copy_(part)
-            handle = transport.all_gather(rows, row, copier and copier.stream)
-        if not wanted:
+            rows = group.empty(group.size * plan.packing.row, WORD)
+            own_row = self._own_row(plan, rows)
+            handle = group.all_gather(rows, own_row, self.mesh.copier.stream if self._memory.offloaded else None)
+        if not is_wanted:
             handle.wait()
             return
-        self._gathering, self._arriving = handle, (chosen, packing, rows)
-        self._absent &= ~variant
+        self._gathering = handle
+        self._arriving = plan, rows
+        self.absent &= ~variant
 
+    def _plan_gather(self, flats: list[Flat]) -> _GatherPlan:
+        packing = self._packing(flats, [flat.dtypes.compute for flat in flats])
+        with torch.inference_mode(False):
+            return _GatherPlan(flats, packing, packing.parts([flat.shard for flat in flats]))
 
-def write_refused(name: str) -> Unsupported:
-    return Unsupported(
-        f"{name} was modified inside its module's forward, where it is a gathered copy, so the write would be "
-        "lost. Add that module to ignored_modules to keep it whole on every rank."
-    )
+    def _packing(self, flats: list[Flat], dtypes: list[torch.dtype]) -> Packing:
+        group = self.mesh.shard_group
+        return Packing([flat.layout.shard_size for flat in flats], dtypes, group.size, group.rank)
+
+    def _own_row(self, plan: _GatherPlan, rows: Tensor) -> Tensor:
+        """What this rank sends: the shard itself if that will do, and otherwise a copy in its own row of `rows`."""
+        first = plan.flats[0]
+        if len(plan.flats) == 1 and self._memory.can_send(first.shard, first.dtypes.compute):
+            return plan.parts[0].view(WORD)
+        group = self.mesh.shard_group
+        row = group.part(rows, group.rank)
+        targets = plan.packing.in_rows(row)
+        if self._memory.offloaded:
+            upload = self.mesh.copier.upload(list(map(Transfer, targets, plan.parts)))
+            for flat in plan.flats:
+                flat.upload = upload
+        else:
+            for target, part in zip(targets, plan.parts, strict=True):
+                target.copy_(part)
+        return row
+
+    # The course of a backward. `Bucket` describes these methods.
+
+    def start_backward(self) -> None:
+        self.wait()
+        self.window.was_read = False
+        if all(flat.are_gradients_cleared for flat in self.flats):
+            self.window.averaged_early = None
+        self._replicas_differ = True
+        self._trainable = sum(bit for flat, bit in self._bits.items() if flat.is_trainable)
+        self._ever_trainable |= self._trainable
+        super().start_backward()
+        for flat in self.flats:
+            flat.start_backward()
+
+    def have_gradients(self) -> list[bool]:
+        return [flag for flat in self.flats for flag in flat.have_gradients()]
+
+    def publish(self, have_gradients: Sequence[int]) -> None:
+        flags = iter(have_gradients)
+        for flat in self.flats:
+            flat.publish(flags)
+
+    def end_backward_unreduced(self) -> None:
+        super().end_backward_unreduced()
+        for flat in self.flats:
+            flat.publish_unreduced()
+
+    def refuse_replaced_gradients(self) -> None:
+        """No hook sees `p.grad = ...`, so inside a window that is refused when the gradients are next needed."""
+        if not self.window.was_read:
+            return
+        if replaced := [param for flat in self.flats for param in flat.replaced_gradients()]:
+            self.window.was_read = False
+            raise self.window.refusal(f"The gradient of {replaced[0].name} was read, and then cleared or replaced,")
+
+    # Reducing over the shard group.
+
+    def reduce_request(self) -> Request | None:
+        holding = [flat for flat in self.flats if flat.unreduced]
+        if not holding:
+            return None
+        # All trainable flat buffers take part, so that ranks which used different parts of the unit still ask alike.
+        variant = self._trainable | sum(self._bits[flat] for flat in holding)
+        if all(flat.can_travel_in(flat.travel_dtype) for flat in holding):
+            variant |= _NARROW
+        return Request(self._reduce, variant)
+
+    @property
+    def is_halfway(self) -> bool:
+        """Whether it holds narrow gradients for all its weights and expects as many again, as with a tied head.
+
+        The sum of the two would have to travel in the wide dtype. Two narrow reduces take no more bytes, and the first
+        overlaps with the rest of backward.
+        """
+        if not (self.expected_gradients and self._allows_all_to_all):
+            return False
+        flats = self._chosen(self._trainable)
+        if self.expected_gradients != sum(len(flat.params) for flat in flats):
+            return False
+        return all(
+            flat.travel_dtype != flat.dtypes.reduce
+            and len(flat.unreduced) == len(flat.params)
+            and flat.can_travel_in(flat.travel_dtype)
+            for flat in flats
+        )
+
+    def wait_for_reduce(self) -> None:
+        with named("wait for reduce", self.name):
+            self.reducing.wait()
+
+    def _reduce_gradients(self, is_wanted: bool, variant: int) -> None:
+        """A rank that only serves still gives what it holds, so that the unit is usually reduced once."""
+        group = self.mesh.shard_group
+        if not is_wanted:
+            group.wait()  # A rank that serves many reduces must not pile up their buffers.
+        self.wait()
+        self._replicas_differ = True
+        variant = variant or self._ever_trainable
+        if variant not in self._reduce_plans:
+            self._reduce_plans[variant] = self._plan_reduce(self._chosen(variant), bool(variant & _NARROW))
+        plan = self._reduce_plans[variant]
+        dtype, is_single = plan.packing.dtypes[0], len(plan.flats) == 1
+        with named("reduce", self.name):
+            rows = plan.flats[0].take_gradient_as_buffer(dtype) if is_single else None
+            if rows is None:
+                rows = plan.packing.pack([flat.move_gradients_into for flat in plan.flats], group.empty)
+            shards, are_new = zip(*(flat.claim_gradient_shard() for flat in plan.flats), strict=True)
+            store = partial(self._store, plan, shards, are_new)
+            if plan.is_all_to_all:
+                received = group.empty(group.size * plan.packing.row, WORD)
+                self.reducing = group.all_to_all(
+                    received, rows.view(WORD), partial(store, received.view(group.size, -1))
+                )
+            elif is_single and are_new[0] and self._memory.can_send(shards[0], dtype):
+                self.reducing = group.reduce_scatter(shards[0], rows.view(dtype))
+            else:
+                mean = group.empty(plan.packing.row, WORD)
+                self.reducing = group.reduce_scatter(mean.view(dtype), rows.view(dtype), partial(store, mean))
+
+    def _plan_reduce(self, flats: list[Flat], is_narrow: bool) -> _ReducePlan:
+        """See [Note: the dtype of a reduce]."""
+        reduce_dtypes = [flat.dtypes.reduce for flat in flats]
+        own_dtypes = [flat.travel_dtype for flat in flats] if is_narrow else reduce_dtypes
+        common_dtype = reduce(torch.promote_types, reduce_dtypes)
+        by_all_to_all = self._packing(flats, own_dtypes)
+        by_reduce_scatter = self._packing(flats, [common_dtype] * len(flats))
+        if self._allows_all_to_all and by_all_to_all.row <= _MOST_BYTES * by_reduce_scatter.row:
+            return _ReducePlan(flats, by_all_to_all, is_all_to_all=True)
+        return _ReducePlan(flats, by_reduce_scatter, is_all_to_all=False)
+
+    def _store(self, plan: _ReducePlan, shards: Sequence[Tensor], are_new: Sequence[bool], received: Tensor) -> None:
+        """Add to the gradient shards what a reduce has brought: the average, or a row from each rank."""
+        transfers = []
+        for index, target, values in plan.packing.pairs(shards, received):
+            if plan.is_all_to_all:
+                dtype = plan.flats[index].dtypes.reduce
+                if are_new[index] and self._memory.can_send(target, dtype):
+                    torch.mean(values, 0, dtype=dtype, out=target)
+                    continue
+                values = values.mean(0, dtype=dtype)
+            transfers.append(Transfer(target, values, adds=not are_new[index]))
+        self._store_in_shards(transfers)
+
+    def _store_in_shards(self, transfers: list[Transfer]) -> None:
+        self.downloading = self._memory.store(transfers)
+
+    # Averaging over the replicate group, under hybrid sharding.
+
+    def average_request(self) -> Request:
+        return Request(self._average)
+
+    def average(self) -> None:
+        self._launch_average()
+        super().average()
+
+    def _launch_average(self, is_wanted: bool = True, variant: int = 0) -> None:
+        """An average of averages changes nothing, so a later reduce may add to these shards and average them again."""
+        group, memory = self.mesh.replicate_group, self._memory
+        if not (group and self._replicas_differ):
+            return
+        self._replicas_differ = False
+        held = [(flat.gradient_shard, flat.dtypes.reduce) for flat in self.flats if flat.gradient_shard is not None]
+        self.wait()
+        if not all(memory.can_send(shard, dtype) for shard, dtype in held):
+            group.wait()  # Staged copies must not pile up.
+        with named("average", self.name), self.mesh.failures.committed:
+            for shard, dtype in held:
+                if memory.can_send(shard, dtype):
+                    self.averaging = group.all_reduce_mean(shard)
+                else:
+                    staged = group.empty(len(shard), dtype)
+                    stream = memory.load(staged, shard)
+                    store = partial(self._store_in_shards, [Transfer(shard, staged)])
+                    self.averaging = group.all_reduce_mean(staged, stream, store)

@@ -1,21 +1,24 @@
-"""What operators get in place of a weight.
+"""What operators get in place of a weight while its module runs.
 
-`module.weight` is always the parameter itself, so whatever goes by its identity works. While a call holds its unit, the
-parameter's class is `UnshardedParameter`, which hands an alias of the gathered weight to each operator that computes with it.
+FSDP2 swaps a module's parameter for another object during the call. Here `module.weight` is always the same object, so
+code that goes by its identity, such as a tie or an optimizer's state, works as under DDP. For the call, the parameter's
+class becomes `UnshardedParameter`, which hands the gathered values to each operator that computes with them.
+
+[Note: weights in the compute dtype]
+Under mixed precision, a weight that autocast would cast anyway is gathered in the compute dtype, which halves its
+traffic. The invariant is that such values serve only where they give DDP's numbers. For example, `F.linear(x, w)` under
+autocast gets them. `w.norm()` in the same forward gets the sharded tensor, and so gathers the fp32 master values. With
+`cast_all`, every operator gets the compute dtype.
 """
 
-import enum
-import inspect
-import re
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..comm.mesh import Mesh
+from ..compat import guesses
+from ..compat.guesses import Takes
 from ..compat.torch_private import (
     apply_function,
     break_graph,
@@ -27,171 +30,161 @@ from ..compat.torch_private import (
     saved_tensors_hooks_in_force,
     share_memory,
     tree_leaves,
+    tree_map_only,
     version,
     without_torch_function,
 )
 from ..guard.late_checks import refusal
 from ..tensor.contents import user_attributes
-from ..tensor.local_shards import copy_of, has_local_shard, local_shard_differs, matching_shard, mesh_of
-from ..tensor.sharded import ShardedTensor, owner_of, parameter_of_copy, plain_weight
-from .autograd import Binding, Position, aliases_of, parameter_of_alias, within
+from ..tensor.local_shards import has_local_shard, local_shard_differs, matching_shard, mesh_of, source_of
+from ..tensor.owner import write_refused
+from ..tensor.sharded import ShardedTensor, stand_in_for, stands_for
+from .autograd import Position, Weights, parameter_of_unsharded, position_in_copies, unshard
 from .backward import Reducer
 from .budget import AutoBudget
-from .flat import Slot
-from .promoting import Promoting
-from .unit import Unit, write_refused
+from .flat import Flat
+from .param import Param
+from .runtime import Runtime
+from .unit import Unit
+
+
+class Unsharded(NamedTuple):
+    param: Param
+    flat: Flat
+    values: Tensor
 
 
 class Forward:
-    """What the hooked modules of one model share."""
+    """What all calls of one model's modules share."""
 
-    def __init__(self, reducer: Reducer, cast_all: bool, budget: AutoBudget | None) -> None:
-        self.budget = budget
-        self.cast_all = cast_all
+    def __init__(self, runtime: Runtime, reducer: Reducer, budget: AutoBudget | None) -> None:
+        self.runtime = runtime
         self.reducer = reducer
-        self.device_type = reducer.mesh.device.type
+        self.budget = budget
+        self.backend = runtime.mesh.backend
+        self.device_type = runtime.mesh.device.type
+        self.cast_all = runtime.settings.cast_all
         self.calls: list[tuple[object, Any]] = []  # each hooked module that is running, with its context
-        self.again: list[tuple[Binding, Tensor]] = []  # the further aliases that were made in the innermost call
-        self.exposed: set[Slot] = set()  # weights whose gathered memory the user's code could write to
-        self.backend = reducer.mesh.backend
-        self.may_free_gradients = False  # no unit was needed since the step began
+        self.made_in_call: list[Unsharded] = []  # further unsharded parameters of the innermost call
+        self.exposed: set[Param] = set()  # weights whose gathered memory the user's code could write to
+        self.is_batch_new = False  # No unit has been needed since the batch began.
 
-    def usable(self, bindings: list[Binding]) -> list[Binding]:
-        """Those to gather. Some parameters are whole already, and the other cases read the sharded tensor."""
-        if self.reducer.residency.stale or in_functorch_transform():
-            return []
+    def usable(self, weights: Weights) -> Weights:
+        """The weights to gather for a call. Operators get the sharded tensor for the others, which is always right."""
+        if not self.runtime.lifecycle.can_gather or in_functorch_transform():
+            return {}
         if self.reducer.early_step:
-            self.reducer.early_step.refuse_updated(binding.bucket for binding in bindings)
-        return [
-            binding for binding in bindings if binding.owner.anchor and isinstance(binding.slot.param, ShardedTensor)
-        ]
+            self.reducer.early_step.refuse_updated(param.bucket for param in weights)
+        return {param: flat for param, flat in weights.items() if param.is_sharded}
 
     def need(self, unit: Unit) -> None:
-        if self.may_free_gradients and not in_backward():
-            self.may_free_gradients = False
-            self.reducer.free_cleared()
+        if self.is_batch_new and not in_backward():
+            self.is_batch_new = False
+            self.reducer.free_cleared_gradients()
         if self.budget:
             self.budget.in_forward()
-        self.reducer.residency.need(unit)
+        self.runtime.prefetcher.need(unit)
 
 
 class Use:
-    """One weight in one call. Without an alias it serves a recompute that runs outside its module's call."""
+    """One weight in one call. Without `values`, it serves a recompute that runs outside its module's call."""
 
-    __slots__ = ("alias", "binding", "forward", "is_low", "is_taken")
+    __slots__ = ("flat", "forward", "is_cast", "is_taken", "param", "values")
 
-    def __init__(self, forward: Forward, binding: Binding, alias: Tensor | None) -> None:
-        self.forward, self.binding, self.alias = forward, binding, alias
-        self.is_low = binding.is_low
-        self.is_taken = False
+    def __init__(self, forward: Forward, param: Param, flat: Flat, values: Tensor | None) -> None:
+        self.forward = forward
+        self.param = param
+        self.flat = flat
+        self.values = values
+        self.is_cast = flat.is_cast
+        self.is_taken = False  # An operator has had `values` in the compute dtype.
 
-    def casts(self, is_cast_op: bool) -> bool:
-        """Whether autocast would cast the weight to the very dtype in which it is gathered."""
-        device, dtype = self.forward.device_type, self.binding.weights.dtype
-        return is_cast_op and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype
+    def autocast_would_cast(self) -> bool:
+        """Whether autocast is on, with the very dtype in which the weight is gathered."""
+        device = self.forward.device_type
+        return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == self.flat.dtypes.compute
 
-    def take(self, param: Tensor, casts: bool) -> Tensor:
-        """A low alias serves only where it gives DDP's numbers, unless all weights are cast."""
-        alias, forward = self.alias, self.forward
-        if self.is_low and not ((casts := self.casts(casts)) or forward.cast_all):
-            return param
-        if alias is None:
-            if not (in_backward() and forward.usable([self.binding])):
-                return param
-            forward.need(self.binding.unit)
-            alias = self._another()
-        elif self.is_low and casts:
-            # Each use gets its own, or autograd would sum their gradients in the low dtype, where DDP has fp32.
-            if self.is_taken and alias.requires_grad and torch.is_grad_enabled() and not in_functorch_transform():
-                alias = self._another()
+    def take(self, tensor: Tensor, is_cast_function: bool) -> Tensor:
+        """What an operator gets for the parameter `tensor`. See [Note: weights in the compute dtype]."""
+        values, forward = self.values, self.forward
+        is_autocast = self.is_cast and is_cast_function and self.autocast_would_cast()
+        if self.is_cast and not (is_autocast or forward.cast_all):
+            return tensor
+        if values is None:
+            if not (in_backward() and forward.usable({self.param: self.flat})):
+                return tensor
+            forward.need(self.flat.unit)
+            values = self._unshard_again()
+        elif is_autocast:
+            # Each use gets its own, or autograd would sum their gradients in the compute dtype, where DDP has fp32.
+            if self.is_taken and values.requires_grad and torch.is_grad_enabled() and not in_functorch_transform():
+                values = self._unshard_again()
             self.is_taken = True
-        if forward.backend.is_gpu:  # the module may have switched to another stream since its unit was gathered
-            forward.backend.share(alias)
-        return alias.as_subclass(Promoting) if self.is_low and not casts else alias
+        if forward.backend.is_gpu:  # The module may have switched to another stream since its unit was gathered.
+            forward.backend.share(values)
+        return values.as_subclass(Promoting) if self.is_cast and not is_autocast else values
 
     def note_result(self, result: Any) -> None:
-        """An operator has had the alias. If it returned a view or a pointer, a write may follow."""
-        if self.alias is not None and _may_point_into(result, self.alias):
-            self.forward.exposed.add(self.binding.slot)
+        """An operator has had the values. If it returned a view or a pointer, a write may follow."""
+        if self.values is not None and _may_point_into(result, self.values):
+            self.forward.exposed.add(self.param)
 
-    def follow(self, param: Tensor) -> None:
-        """The parameter may have been frozen or thawed."""
-        if self.alias is not None and self.alias.requires_grad != param.requires_grad:
-            self.alias, self.is_taken = self._another(), False
+    def follow_requires_grad(self, tensor: Tensor) -> None:
+        if self.values is not None and self.values.requires_grad != tensor.requires_grad:
+            self.values = self._unshard_again()
+            self.is_taken = False
 
-    def _another(self) -> Tensor:
-        alias = aliases_of(self.forward.reducer, [self.binding])[self.binding.slot]
-        if self.alias is not None:
-            self.forward.again.append((self.binding, alias))
-        return alias
-
-
-class _Takes(enum.Enum):
-    ITSELF = enum.auto()  # it asks about the parameter, changes it, or makes a tensor that must follow it
-    FLAG = enum.auto()  # likewise, and it may freeze or thaw it
-    TARGET = enum.auto()  # it writes its first argument, and computes with the others
-    VALUES = enum.auto()
-    CAST = enum.auto()  # autocast gives it low values
-
-
-_ITSELF = {"detach", "grad", "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
-_ITSELF |= {"__hash__", "__len__", "__format__", "__delete__", "dim", "numel", "stride", "is_contiguous"}
-_VALUES = {"T", "mT", "H", "mH", "real", "imag"}  # of the attributes
-_CAST_FUNCTIONS = (
-    *(F.linear, F.multi_head_attention_forward, torch.matmul, torch.mm, torch.addmm, Tensor.matmul, Tensor.__matmul__),
-    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
-)
-_IN_PLACE = re.compile(r"__setitem__|__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor)__|.*[^_]_")
-
-
-@lru_cache(1024)
-def _takes(func: Callable[..., Any]) -> _Takes:
-    name = getattr(func, "__name__", "").partition(".")[0]
-    if name == "__get__":
-        return _Takes.VALUES if getattr(func.__self__, "__name__", "") in _VALUES else _Takes.ITSELF  # type: ignore[attr-defined]
-    if name in ("__set__", "requires_grad_"):
-        return _Takes.FLAG
-    if _IN_PLACE.fullmatch(name):
-        return _Takes.TARGET
-    return _Takes.ITSELF if name in _ITSELF else _Takes.CAST if func in _CAST_FUNCTIONS else _Takes.VALUES
+    def _unshard_again(self) -> Tensor:
+        values = unshard(self.forward.reducer, {self.param: self.flat})[self.param]
+        if self.values is not None:
+            self.forward.made_in_call.append(Unsharded(self.param, self.flat, values))
+        return values
 
 
 class UnshardedParameter(ShardedTensor):
+    """The class of a parameter while a call holds its unit."""
+
     _use: Use
 
     @classmethod
     @never_traced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            return _in_graph(func, args, kwargs or {}, func in _CAST_FUNCTIONS)
-        takes, kwargs = _takes(func), kwargs or {}
+            return _in_graph(func, args, kwargs, func in guesses.CAST_FUNCTIONS)
+        takes = guesses.takes(func)
+        uses: list[Use] = []
         with without_torch_function():
-            if takes is _Takes.ITSELF or takes is _Takes.FLAG:
+            if takes is Takes.ITSELF or takes is Takes.FLAG:
                 result = func(*args, **kwargs)
-                if takes is _Takes.FLAG and type(args[0]) is cls:
-                    args[0]._use.follow(args[0])
+                if takes is Takes.FLAG and type(args[0]) is cls:
+                    args[0]._use.follow_requires_grad(args[0])
                 return result
-            casts, kept = takes is _Takes.CAST, takes is _Takes.TARGET
-            uses: list[Use] = []
-            args = (*args[:kept], *[_stand_in(value, casts, uses) for value in args[kept:]])
-            if kwargs and not kept:
-                kwargs = {key: v if key == "out" else _stand_in(v, casts, uses) for key, v in kwargs.items()}
-            others = len(types) > 1 and [kind for kind in types if kind not in (cls, Tensor)]
-            is_plain = not others and Promoting not in map(type, (*args, *kwargs.values()))
-            if is_plain:
+            is_cast_function = takes is Takes.CAST_VALUES
+            if takes is Takes.TARGET:  # A write goes to the sharded tensor, and so reaches the shard.
+                args = (args[0], *[_values_for(value, False, uses) for value in args[1:]])
+            else:
+                args = tuple([_values_for(value, is_cast_function, uses) for value in args])
+                kwargs = {k: v if k == "out" else _values_for(v, is_cast_function, uses) for k, v in kwargs.items()}
+            # Any other subclass among the arguments must still get its turn.
+            others = [kind for kind in types if kind is not cls and kind is not Tensor]
+            if not others and Promoting in map(type, (*args, *kwargs.values())):
+                others = [Promoting]
+            if not others:
                 result = func(*args, **kwargs)
-        if not is_plain:
-            others = others or [Promoting]
+        if others:
             result = others[0].__torch_function__(func, tuple(others), args, kwargs)
-        if not casts:
+        if not is_cast_function:
             for use in uses:
                 use.note_result(result)
         return result
 
+    # With `cast_all` the weight shows the compute dtype, and its pointer must lead to values of that dtype.
+
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        use = self._use
-        return use.binding.weights.dtype if use.forward.cast_all else use.binding.weights.shard.dtype
+        dtypes = self._use.flat.dtypes
+        return dtypes.compute if self._use.forward.cast_all else dtypes.master
 
     @property
     def itemsize(self) -> int:  # type: ignore[override]
@@ -205,79 +198,80 @@ class UnshardedParameter(ShardedTensor):
         return self.itemsize
 
     def data_ptr(self) -> int:
-        """It points at values of the dtype that the weight shows."""
-        alias = self._shown_alias()
-        return super().data_ptr() if alias is None else alias.data_ptr()
+        values = self._values_in_shown_dtype()
+        return super().data_ptr() if values is None else values.data_ptr()
 
     def untyped_storage(self) -> Any:
-        if (alias := self._shown_alias()) is None:
+        values = self._values_in_shown_dtype()
+        if values is None:
             return super().untyped_storage()
-        start = int(alias.storage_offset()) * alias.itemsize
-        return alias.untyped_storage()[start : start + alias.nbytes]
+        start = int(values.storage_offset()) * values.itemsize
+        return values.untyped_storage()[start : start + values.nbytes]
 
-    def _shown_alias(self) -> Tensor | None:
+    def storage_offset(self) -> int:
+        """Within its own storage, also while it has memory in the middle of a gathered buffer."""
+        return 0
+
+    def _values_in_shown_dtype(self) -> Tensor | None:
         use = self._use
-        if use.alias is None or use.alias.dtype != self.dtype:
+        if use.values is None or use.values.dtype != self.dtype:
             return None
-        use.note_result(use.alias)
-        return use.alias
+        use.note_result(use.values)
+        return use.values
+
+    # torch.compile traces these three, where torch's own would break its graph.
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def t(self) -> Tensor:
-        """In a graph, a transposed weight is taken to be on its way into a product."""
+        """In a graph, the transpose is in the compute dtype, as it would be in the product that usually follows."""
         return _in_graph(Tensor.t, [self], {}, True) if torch.compiler.is_compiling() else super().t()
 
     @property
     def T(self) -> Tensor:  # type: ignore[override]
         return self.t() if len(self.shape) == 2 else super().T
 
-    def storage_offset(self) -> int:
-        """Within its own storage, whatever memory it is lent."""
-        return 0
+
+class Promoting(Tensor):
+    """A weight in the compute dtype, for an operator that autocast does not look after. Results are plain tensors.
+
+    It takes the dtype of a wider operand where an operator refuses to mix the two. Under `cast_all`, that is a
+    normalization of fp32 values on the CPU, or a layer that runs with autocast off. Trying the mix first keeps whole
+    fp32 copies of weights out of the graph wherever torch does without.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_torch_function():
+            try:
+                return func(*args, **(kwargs or {}))
+            except RuntimeError:
+                floats = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.is_floating_point()]
+                others = (tensor.dtype for tensor in floats if type(tensor) is not cls)
+                widest = max(others, key=lambda dtype: dtype.itemsize, default=None)
+                if widest is None or all(tensor.dtype == widest for tensor in floats):
+                    raise
+            args, kwargs = tree_map_only(cls, lambda weight: weight.to(widest), (args, kwargs or {}))
+            return func(*args, **kwargs)
 
 
-def shown_to_compiler(param: UnshardedParameter) -> Tensor | None:
-    """A compiled graph takes the alias for the parameter, unless that depends on the operator."""
-    use = param._use
-    if use.alias is None or (use.is_low and not use.forward.cast_all):
-        return None
-    return use.alias
-
-
-def _in_graph(func: Any, args: Any, kwargs: dict[str, Any], is_cast_op: bool) -> Any:
-    """What torch.compile traces of a low weight. Any use but autocast's breaks the graph, and runs as above."""
-    # In a traced autograd.Function, the gradient of an argument that is not a plain tensor would be dropped.
-    if in_traced_function():
-        break_graph()
-
-    def traced(value: Any) -> Any:
-        if type(value) is not UnshardedParameter:
-            return value
-        if value._use.alias is None or not value._use.casts(is_cast_op):
-            break_graph()
-        return value._use.alias
-
-    if not is_cast_op:
-        break_graph()
-    return func(*map(traced, args), **{key: traced(value) for key, value in kwargs.items()})
-
-
-def _stand_in(value: Any, casts: bool, uses: list[Use]) -> Any:
-    """The uses of the weights in `value` are added to `uses`."""
+def _values_for(value: Any, is_cast_function: bool, uses: list[Use]) -> Any:
+    """An argument, with values in place of its weights. Their uses are added to `uses`."""
     kind = type(value)
     if kind is UnshardedParameter:
         uses.append(value._use)
-        return value._use.take(value, casts)
-    return kind(_stand_in(item, casts, uses) for item in value) if kind is list or kind is tuple else value
+        return value._use.take(value, is_cast_function)
+    if kind is list or kind is tuple:
+        return kind(_values_for(item, is_cast_function, uses) for item in value)
+    return value
 
 
-def _may_point_into(result: Any, alias: Tensor) -> bool:
+def _may_point_into(result: Any, values: Tensor) -> bool:
     if isinstance(result, Tensor):
-        return share_memory(result, alias)
+        return share_memory(result, values)
     if isinstance(result, (list, tuple)):
-        return any(_may_point_into(item, alias) for item in result)
+        return any(_may_point_into(item, values) for item in result)
     return not (result is None or isinstance(result, bool))
 
 
@@ -285,14 +279,32 @@ def refuse_write_later(mesh: Mesh, is_written: Tensor, name: str) -> None:
     mesh.checks.add(is_written, refusal(str(write_refused(name))))
 
 
-def _may_recompute(function: Any, args: tuple[Any, ...]) -> bool:
-    """Whether it may run a module again, and so would hold its gathered weights until backward for nothing.
+# torch.compile.
 
-    This is a guess that only saves memory. `parameter_behind` gives the same gradients if it is wrong.
-    """
-    code = getattr(inspect.unwrap(function.backward), "__code__", None)
-    differentiates = code is not None and {"autograd", "grad"} <= set(code.co_names)
-    return differentiates or any(callable(arg) and not isinstance(arg, type) for arg in args)
+
+def shown_to_compiler(tensor: UnshardedParameter) -> Tensor | None:
+    """A compiled graph takes the gathered values for the parameter, unless their use depends on the operator."""
+    use = tensor._use
+    return None if use.is_cast and not use.forward.cast_all else use.values
+
+
+def _in_graph(func: Any, args: Any, kwargs: dict[str, Any], is_cast_function: bool) -> Any:
+    """What torch.compile traces of a weight in the compute dtype. Any use but autocast's breaks the graph."""
+    # In a traced autograd.Function, the gradient of an argument that is not a plain tensor would be dropped.
+    if in_traced_function() or not is_cast_function:
+        break_graph()
+
+    def traced(value: Any) -> Any:
+        if type(value) is not UnshardedParameter:
+            return value
+        if value._use.values is None or not value._use.autocast_would_cast():
+            break_graph()
+        return value._use.values
+
+    return func(*map(traced, args), **{key: traced(value) for key, value in kwargs.items()})
+
+
+# The user's own autograd. torch shows neither of these calls to a tensor subclass, so `compat/patches.py` does.
 
 
 def parameter_behind(value: Any) -> Any:
@@ -300,12 +312,12 @@ def parameter_behind(value: Any) -> Any:
 
     To the user's code the two are one tensor, so its gradient includes every use of the weight.
     """
-    if type(value) is not Tensor or (node := value.grad_fn) is None:
+    if type(value) is not Tensor or value.grad_fn is None:
         return value
-    param = parameter_of_alias(node, value.output_nr)
-    if param is None:
-        param = parameter_of_copy(node)
-    return value if param is None else param
+    tensor = parameter_of_unsharded(value.grad_fn, value.output_nr)
+    if tensor is None:
+        tensor = stands_for(value.grad_fn)
+    return value if tensor is None else tensor
 
 
 @never_traced
@@ -313,36 +325,55 @@ def apply_to_plain_weights(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Apply an autograd.Function. It may hand its arguments to a kernel, so weights among them get real memory."""
     if not any(isinstance(value, ShardedTensor) for value in args) or in_functorch_transform():
         return apply_function(function, *args, **kwargs)
+    copies: list[tuple[Tensor, Any]] = []  # each whole copy that is no unsharded parameter, with its weight
     with without_torch_function():
-        plain, copies, recomputes = list(args), [], _may_recompute(function, args)
-        for index, value in enumerate(args):
-            if recomputes and isinstance(value, ShardedTensor) and value.requires_grad and value.is_leaf:
-                continue
-            if type(value) is UnshardedParameter:
-                plain[index] = value._use.take(value, False)
-                value._use.note_result(plain[index])
-            if isinstance(plain[index], ShardedTensor):
-                plain[index] = plain_weight(value)
-                copies += [(plain[index], value)] if plain[index] is not value and owner_of(value) else []
-            if plain[index] is not value:
-                vars(plain[index]).update(user_attributes(value))
-        dense = [(new, copy_of(old, new.dtype)) for new, old in copies if has_local_shard(old)]
-    hooked = saved_tensors_hooks_in_force()
+        may_recompute = guesses.may_recompute(function, args)
+        plain = [_plain_argument(value, may_recompute, copies) for value in args]
+        sources = [(values, source_of(weight, values.dtype)) for values, weight in copies if has_local_shard(weight)]
     if not copies:
         return apply_function(function, *plain, **kwargs)
-    with mesh_of(copies[0][1]).phases.keeping(*dense):
+    has_saved_tensor_hooks = saved_tensors_hooks_in_force()
+    with mesh_of(copies[0][1]).phases.keeping(*sources):
         result = apply_function(function, *plain, **kwargs)
     for values, weight in copies:
-        name = owner_of(weight).label  # type: ignore[union-attr]
-        if not values.is_inference() and version(values):
-            raise write_refused(name)
-        if has_local_shard(weight):  # a write through `.data` or a pointer bumps no version
-            refuse_write_later(mesh_of(weight), local_shard_differs(weight, matching_shard(values, weight)), name)
-    # Hooks around the call would keep torch.func out of it.
-    nodes = {output.grad_fn for output in tree_leaves(result) if isinstance(output, Tensor) and not hooked}
-    for saved in (
-        each for node in nodes if isinstance(node, torch.autograd.function.FunctionCtx) for each in saved_by(node)
-    ):
-        if isinstance(saved.data, Tensor) and saved.unpack_hook is None and (position := within(saved.data, dense)):
-            saved.register_hooks(lambda _, position=position: position, Position.values)
+        _refuse_write_to_copy(values, weight)
+    if not has_saved_tensor_hooks:
+        _save_as_positions(result, sources)
     return result
+
+
+def _plain_argument(value: Any, may_recompute: bool, copies: list[tuple[Tensor, Any]]) -> Any:
+    if not isinstance(value, ShardedTensor):
+        return value
+    if may_recompute and value.requires_grad and value.is_leaf:
+        return value  # A checkpoint only passes it on, and would hold the gathered values until backward.
+    plain: Tensor = value
+    if type(value) is UnshardedParameter:
+        plain = value._use.take(value, False)
+        value._use.note_result(plain)
+    if isinstance(plain, ShardedTensor):
+        plain = stand_in_for(value)
+        if plain is not value and value._storage.weight_of:
+            copies.append((plain, value))
+    if plain is not value:
+        vars(plain).update(user_attributes(value))
+    return plain
+
+
+def _refuse_write_to_copy(values: Tensor, weight: Any) -> None:
+    name = weight._storage.label
+    if not values.is_inference() and version(values):
+        raise write_refused(name)
+    if has_local_shard(weight):  # A write through `.data` or a pointer bumps no version.
+        refuse_write_later(mesh_of(weight), local_shard_differs(weight, matching_shard(values, weight)), name)
+
+
+def _save_as_positions(result: Any, sources: list[Any]) -> None:
+    """Hook what the function has saved, after the fact. Hooks around the call would keep torch.func out of it."""
+    nodes = {output.grad_fn for output in tree_leaves(result) if isinstance(output, Tensor)}
+    functions = [node for node in nodes if isinstance(node, torch.autograd.function.FunctionCtx)]
+    for saved in (each for node in functions for each in saved_by(node)):
+        if not isinstance(saved.data, Tensor) or saved.unpack_hook is not None:
+            continue
+        if position := position_in_copies(saved.data, sources):
+            saved.register_hooks(lambda _, position=position: position, Position.values)

@@ -1,12 +1,16 @@
-"""Who may use a sharded model: its collectives must keep one order, and a forked process has no part in them."""
+"""Which threads and processes may use a sharded model.
+
+A read of a sharded tensor is a collective, and a rank must launch its collectives in one order. So during a run only
+the training thread and autograd's may read one. Another thread may too while the training thread waits for it, as in
+`executor.submit(log, p).result()`. A forked process, such as a DataLoader worker, has no process group and never may.
+"""
 
 import os
-import sys
 import threading
 import time
-import traceback
 import weakref
 
+from ..compat.guesses import waits_for_another_thread
 from ..compat.torch_private import in_backward
 
 _PATIENCE = 0.2  # seconds for the training thread to start waiting
@@ -14,14 +18,19 @@ _PATIENCE = 0.2  # seconds for the training thread to start waiting
 
 class Threads:
     def __init__(self) -> None:
-        self.thread = threading.current_thread()  # the one that trains
-        self.runs: weakref.WeakSet[object] = weakref.WeakSet()  # the models that are inside a Trainer call
-        self.lock = threading.RLock()
+        self.thread = threading.current_thread()  # the training thread
+        self.runs: weakref.WeakSet[object] = weakref.WeakSet()  # the models whose run is not over
+        self.lock = threading.RLock()  # held by the thread that is in the schedule
         self._process = os.getpid()
 
     @property
     def is_forked(self) -> bool:
         return os.getpid() != self._process
+
+    @property
+    def is_training_thread(self) -> bool:
+        """Autograd's thread counts too, since the training thread waits for it."""
+        return threading.get_ident() == self.thread.ident or in_backward()
 
     def admit(self, label: str) -> None:
         """Raise, before any state has changed, unless this thread may use what `label` names."""
@@ -31,10 +40,10 @@ class Threads:
                 "can gather it. List its module in ignored_modules, give the worker a copy.deepcopy of that module, or "
                 "use num_workers=0."
             )
-        if threading.get_ident() == self.thread.ident or not self.runs or in_backward():
+        if self.is_training_thread:
             return
         deadline = time.monotonic() + _PATIENCE
-        while not self._trainer_waits():
+        while not self._may_go_on():
             if time.monotonic() >= deadline:
                 raise RuntimeError(
                     f"Another thread cannot use {label} while training goes on: it is sharded, and gathers must keep "
@@ -43,17 +52,13 @@ class Threads:
             time.sleep(_PATIENCE / 100)
 
     def acquire(self, label: str) -> None:
-        self.admit(label)
-        self.lock.acquire()
-        if threading.get_ident() != self.thread.ident and self.runs and not (in_backward() or self._trainer_waits()):
-            self.lock.release()  # the training thread has gone on since
-            self.acquire(label)
+        """Admit this thread, and take the lock."""
+        while True:
+            self.admit(label)
+            self.lock.acquire()
+            if self._may_go_on():
+                return
+            self.lock.release()  # The training thread has stopped waiting since `admit`.
 
-    def _trainer_waits(self) -> bool:
-        """As in `thread.join()` or `future.result()`. Only its stack tells that; if it wakes, it meets the lock."""
-        frame = sys._current_frames().get(self.thread.ident or 0)
-        if frame is None:
-            return True
-        is_starting = "start" in [caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)][:3]
-        for_good = frame.f_code.co_filename == threading.__file__ and frame.f_locals.get("timeout", 0) in (None, -1)
-        return for_good and not is_starting
+    def _may_go_on(self) -> bool:
+        return self.is_training_thread or not self.runs or waits_for_another_thread(self.thread)

@@ -81,4 +81,4 @@ def _is_per_element_state(value: Any, param: Tensor) -> bool:
 def _register_new_state(sharded_params: list[Any]) -> None:
     """Have the ranks agree on the new sharded tensors, so that any one rank can later gather them alone."""
     if sharded_params:
-        mesh_of(sharded_params[0]).schedule.number_newcomers()
+        mesh_of(sharded_params[0]).schedule.number_new_tensors()

@@ -1,14 +1,20 @@
-"""Steps optimizers on sharded parameters.
+"""Runs an optimizer's step on sharded parameters.
 
-At rest an optimizer's groups hold the parameters and its state is sharded tensors of their shapes. For the length of
-an update, one that is known to be elementwise is shown plain pieces instead, so it runs its own kernels at full speed.
-Any other runs unmodified on the sharded tensors.
+At rest an optimizer's groups hold the parameters, and its state is sharded tensors of their shapes. So its state dict
+and the user's code see what they would under DDP. A step runs in one of three ways:
+
+    `_after_closure`       torch's optimizers, and others that are known to be elementwise. We call the closure, and
+                           `update.py` then runs the optimizer's own kernels on the local shards.
+    `_on_sharded_tensors`  any other optimizer, L-BFGS, or one with step hooks. It runs unmodified, and calls the
+                           closure itself. This is the general path: slower, and always right.
+    `_after_run`           outside a Trainer call, where ranks may differ. Each operator agrees for itself.
+
+The invariant of the first two: all ranks write the same tensors with the same inputs, and none reads a shard meanwhile.
+A sync point before the writes checks the options and the gradients, and on the general path another checks the writes.
 """
 
-import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial, wraps
 from types import MethodType
 from typing import Any
@@ -17,37 +23,35 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..comm.copier import Transfer
+from ..comm import sync_points
 from ..comm.mesh import Mesh
-from ..compat.optimizers import INNER, author, can_step_in_parts, is_elementwise, runs_torchs_kernels
-from ..compat.torch_private import foreach_add_, has_load_hooks, has_step_hooks
+from ..compat.optimizers import (
+    INNER,
+    MUON,
+    author,
+    can_step_in_parts,
+    is_elementwise,
+    is_fused,
+    is_zero_redundancy,
+    runs_closure_first,
+    runs_torchs_kernels,
+)
+from ..compat.torch_private import has_load_hooks
 from ..core.early_step import EarlyStep
 from ..errors import Unsupported, warn
+from ..guard.failures import Health
 from ..model import live_models
 from ..state import STEPPING
 from ..tensor.agreement import ONE_COPY, fingerprint, ranks_agree, rounded
-from ..tensor.local_shards import (
-    from_local_shard,
-    full_tensor,
-    has_local_shard,
-    is_sharded,
-    is_sharded_like,
-    local_shard_of,
-    local_shard_to_write,
-    matching_shard,
-    mesh_of,
-    number_of,
-    shard_like,
-)
-from ..tensor.sharded import ShardedTensor
-from ..tensor.storage import after_update
+from ..tensor.local_shards import full_tensor, has_local_shard, is_sharded, local_shard_of, mesh_of
+from ..tensor.storage import update_followers
 from ..world import World
-from . import muon, placement
+from . import placement, update
+from .update import divides_work, params_of
 
-_STEP = "an optimizer step"
-_COUNTED = 2**38
-_HAS_OWN = 2**60  # in place of a fingerprint, and above any: this rank has a whole gradient of its own
-_UPCAST_BYTES = 2**24  # low-precision gradients are upcast about this much at a time
+# One value at the sync point carries a fingerprint of the options, which is far below _PER_PARAMETER, and a count.
+_PER_PARAMETER = 2**38
+_HAS_RANK_LOCAL = 2**60  # Stands in for that value, and is above any: this rank has a whole gradient of its own.
 
 
 def adapt(optimizer: Optimizer, world: World) -> None:
@@ -55,335 +59,193 @@ def adapt(optimizer: Optimizer, world: World) -> None:
     inner = optimizer.step
     if hasattr(inner, INNER):
         return
-    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
-        raise ValueError(_divides_work(optimizer))
+    if is_zero_redundancy(optimizer):
+        raise ValueError(divides_work(optimizer))
 
     @wraps(inner)
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        loss = _step(self, inner, world, closure, kwargs)
-        after_update(world.writes)
-        world.writes.is_torn = False
+        loss = _Step(self, partial(inner, **kwargs), closure, world).run()
+        update_followers(world.writes)
+        world.failures.recover_from(Health.HALF_WRITTEN)
         return loss
 
-    del step.__wrapped__
+    del step.__wrapped__  # Code that unwraps the step must not get past ours.
     setattr(step, INNER, inner)
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
-    if author(optimizer) == ("torch", "Muon"):
-        for mesh in dict.fromkeys(mesh_of(param) for param in _params(optimizer) if has_local_shard(param)):
+    if author(optimizer) == MUON:
+        for mesh in dict.fromkeys(mesh_of(param) for param in params_of(optimizer) if has_local_shard(param)):
             mesh.shard_group.connect(all_to_all=True)
-    # A wrapper that never called Optimizer.__init__ has no hooks, and leaves its state to the one inside.
+    # A wrapper that never called Optimizer.__init__ has no hooks, and leaves its state to the optimizer inside it.
     for each in (optimizer, *vars(optimizer).values()):
         if isinstance(each, Optimizer) and has_load_hooks(each):
             each.register_load_state_dict_pre_hook(placement.shard_loaded_state)
 
 
-def _step(optimizer: Optimizer, inner: Callable[..., Any], world: World, closure: Any, kwargs: dict[str, Any]) -> Any:
-    package, name = author(optimizer)
-    on_pieces = is_elementwise(optimizer)
-    # torch's own code wants gradients in their parameters' dtype. Other optimizers get them as they are.
-    upcast = runs_torchs_kernels(optimizer)
+class _Step:
+    """One call of an optimizer's `step`."""
 
-    models = [model for model in live_models() if model.owns_any(_params(optimizer))]
-    released = bool(models) and all(m.reducer.released or not m.settings.trains for m in models)  # ranks may differ
+    def __init__(
+        self, optimizer: Optimizer, own_step: Callable[..., Any], closure: Callable[[], Any] | None, world: World
+    ) -> None:
+        self._optimizer = optimizer
+        self._own_step = own_step
+        self._closure = closure
+        self._world = world
+        self._models = [model for model in live_models() if model.owns_any(params_of(optimizer))]
+        self._updated_early: set[Tensor] = set()
+        self._are_options_equal = True
 
-    # These treat each parameter apart and call the closure once. Step hooks must see all parameters, and run once.
-    closure_first = (on_pieces or (package == "torch" and name != "LBFGS")) and not has_step_hooks(optimizer)
-    # Only these overlap with the final reduce: the temporaries of any other would come on top of its buffers.
-    fused = package == "torch" and all(group.get("fused") for group in optimizer.param_groups)
+    def run(self) -> Any:
+        is_training = any(model.lifecycle.is_in_run and model.settings.trains for model in self._models)
+        if self._models and not is_training:
+            return self._after_run()
+        if runs_closure_first(self._optimizer):
+            return self._after_closure()
+        return self._on_sharded_tensors()
 
-    def update(params: list[Tensor]) -> None:
-        # A loss scaler's `found_inf` decides on the device whether a step counts.
-        if on_pieces and package == "torch" and not hasattr(optimizer, "found_inf"):
-            params = _without_idle(optimizer, params)
-        if (package, name) == ("torch", "Muon") and models and not released:
-            params = _muon_on_pieces(optimizer, params, models[0].mesh)
-        offloaded = [model.mesh for model in models if model.settings.offload and on_pieces]
-        with _scalars_on_host(optimizer, offloaded[0]) if offloaded else nullcontext():
-            for batch in _batches(params) if upcast else [params]:
-                with _as_pieces(optimizer, batch, upcast) if on_pieces else _as_they_are(optimizer, batch):
-                    inner(**kwargs)
-
-    updated: set[Tensor] = set()
-
-    def update_early(clip_value: float | None, params: list[Any]) -> None:
-        for param in params if clip_value else ():
-            local_shard_of(param.grad).clamp_(-clip_value, clip_value)  # type: ignore[operator]
-        members = set(_params(optimizer))
-        updated.update(params)
-        update([param for param in params if param in members])
-
-    def run_closure() -> Any:
-        with torch.enable_grad(), ExitStack() as stack:
-            for model in models:
-                if model.settings.step_in_backward and can_step_in_parts(optimizer):
-                    early_step = EarlyStep(partial(update_early, model.settings.clip_value))
-                    stack.enter_context(model.reducer.overlapping_step(early_step))
-                elif fused and closure_first:
-                    stack.enter_context(model.reducer.overlapping_step(early_step=None))
-            loss = closure() if closure else None
-        for model in models:
-            model.before_update(_params(optimizer))
-        return loss
-
-    if released:
-        if closure or not closure_first:
-            return inner(closure=closure, **kwargs) if closure else inner(**kwargs)
-        on_pieces = False
-        return update([param for param in _params(optimizer) if param.grad is not None])
-    if closure_first:
-        loss = run_closure()
-        params = [param for param in _params(optimizer) if param.grad is not None and param not in updated]
-        late = {param for model in models for param in model.reducer.still_reducing()}
-        _compare_inputs(optimizer, params, world)
-        world.writes.is_torn = True
-        with world.phases.begin(STEPPING), world.schedule.committed:
-            update([param for param in params if param not in late] if late else params)
-            if late:
-                update([param for param in params if param in late])
-        for model in models:
+    def _after_closure(self) -> Any:
+        world = self._world
+        # Only a fused update overlaps with the final reduce. The temporaries of any other would add to its buffers.
+        loss = self._run_closure(overlaps_final_reduce=is_fused(self._optimizer))
+        params = [param for param in self._with_gradients() if param not in self._updated_early]
+        still_reducing = {param for model in self._models for param in model.reducer.still_reducing()}
+        self._compare_inputs(params)
+        world.failures.worsen(Health.HALF_WRITTEN)
+        with world.phases.begin(STEPPING), world.failures.committed:
+            self._update([param for param in params if param not in still_reducing])
+            if still_reducing:
+                self._update([param for param in params if param in still_reducing])
+        for model in self._models:
             model.mesh.wait()
-        world.schedule.number_newcomers()
+        world.schedule.number_new_tensors()
         return loss
 
-    same_options = True
-
-    def paused() -> Any:
-        nonlocal same_options
-        world.writes.is_torn = bool(world.writes.checksum)  # whether the optimizer has written anything yet
-        with world.writes.paused(_STEP):
-            loss = run_closure()
-        same_options = _compare_inputs(optimizer, _params(optimizer), world)
-        world.writes.is_torn = True
-        if upcast:
-            _upcast_gradients(_params(optimizer))
+    def _on_sharded_tensors(self) -> Any:
+        writes = self._world.writes
+        outer_inputs = writes.inputs
+        writes.inputs = []
+        writes.checksum = 0
+        try:
+            with writes.together(sync_points.STEP):
+                self._world.failures.worsen(Health.HALF_WRITTEN)
+                if self._closure:
+                    loss = self._own_step(closure=self._paused_closure)
+                else:
+                    self._paused_closure()
+                    loss = self._own_step()
+            inputs = sum(writes.inputs)
+        finally:
+            writes.inputs = outer_inputs
+        self._compare_writes(inputs)
         return loss
 
-    writes, outer = world.writes, world.writes.inputs
-    writes.checksum, writes.inputs = 0, []
-    try:
-        with writes.together(_STEP):
-            writes.is_torn = True
-            if closure:
-                loss = inner(closure=paused, **kwargs)
-            else:
-                paused()
-                loss = inner(**kwargs)
-        inputs = sum(writes.inputs)
-    finally:
-        writes.inputs = outer
-    spread = world.schedule.rendezvous(f"the end of {_STEP}", writes.checksum)
-    if spread.least != spread.greatest:
-        raise Unsupported(_divides_work(optimizer))
-    if writes.checksum and same_options:  # it has written to shards
-        message = f"The ranks write different values in {type(optimizer).__name__}.step(). {ONE_COPY}"
-        if not ranks_agree(_mesh(world), f"the inputs of {_STEP}", inputs, message, message):
-            raise Unsupported(message)
-    return loss
+    def _after_run(self) -> Any:
+        if self._closure:
+            return self._own_step(closure=self._closure)
+        if not runs_closure_first(self._optimizer):
+            return self._own_step()
+        update.on_sharded_tensors(self._optimizer, self._own_step, self._with_gradients())
+        return None
 
+    # The closure.
 
-def _mesh(world: World) -> Mesh:
-    """For a collective over all ranks, which each of the world's meshes can run."""
-    return next(mesh for mesh in world.meshes.values() if mesh.backend is world.schedule.backend)
+    def _run_closure(self, overlaps_final_reduce: bool) -> Any:
+        with torch.enable_grad(), ExitStack() as stack:
+            for model in self._models:
+                if model.settings.step_in_backward and can_step_in_parts(self._optimizer):
+                    early_step = EarlyStep(partial(self._update_early, model.settings.clip_value))
+                    stack.enter_context(model.reducer.overlapping_update(early_step))
+                elif overlaps_final_reduce:
+                    stack.enter_context(model.reducer.overlapping_update(early_step=None))
+            loss = self._closure() if self._closure else None
+        for model in self._models:
+            model.before_update(params_of(self._optimizer))
+        return loss
 
+    def _paused_closure(self) -> Any:
+        """The closure, for an optimizer that calls it in the middle of its writes, and perhaps several times."""
+        world = self._world
+        if not world.writes.checksum:  # It has written nothing yet, so an error in the closure leaves sound shards.
+            world.failures.recover_from(Health.HALF_WRITTEN)
+        with world.writes.paused(sync_points.STEP):
+            loss = self._run_closure(overlaps_final_reduce=False)
+        self._are_options_equal = self._compare_inputs(params_of(self._optimizer))
+        world.failures.worsen(Health.HALF_WRITTEN)
+        if runs_torchs_kernels(self._optimizer):
+            update.upcast_gradients(params_of(self._optimizer))
+        return loss
 
-def _compare_inputs(optimizer: Optimizer, params: Iterable[Tensor], world: World) -> bool:
-    """The rendezvous before an update. It returns whether the ranks agree on the optimizer's options."""
-    options = [value for group in optimizer.param_groups for value in group.values() if type(value) is float]
-    sharded = [param for param in params if is_sharded(param) and param.grad is not None]
-    own: list[Any] = [param.grad for param in sharded if not is_sharded(param.grad)]
-    # The fingerprint is far smaller than `_COUNTED`, so ranks that step unequal numbers of parameters stand out.
-    summary = rounded(fingerprint(options)) + len(sharded) * _COUNTED
-    spread = world.writes.before_one(_STEP, _HAS_OWN if own else summary)
-    if spread.greatest == _HAS_OWN:
+    # The update.
+
+    def _with_gradients(self) -> list[Tensor]:
+        return [param for param in params_of(self._optimizer) if param.grad is not None]
+
+    def _update(self, params: list[Tensor]) -> None:
+        if is_elementwise(self._optimizer):
+            offloading = next((model.mesh for model in self._models if model.settings.offload), None)
+            update.on_local_shards(self._optimizer, self._own_step, params, offloading)
+            return
+        if author(self._optimizer) == MUON and self._models:
+            params = update.with_muon(self._optimizer, params, self._models[0].mesh)
+        update.on_sharded_tensors(self._optimizer, self._own_step, params)
+
+    def _update_early(self, clip_value: float | None, params: list[Any]) -> None:
+        if clip_value:
+            for param in params:
+                local_shard_of(param.grad).clamp_(-clip_value, clip_value)
+        self._updated_early.update(params)
+        members = set(params_of(self._optimizer))
+        self._update([param for param in params if param in members])
+
+    # What the ranks must agree on.
+
+    def _compare_inputs(self, params: Iterable[Tensor]) -> bool:
+        """The sync point before an update. It returns whether the ranks agree on the optimizer's options."""
+        name, schedule = type(self._optimizer).__name__, self._world.schedule
+        options = [value for group in self._optimizer.param_groups for value in group.values() if type(value) is float]
+        sharded = [param for param in params if is_sharded(param) and param.grad is not None]
+        rank_local: list[Any] = [param.grad for param in sharded if not is_sharded(param.grad)]
+        summary = rounded(fingerprint(options)) + len(sharded) * _PER_PARAMETER
+        spread = schedule.sync(sync_points.STEP, _HAS_RANK_LOCAL if rank_local else summary)
+        if spread.greatest == _HAS_RANK_LOCAL:
+            self._compare_gradients(rank_local)
+            spread = schedule.sync(sync_points.STEP, summary)
+        difference = spread.greatest - spread.least
+        if difference > _PER_PARAMETER // 2:
+            raise Unsupported(
+                f"Some ranks have cleared gradients on which {name} steps on other ranks. Under DDP their weights "
+                "would drift apart, but sharded ranks share one copy. Clear them on all ranks, or on none."
+            )
+        if difference > 1:
+            warn(
+                f"The ranks give {name} different learning rates or other options. Under DDP their weights would drift "
+                "apart. Here each rank updates its shard with its own. If a scheduler follows a metric, log that with "
+                "sync_dist=True."
+            )
+        return difference <= 1
+
+    def _compare_gradients(self, rank_local: list[Tensor]) -> None:
         message = (
-            f"{type(optimizer).__name__} steps on gradients that differ from rank to rank. They were assigned or "
+            f"{type(self._optimizer).__name__} steps on gradients that differ from rank to rank. They were assigned or "
             "changed on each rank, or come from a backward that DDP would not average either. Under DDP the ranks' "
             "weights would drift apart, but sharded ranks share one copy. Use self.manual_backward(loss), or under "
             "Fabric call the module that setup() returned, or all-reduce the gradients before the step. If each rank "
             "is to take a step of its own, list those modules in ignored_modules."
         )
-        total = fingerprint(map(full_tensor, own))
-        if not ranks_agree(_mesh(world), f"the gradients of {_STEP}", total, message, message):
+        total = fingerprint(map(full_tensor, rank_local))
+        if not ranks_agree(self._any_mesh(), sync_points.STEP_GRADIENTS, total, message, message):
             raise Unsupported(message)
-        spread = world.writes.before_one(_STEP, summary)
-    if spread.greatest - spread.least > _COUNTED // 2:
-        raise Unsupported(
-            f"Some ranks have cleared gradients on which {type(optimizer).__name__} steps on other ranks. Under DDP "
-            "their weights would drift apart, but sharded ranks share one copy. Clear them on all ranks, or on none."
-        )
-    if spread.greatest - spread.least <= 1:
-        return True
-    warn(
-        f"The ranks give {type(optimizer).__name__} different learning rates or other options. Under DDP their weights "
-        "would drift apart. Here each rank updates its piece with its own. If a scheduler follows a metric, log that "
-        "with sync_dist=True."
-    )
-    return False
 
+    def _compare_writes(self, inputs: Any) -> None:
+        """The sync point after a step on the general path. `inputs` is the fingerprint of what it wrote."""
+        checksum = self._world.writes.checksum
+        if not self._world.schedule.sync(sync_points.STEP_END, checksum).is_equal:
+            raise Unsupported(divides_work(self._optimizer))
+        if checksum and self._are_options_equal:
+            message = f"The ranks write different values in {type(self._optimizer).__name__}.step(). {ONE_COPY}"
+            if not ranks_agree(self._any_mesh(), sync_points.STEP_INPUTS, inputs, message, message):
+                raise Unsupported(message)
 
-def _muon_on_pieces(optimizer: Optimizer, params: list[Tensor], mesh: Mesh) -> list[Tensor]:
-    """Returns the parameters that are left for torch's own step."""
-    matrices = [param for param in muon.suited(optimizer, params) if mesh_of(param) is mesh]
-    with _as_pieces(optimizer, matrices, upcast=False) as shown:
-        spread = mesh.schedule.rendezvous("a step of Muon", zlib.crc32(repr(list(map(number_of, matrices))).encode()))
-        if spread.least != spread.greatest:
-            raise Unsupported(_divides_work(optimizer))
-        if matrices:
-            muon.step(optimizer, {local_shard: param for param, local_shard in shown.items()}, mesh.shard_group)
-    return [param for param in params if param not in shown]
-
-
-@contextmanager
-def _scalars_on_host(optimizer: Optimizer, mesh: Mesh) -> Iterator[None]:
-    """A fused step would fetch a loss scale or a learning rate from the device, and read it before it arrives."""
-    tables = [vars(optimizer), *optimizer.param_groups]
-    found = [
-        (t, key, t[key]) for t in tables for key in ("grad_scale", "found_inf", "lr") if torch.is_tensor(t.get(key))
-    ]
-    for table, key, value in found:
-        table[key] = torch.empty_like(value, device="cpu")
-        mesh.copier.download([Transfer(table[key], value)]).wait()
-    capturable = [group for group in optimizer.param_groups if group.get("capturable")]
-    for group in capturable:  # torch refuses that on the host, and it changes only where step counts are kept
-        group["capturable"] = False
-    try:
-        yield
-    finally:
-        for table, key, value in found:
-            table[key] = value
-        for group in capturable:
-            group["capturable"] = True
-
-
-def _divides_work(optimizer: Optimizer) -> str:
-    return (
-        f"{type(optimizer).__name__} updates different tensors on each rank, but under fsdp_ext every rank holds a "
-        "piece of each. Use its single-device form, or the optimizer that it wraps: the state is sharded anyway."
-    )
-
-
-def _params(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])
-
-
-def _upcast_gradients(params: Iterable[Tensor]) -> None:
-    for param in params:
-        if param.grad is not None and param.grad.dtype != param.dtype:
-            param.grad = param.grad.to(param.dtype)
-
-
-def _without_idle(optimizer: Optimizer, params: list[Tensor]) -> list[Tensor]:
-    """Most pieces lie on other ranks. For those only count the step, which halves the update's Python at 8 ranks."""
-    busy, idle, counts = [], [], []
-    for param in params:
-        values = isinstance(param, ShardedTensor) and not local_shard_of(param).numel() and optimizer.state.get(param)
-        if values and all(type(value) is (Tensor if key == "step" else ShardedTensor) for key, value in values.items()):
-            local_shard_to_write(param)  # type: ignore[arg-type]
-            idle.append(param)
-            counts += [values["step"]] if "step" in values else []
-        else:
-            busy.append(param)
-    if counts:
-        foreach_add_(counts, 1)
-    torch.autograd.graph.increment_version(idle)
-    return busy
-
-
-def _batches(params: list[Tensor]) -> list[list[Tensor]]:
-    """One batch, unless gradients need an upcast: all of them at once would undo the saving."""
-    batches: list[list[Tensor]] = [[]]
-    size = 0
-    for param in params:
-        if isinstance(param, ShardedTensor) and param.grad is not None and param.grad.dtype != param.dtype:
-            if size >= _UPCAST_BYTES:
-                batches.append([])
-                size = 0
-            size += param.nbytes // mesh_of(param).shard_group.size
-        batches[-1].append(param)
-    return batches
-
-
-@contextmanager
-def _showing(optimizer: Optimizer, shown: dict[Tensor, Tensor]) -> Iterator[None]:
-    """Leave only some parameters in the groups, each replaced by what stands in for it."""
-    groups = [group["params"] for group in optimizer.param_groups]
-    for group, members in zip(optimizer.param_groups, groups, strict=True):
-        group["params"] = [shown[param] for param in members if param in shown]
-    try:
-        yield
-    finally:
-        for group, members in zip(optimizer.param_groups, groups, strict=True):
-            group["params"] = members
-
-
-@contextmanager
-def _as_they_are(optimizer: Optimizer, params: list[Tensor]) -> Iterator[None]:
-    stored = [param.grad for param in params]
-    _upcast_gradients(params)
-    try:
-        with _showing(optimizer, {param: param for param in params}):
-            yield
-    finally:
-        for param, grad in zip(params, stored, strict=True):
-            param.grad = grad
-
-
-@contextmanager
-def _as_pieces(optimizer: Optimizer, params: list[Tensor], upcast: bool) -> Iterator[dict[Tensor, Tensor]]:
-    """Show the optimizer a plain piece instead of each sharded tensor."""
-    state = optimizer.state
-    pad = author(optimizer)[0] != "torch"  # the others' kernels drop updates from a list with an empty tensor
-    shown: dict[Tensor, Tensor] = {}
-    local: defaultdict[Tensor, Any] = defaultdict(dict)
-    for param in params:
-        local_shard, values = param, state.get(param)
-        if isinstance(param, ShardedTensor) and param.grad is not None:
-            local_shard = local_shard_to_write(param).data
-            grad = matching_shard(param.grad, param).to(local_shard.device, local_shard.dtype if upcast else None)
-            values = values and {key: _state_piece(values, key, param) for key in values}
-            if pad and not local_shard.numel():
-                local_shard, grad = local_shard.new_zeros(1), grad.new_zeros(1)
-                values = values and {key: v.new_zeros(1) if _is_piece(v) else v for key, v in values.items()}
-            local_shard.grad_dtype = None  # type: ignore[attr-defined]
-            local_shard.grad = grad
-        shown[param] = local_shard
-        if values:
-            local[local_shard] = values
-    optimizer.state = local
-    try:
-        with _showing(optimizer, shown):
-            yield shown
-    finally:
-        optimizer.state = state
-        for param, local_shard in shown.items():
-            if local_shard in local and local_shard is param:
-                state[param] = local[local_shard]
-            elif local_shard in local:
-                _keep_state(state[param], local[local_shard], param)
-            if local_shard is not param:
-                local_shard.grad = None
-        torch.autograd.graph.increment_version(params)
-
-
-def _state_piece(values: dict[str, Any], key: str, param: ShardedTensor) -> Any:
-    value = values[key]
-    if not isinstance(value, Tensor):
-        return value
-    if not value.ndim:  # torch loads a fused optimizer's step count onto the device that the parameter shows
-        return value.cpu() if local_shard_of(param).is_cpu else value
-    if not is_sharded_like(value, param):
-        value = values[key] = shard_like(value, param)
-    return local_shard_of(value)
-
-
-def _keep_state(values: dict[str, Any], local: dict[str, Any], param: Any) -> None:
-    for key, value in local.items():
-        kept = values.get(key)
-        if not _is_piece(value):
-            values[key] = value
-        elif kept is None or local_shard_of(kept) is not value:
-            values[key] = from_local_shard(value[: local_shard_of(param).numel()], param)
-
-
-def _is_piece(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0
+    def _any_mesh(self) -> Mesh:
+        """For a collective over the world group, which each mesh on the present device can run."""
+        return next(mesh for mesh in self._world.meshes.values() if mesh.backend is self._world.schedule.backend)

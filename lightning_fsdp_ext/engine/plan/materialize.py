@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..comm import sync_points
 from ..compat.device import HOST, backend_of
 from ..compat.libraries import initialisers
 from ..compat.torch_private import has_python_dispatch, is_shared_with_others, own_buffers, own_parameters, write_count
@@ -109,7 +110,7 @@ def prepare(root: nn.Module, world: World, tied_blanks: set[Tensor]) -> tuple[di
         elif isinstance(tensor, Deferred) and tensor.is_common:
             common.append(name)
     digest = zlib.crc32(repr((blank, common)).encode())
-    spread = world.schedule.rendezvous("a look for meta tensors", digest)
+    spread = world.schedule.sync(sync_points.META_TENSORS, digest)
     if spread.least != spread.greatest:  # as when only rank zero has loaded the weights
         return world.control.broadcast(blank), set()
     return blank, {tensors[name] for name in common}
@@ -138,12 +139,12 @@ def initialise(root: nn.Module, names: dict[str, int], world: World, device: tor
     # A write on the meta device is lost, so the initialisers should make at least as many.
     expected_writes = {name: write_count(blank[name]) + meta_writes for name, meta_writes in names.items()}
 
-    world.schedule.rendezvous("the initialisers")
-    with _same_random_numbers(world, device), world.writes.together("the initialisers"):
+    world.schedule.sync(sync_points.INITIALISERS_START)
+    with _same_random_numbers(world, device), world.writes.together(sync_points.INITIALISERS_START):
         _run_initialisers(root, blank)
 
     marked_here = {name for name, tensor in blank.items() if _is_marked(_local_values(tensor))}
-    world.schedule.rendezvous("the end of the initialisers")
+    world.schedule.sync(sync_points.INITIALISERS_END)
     marked = world.control.all_reduce(marked_here, set.union)
     if marked:
         raise ValueError(

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..comm import sync_points
 from ..compat.libraries import is_cast_use, is_reparametrized, is_scripted, is_wrapped_by_fsdp
 from ..compat.torch_private import NormBase, has_python_dispatch, ignored_by_ddp, is_shared_with_others
 from ..layout import extent
@@ -184,7 +185,7 @@ def linked(root: nn.Module, world: World, device: torch.device) -> Links:
     """The parameters whose memory is shared on any rank. All ranks call this together."""
     links = _links_on_this_rank(root, device)
     digest = zlib.crc32(repr([sorted(links.inside), sorted(links.outside)]).encode())
-    spread = world.schedule.rendezvous("a look for shared memory", digest)
+    spread = world.schedule.sync(sync_points.SHARED_MEMORY, digest)
     if spread.least == spread.greatest:
         return links
     return world.control.all_reduce(links, lambda a, b: Links(a.inside | b.inside, a.outside | b.outside))

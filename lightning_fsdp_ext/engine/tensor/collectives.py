@@ -12,7 +12,7 @@ from torch import Tensor
 from ..compat.torch_private import tree_leaves, tree_map_only
 from ..errors import Unsupported
 from .local_shards import full_tensor, is_sharded, make_rank_local
-from .sharded import ShardedTensor, owner_of
+from .sharded import ShardedTensor
 
 
 class ShardedOperands:
@@ -23,7 +23,7 @@ class ShardedOperands:
         self._storages = [leaf._storage for leaf in tree_leaves(args) if is_sharded(leaf)]
 
     def checksum(self) -> int:
-        return zlib.crc32(repr([each.request or each.label for each in self._storages]).encode())
+        return zlib.crc32(repr([each.number or each.label for each in self._storages]).encode())
 
     def gathered(self) -> tuple[Any, ...]:
         """The arguments, with nothing left for the operator to gather."""
@@ -31,9 +31,9 @@ class ShardedOperands:
             return self._args
         outputs, *inputs = self._args
         for tensor in filter(is_sharded, tree_leaves(outputs)):
-            if (owner := owner_of(tensor)) and not owner.sync and not owner.released:
+            if tensor._storage.weight_of and tensor._storage.is_bound:
                 raise Unsupported(
-                    f"A collective may write {owner.label} on this rank, but not on all ranks. Give it "
+                    f"A collective may write {tensor._storage.label} on this rank, but not on all ranks. Give it "
                     "p.detach().cpu().to(p.device), and copy the result to the weight on every rank."
                 )
             make_rank_local(tensor)

@@ -32,15 +32,17 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
+from ..comm import sync_points
 from ..compat.device import HOST, backend_of
 from ..compat.torch_private import FOREACH, TO_COPY, UNSCALE, without_dispatch
 from ..errors import Unsupported
 from . import elementwise, ops
 from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_recompute, refuse_write_in_window
 from .call import OpCall, replace_views, tensors_in, views_in
-from .local_shards import StorageView, copy_of, full_tensor, is_sharded, shaped, view_of
+from .local_shards import StorageView, full_tensor, is_sharded, shaped, source_of, view_of
 from .ops import Kind, Op
-from .storage import ALONE, ShardedStorage
+from .storage import ShardedStorage
+from .whole import Lifetime, whole
 
 # The result of these does not depend on the values that their operand has.
 _IGNORE_VALUES = {"zero_", "fill_", f"{FOREACH}zero_", "empty_like", "zeros_like", "ones_like", "full_like"}
@@ -95,11 +97,10 @@ def _prepare_operands(call: OpCall) -> None:
     for operand in call.operands:
         storage = operand._storage
         if not storage.is_rank_local:
-            call.mesh.schedule.threads.admit(storage.label)
-        if sync := storage.sync:
-            if sync.early and _is_only_read(operand, call):
-                storage.note_read()
-            storage.finish_reduce()
+            call.mesh.threads.admit(storage.label)
+        if storage.window and storage.window.averaged_early and _is_only_read(operand, call):
+            storage.note_read()
+        storage.finish_reduce()
 
 
 def _is_only_read(operand: StorageView, call: OpCall) -> bool:
@@ -112,7 +113,7 @@ def _needs_plain_result(call: OpCall) -> bool:
     if not sources:
         return True
     # A model may put its rank's own data into what it makes from a weight, as a fused loss does with `zeros_like(w)`.
-    if call.in_forward_or_backward and any(source.is_weight for source in sources):
+    if call.in_forward_or_backward and any(source.weight_of for source in sources):
         return True
     # `.to("cpu")` asks for a full copy, except in a step or a load, where all ranks move their state together.
     return call.op.name == TO_COPY and call.arguments.get("device") == HOST and not call.is_stepping
@@ -138,17 +139,17 @@ def _view(func: Any, base: StorageView, args: Sequence[Any], kwargs: dict[str, A
 
 def _reshape_in_place(func: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     tensor = args[0]
-    owner = tensor._storage.owner
-    is_param_or_grad = owner is not None and owner.anchor == id(tensor)  # and not just a view of one
-    if op.name not in _IN_PLACE_VIEWS or (is_param_or_grad and tensor._storage.is_weight):
+    storage = tensor._storage
+    is_param_or_grad = storage.anchor == id(tensor)  # and not just a view of one
+    if op.name not in _IN_PLACE_VIEWS or (is_param_or_grad and storage.weight_of):
         raise Unsupported(
             f"{op.name}() cannot change the layout of {tensor._storage.label}, which is sharded. Use the form that is "
             "not in place, or list the module in ignored_modules."
         )
-    if is_param_or_grad and (disown := owner.disown()):
+    if is_param_or_grad and storage.gradient_of:
         # The next backward needs a gradient of the parameter's shape, so the engine leaves this one to the user.
-        tensor._storage.finish_reduce()
-        disown()
+        storage.finish_reduce()
+        storage.gradient_of.disown_gradient()
     with without_dispatch():
         func(*args, **kwargs)
     tensor._dense = view_of(tensor, tensor)._dense
@@ -167,11 +168,11 @@ def _write(call: OpCall) -> Any:
             # A derived tensor may be where a rank sums its own values, as in `fisher += own_grad ** 2`.
             is_derived = not target._storage.owner
             if is_derived and (source.ndim > 0 or call.in_forward_or_backward):
-                target._storage.make_rank_local()
+                whole(target._storage, Lifetime.FOREVER)
 
     # The other ranks write their shards whatever happens here, so a rank that runs out of memory must end the run.
     is_joint_write = any(map(is_sharded, call.written))
-    with call.mesh.schedule.committed if is_joint_write else nullcontext():
+    with call.mesh.failures.committed if is_joint_write else nullcontext():
         targets = [tensor._storage for tensor in call.written]
         before_writes(targets, _inputs_that_may_differ(call), _signature(call), sources)
         templates = elementwise.find_templates(call) if call.op.kind is Kind.ELEMENTWISE else None
@@ -252,7 +253,7 @@ def _try_elementwise(call: OpCall) -> Any:
     if not is_alike(_signature(call), call.sharded_storages(), _inputs_that_may_differ(call), writes=False):
         return NotImplemented
     # All ranks register the result now and in the same order, so that any one of them can later gather it alone.
-    with call.mesh.schedule.committed:
+    with call.mesh.failures.committed:
         result = elementwise.run(call, templates)
     for tensor in views_in([result]):
         if tensor._storage.is_unnumbered:
@@ -267,11 +268,11 @@ def _try_reduction(call: OpCall) -> Any:
     mesh = call.mesh
     name = _name_of_reduction(call)
     if call.is_stepping:
-        mesh.schedule.rendezvous(name, remedy=ALONE)
-    elif not mesh.schedule.try_rendezvous(name):
+        mesh.schedule.sync(sync_points.REDUCTION_IN_STEP.of(name))
+    elif not mesh.schedule.try_sync(sync_points.REDUCTION.of(name)):
         return NotImplemented
     local_shards = [operand._storage.local_shard for operand in call.operands]
-    with mesh.schedule.committed:
+    with mesh.failures.committed:
         totals = iter(ops.reduce(call.op.name, call.arguments, local_shards, mesh.shard_group).unbind())
 
     # torch reduces a one-element placeholder for each sharded tensor, which gives a result of the right dtype and shape
@@ -311,7 +312,7 @@ def _name_of_reduction(call: OpCall) -> str:
     name = f"{call.op.name} of {call.operands[0]._storage.label}"
     if call.op.on_lists:
         name += f" and {len(call.operands) - 1} more"
-    tensors = [operand._storage.request or operand._storage.label for operand in call.operands]
+    tensors = [operand._storage.number or operand._storage.label for operand in call.operands]
     options = [value for key, value in call.arguments.items() if key != "self"]
     return f"{name} #{zlib.crc32(repr((tensors, options)).encode()):x}"
 
@@ -350,24 +351,19 @@ def _on_full_tensors(call: OpCall) -> Any:
 def _full_storage(tensor: StorageView, call: OpCall, cast_dtype: torch.dtype | None) -> Tensor:
     """All the values of the tensor's storage, flattened. They are gathered only if this rank does not have them."""
     storage = tensor._storage
-    if storage.is_rank_local and storage.local_shard.device == storage.device:
-        return storage.local_shard.data
-    if call.in_forward_or_backward and storage.is_weight and not call.written:
-        dtype = storage.local_shard.dtype
-        if cast_dtype and tensor.dtype == dtype:
-            # Autocast's cast to the compute dtype can start from a buffer that was gathered in that dtype.
-            dtype = cast_dtype
-        unsharded = storage.in_unit(dtype)
-        if unsharded is not None:
-            return unsharded
-    return storage.all_gather()
+    if call.written and not storage.is_rank_local:
+        return whole(storage, Lifetime.COPY)
+    # Autocast's cast to the compute dtype can start from a buffer that is gathered in that dtype.
+    owner = storage.weight_of
+    is_gathered_so = owner and cast_dtype in owner.compute_dtypes and tensor.dtype == storage.local_shard.dtype
+    return whole(storage, Lifetime.READ, cast_dtype if is_gathered_so else None).data
 
 
 def _remember_cast_of_weight(weight: StorageView, cast: Tensor, dtype: torch.dtype) -> None:
     """If autograd saves this cast during its module's call, it can drop the values and gather them in backward."""
-    owner = weight._storage.owner
+    owner = weight._storage.weight_of
     if not owner or not weight._dense or owner.is_quantised:
         return
     has_same_layout = cast.stride() == weight.stride() and cast.device == weight.device
-    if has_same_layout and any(unit.running for unit, _ in owner.copies):
-        weight._storage.mesh.phases.keep((cast, copy_of(weight, dtype)))
+    if has_same_layout and owner.is_in_call:
+        weight._storage.mesh.phases.keep((cast, source_of(weight, dtype)))

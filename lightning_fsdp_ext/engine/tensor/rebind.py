@@ -1,4 +1,13 @@
-"""`tensor.data = value`, for a sharded tensor."""
+"""`tensor.data = value`, for a sharded tensor.
+
+In torch this points the tensor at the memory of `value`, and earlier views keep the old values. Here a weight cannot
+leave its flat buffer during a run, since its unit gathers from there. So the tensor gets a new storage, the new storage
+takes over the slice of the flat buffer, `value` is copied into it, and the old storage goes on with a copy.
+
+For example, an EMA callback runs `old = p.data; p.data = average; ...; p.data = old`. `old` keeps the trained values
+in between, and the flat buffer holds the average. A `value` of another dtype or device cannot go into the flat buffer.
+The model is then stale, and is sharded again before its next training step.
+"""
 
 import weakref
 from typing import Any
@@ -6,101 +15,168 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..comm import sync_points
 from ..compat.device import HOST
 from ..compat.torch_private import set_data
-from ..core.unit import write_refused
 from ..errors import Unsupported, users_line
 from ..state import STEPPING
 from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_recompute, refuse_write_in_window
-from .contents import as_plain, made_whole, swap_contents
+from .contents import as_plain, sharing_memory_with, swap_contents
 from .local_shards import StorageView, full_tensor, has_local_shard, is_sharded_like, shard_like, view_of, wrap
-from .owner import Owner, Tie
+from .owner import Owner, Tie, write_refused
 from .storage import ShardedStorage
 
 
 def rebind(tensor: StorageView, value: Tensor) -> None:
-    """As in torch, earlier aliases keep the old values."""
-    with tensor._storage.mesh.schedule.committed:  # the other ranks may be doing the same to their pieces
-        _rebind(tensor, value)
+    with tensor._storage.mesh.failures.committed:  # The other ranks may be doing the same to their local shards.
+        _Assignment(tensor, value).run()
 
 
-def _rebind(tensor: StorageView, value: Tensor) -> None:
-    old, mesh = tensor._storage, tensor._storage.mesh
-    source = value._storage if isinstance(value, StorageView) and has_local_shard(value) else None
-    fits = value.shape == tensor.shape and tensor._dense
-    if fits and source is old and value.stride() == tensor.stride():
-        return
-    owner = old.owner if old.owner and old.owner.anchor == id(tensor) else None
-    converted = (value.dtype, value.device) != (tensor.dtype, tensor.device)
-    # To keep channels_last, the model is cut anew.
-    reordered = value.ndim > 3 and tensor.is_contiguous() and not value.is_contiguous() and not mesh.phases.computing
-    together = mesh.phases.current is not STEPPING  # at a rendezvous
-    if owner and old.is_bound:
-        if not fits:
+class _Assignment:
+    def __init__(self, tensor: StorageView, value: Tensor) -> None:
+        self.tensor = tensor
+        self.value = value
+        self.old = tensor._storage
+        self.mesh = self.old.mesh
+        self.source: ShardedStorage | None = value._storage if has_local_shard(value) else None  # type: ignore[attr-defined]
+        self.is_anchor = self.old.anchor == id(tensor)  # The tensor is a weight or a gradient itself, and no view.
+        self.is_stepping = self.mesh.phases.current is STEPPING
+        self.fits = value.shape == tensor.shape and bool(tensor._dense)
+        self.is_converted = value.dtype != tensor.dtype or value.device != tensor.device
+        # As by `module.to(memory_format=torch.channels_last)`. To keep that order, the model is sharded again.
+        becomes_strided = value.ndim > 3 and tensor.is_contiguous() and not value.is_contiguous()
+        self.is_reordered = becomes_strided and not self.mesh.phases.computing
+
+    def run(self) -> None:
+        if self.fits and self.source is self.old and self.value.stride() == self.tensor.stride():
+            return
+        if self.is_anchor and self.old.is_bound:
+            self._assign_during_run()
+        elif self.fits and self._can_stay_sharded():
+            self._replace_storage(has_synced=not self.is_stepping)
+        else:
+            self._make_plain()
+
+    def _assign_during_run(self) -> None:
+        old, source = self.old, self.source
+        self._refuse_what_ddp_would_do_otherwise()
+        inputs = self._inputs()
+        if self.is_stepping and self.mesh.writes.inputs is not None:
+            self.mesh.writes.inputs.append(fingerprint(inputs))
+        is_alone = source is None and self._is_moved_alone()
+        if not is_alone:
+            before_writes([old], inputs, "", [], rebinding=True)
+        if old.is_rank_local:  # The ranks gave it different values.
+            rebind(self.tensor, self.value)
+            return
+        if source and source.weight_of and old.weight_of:
+            tie = Tie(old.weight_of, source.weight_of, _tie_message(old.weight_of, source.weight_of))
+            tie.first.tie = tie
+            tie.second.tie = tie
+        self._replace_storage(has_synced=not (self.is_stepping or is_alone))
+
+    def _refuse_what_ddp_would_do_otherwise(self) -> None:
+        old, owner = self.old, self.old.weight_of
+        if not self.fits:
             raise Unsupported(f"Cannot give {old.label} another shape during training. Call unshard(model) first.")
-        if (converted or reordered) and any(unit.running for unit, _ in owner.copies):
+        if (self.is_converted or self.is_reordered) and owner and owner.is_in_call:
             raise write_refused(old.label)
-        if together:
+        if not self.is_stepping:
             refuse_write_in_window(old, keeps_average=True, has_input=True)
         refuse_write_in_recompute(old)
-        _untie(owner, source)
-        inputs = [] if source else [full_tensor(value)]
-        if mesh.phases.current is STEPPING and mesh.writes.inputs is not None:
-            mesh.writes.inputs.append(fingerprint(inputs))
-        if not source and _is_moved_alone(tensor, value):
-            together = False
-        else:
-            before_writes([old], inputs, "", [], rebinding=True)
-        if old.is_rank_local:  # the ranks gave it different values
-            rebind(tensor, value)
+        if owner is None:
             return
-        if source and source.owner and source.is_weight and old.is_weight:
-            owner.tie = source.owner.tie = Tie(owner, source.owner, _tie_message(old, source))
-    elif not (fits and _stays_sharded(tensor, value, source)):
-        plain = as_plain(tensor, made_whole(value, value.device))
+        # `a.data = b.data` ties two weights under DDP, where sharded ones are copied. That does no harm until one of
+        # them is written, which swapping averaged weights in for an evaluation never does. An update writes both.
+        if owner.tie:
+            owner.tie.end()
+        other = self.source.weight_of if self.source else None
+        if other and other.was_trainable and owner.was_trainable:
+            raise Unsupported(_tie_message(owner, other))
+
+    def _inputs(self) -> list[Tensor]:
+        """The values that may differ from rank to rank."""
+        return [] if self.source else [full_tensor(self.value)]
+
+    def _is_moved_alone(self) -> bool:
+        """Whether only some ranks assign values that the tensor has already, as in `module.cpu()` on rank zero."""
+        if self.is_stepping or self.value.dtype != self.tensor.dtype:
+            return False
+        if self.mesh.schedule.try_sync(sync_points.SETTING_DATA.of(self.old.label)):
+            return False
+        return torch.equal(full_tensor(self.tensor).cpu(), self.value.cpu())
+
+    def _can_stay_sharded(self) -> bool:
+        """For a tensor that training does not rest on. If it says yes for a weight, the write has been agreed."""
+        old, source = self.old, self.source
+        if old.is_rank_local:
+            return False
+        if not self.is_anchor:
+            return self.is_stepping or (source is not None and is_sharded_like(self.value, self.tensor))
+        if source and source.owner:  # It is a tie, which only plain tensors can keep.
+            return False
+        inputs = self._inputs()
+        if not self.is_stepping:
+            old.keep_for_backward(rebinding=True)
+            storages = [old, source] if source else [old]
+            if not is_alike(("data", self.value.dtype), storages, inputs, writes=True):
+                return False
+        old.before_write()
+        return True
+
+    def _make_plain(self) -> None:
+        tensor = self.tensor
+        plain = as_plain(tensor, sharing_memory_with(self.value, self.value.device))
         if tensor.is_leaf and tensor.grad is not None and plain.shape == tensor.shape:
             plain.grad = full_tensor(tensor.grad).to(plain)
         swap_contents(tensor, plain)
-        return
-    like = torch.empty_like(value, device="meta") if reordered and not source else tensor
-    adoptable = source and is_sharded_like(value, tensor) and source.local_shard.device == old.local_shard.device
-    if source is None or not adoptable or (owner and source.owner) or value.device != tensor.device:
-        source = shard_like(value, wrap(tensor._kind, old, like), value.device)._storage
-    if owner:
-        local_shard = source.local_shard
-        old.hand_over(source)
-        owner.given = lambda: None
-        source.local_shard = local_shard if converted or like is not tensor else source.local_shard.copy_(local_shard)
-    tensor._storage = source
-    if converted or like is not tensor:
-        set_data(tensor, new := wrap(tensor._kind, source, like))
-        tensor._dense = new._dense
-        if owner and (residency := owner.residency()):
-            residency.stale = True
-            if tensor.requires_grad and source.is_weight and source.is_bound and not owner.refusal:
-                owner.refusal = tensor.register_post_accumulate_grad_hook(_refuse_converted)
-    if owner:
-        if together:
-            old.register()
-        source.after_write()
-        if type(value) in (Tensor, nn.Parameter) and source.is_weight and value.stride() == tensor.stride():
-            source.share_with(value)
+
+    def _replace_storage(self, has_synced: bool) -> None:
+        tensor, old = self.tensor, self.old
+        takes_new_order = self.is_reordered and self.source is None
+        like = torch.empty_like(self.value, device="meta") if takes_new_order else tensor
+        leaves_flat_buffer = self.is_converted or takes_new_order
+        new = self._new_storage(like)
+        if self.is_anchor:
+            values = new.local_shard
+            old.pass_on_role_and_memory(new)
+            new.local_shard = values if leaves_flat_buffer else new.local_shard.copy_(values)
+        tensor._storage = new
+        if leaves_flat_buffer:
+            converted = wrap(tensor._kind, new, like)
+            set_data(tensor, converted)
+            tensor._dense = converted._dense
+        if self.is_anchor:
+            self._tell_owner(new, leaves_flat_buffer)
+            if has_synced:  # All ranks are here, so the old values can get their number at once.
+                old.register()
+            new.after_write()
+            is_plain = type(self.value) in (Tensor, nn.Parameter)
+            if new.weight_of and is_plain and self.value.stride() == tensor.stride():
+                new.add_follower(self.value)
+
+    def _new_storage(self, like: Tensor) -> ShardedStorage:
+        """The storage of `value` itself if the tensor can share it, as in torch. Otherwise a copy."""
+        tensor, value, source = self.tensor, self.value, self.source
+        if source and is_sharded_like(value, tensor) and not (self.is_anchor and source.owner):
+            same_devices = value.device == tensor.device and source.local_shard.device == self.old.local_shard.device
+            if same_devices:
+                return source
+        return shard_like(value, wrap(tensor._kind, self.old, like), value.device)._storage
+
+    def _tell_owner(self, new: ShardedStorage, leaves_flat_buffer: bool) -> None:
+        assert new.owner is not None
+        if leaves_flat_buffer:
+            new.owner.lifecycle.invalidate()
+        if new.weight_of:
+            new.weight_of.assigned = lambda: None
+            if leaves_flat_buffer and new.is_bound:
+                new.weight_of.note_conversion(self.tensor)
 
 
-def _untie(owner: Owner, source: ShardedStorage | None) -> None:
-    """`a.data = b.data` ties two weights under DDP, where sharded ones are copied.
-
-    That does no harm until one of them is written, and swapping averaged weights in for an evaluation never does so.
-    """
-    if owner.tie:
-        owner.tie.end()
-    if owner.of_gradient and source and source.owner and source.owner.of_gradient:  # the next step writes both
-        raise Unsupported(_tie_message(owner, source))
-
-
-def _tie_message(target: Owner | ShardedStorage, source: ShardedStorage) -> str:
+def _tie_message(target: Owner, source: Owner) -> str:
     return (
-        f"At {users_line()}, {target.label} is given the .data of {source.label}. Under DDP that ties them, but "
+        f"At {users_line()}, {target.name} is given the .data of {source.name}. Under DDP that ties them, but "
         "sharded weights would go apart. Tie them before the Trainer call or fabric.setup(), or use copy_() if a copy "
         "is meant."
     )
@@ -111,46 +187,12 @@ def move_to_host(tensor: Any) -> None:
     if not isinstance(tensor, StorageView) or tensor.device == HOST:
         return
     old = tensor._storage
-    new = old.beside(old.local_shard.to(HOST), HOST)
-    if old.request is not None and (old.owner is None or old.owner.anchor == id(tensor)):
+    new = old.derive(old.local_shard.to(HOST), HOST)
+    if old.number and (old.owner is None or old.anchor == id(tensor)):
         old.pass_on_role(new)
     tensor._storage = new
     set_data(tensor, view_of(tensor, tensor))
     left_behind = weakref.ref(old)
     del old
-    if aliased := left_behind():  # an earlier alias keeps today's values, and must not keep the whole shard alive
-        aliased.local_shard = aliased.local_shard.clone()
-
-
-def _stays_sharded(tensor: StorageView, value: Tensor, source: ShardedStorage | None) -> bool:
-    """Whether `tensor.data = value` can keep to pieces, where training does not rest on `tensor`."""
-    old = tensor._storage
-    if old.is_rank_local:
-        return False
-    if not (old.owner and old.owner.anchor == id(tensor)):
-        return old.mesh.phases.current is STEPPING or (source is not None and is_sharded_like(value, tensor))
-    if source and source.owner:  # a tie
-        return False
-    inputs = [] if source else [full_tensor(value)]
-    if not (stepping := old.mesh.phases.current is STEPPING):
-        old.keep_for_backward(rebinding=True)
-    if not (stepping or is_alike(("data", value.dtype), [old, *filter(None, [source])], inputs, writes=True)):
-        return False
-    old.before_write()
-    return True
-
-
-def _refuse_converted(param: Tensor) -> None:
-    raise Unsupported(
-        "A parameter changed its dtype or device after it was sharded, so its gradient cannot be averaged. Convert the "
-        "model before the step, or call unshard(model) first."
-    )
-
-
-def _is_moved_alone(tensor: StorageView, value: Tensor) -> bool:
-    """Whether only some ranks assign values that the tensor has already, as in `module.cpu()` on rank zero."""
-    mesh, label = tensor._storage.mesh, tensor._storage.label
-    together = mesh.phases.current is STEPPING or value.dtype != tensor.dtype
-    if together or mesh.schedule.try_rendezvous(f"setting {label}"):
-        return False
-    return torch.equal(full_tensor(tensor).cpu(), value.cpu())
+    if viewed := left_behind():  # An earlier view keeps today's values, but must not keep all of the flat shard alive.
+        viewed.local_shard = viewed.local_shard.clone()

@@ -1,339 +1,300 @@
-"""The values behind a sharded tensor and its views: this rank's piece, and the way to the other pieces."""
+"""The values behind a sharded tensor and its views: this rank's local shard, and the way to the other ranks' shards.
+
+A storage is one of four things:
+
+    a weight       `weight_of` is its parameter, and the local shard is a slice of a flat buffer's shard
+    a gradient     `gradient_of` is its parameter, likewise
+    derived        all ranks computed it alike from those, as `p.grad.abs()` or an optimizer's state
+    rank-local     it is whole, and this rank's own, because the ranks did different things to it
+
+Each but the last has a number that is the same on all ranks. So one rank alone can read it, and the others serve.
+
+[Note: followers]
+Under DDP some plain tensors share a weight's memory: `t` after `p.data = t`, and a view of `p` that a module keeps from
+its forward. Here those are whole copies. We call them followers, and keep them equal to the weight: a write to the
+weight is gathered into each, and a write to a follower is found between steps and refused.
+"""
 
 import ctypes
 import weakref
 import zlib
-from collections.abc import Container, Iterable
+from collections.abc import Container
 
 import torch
 from torch import Tensor
 
+from ..comm import sync_points
 from ..comm.copier import Transfer
 from ..comm.mesh import Mesh
+from ..comm.requests import Collective, Request
 from ..comm.writes import Writes
-from ..compat.device import HOST, backend_of
-from ..core.gradient_sync import GradientSync
-from ..core.unit import Weights, write_refused
 from ..errors import Unsupported
 from ..guard.late_checks import differ, refusal
 from ..layout import ShardSpec
 from ..state import STEPPING
-from .owner import Owner
+from .owner import Owner, Window
 
-ALONE = "Not all ranks made it, or kept it. To work on some ranks only, start from a whole copy, as .cpu() gives."
+GRADIENT_OF = "the gradient of "  # with the name of its weight, the name of a gradient
 
 
 class ShardedStorage:
-    """One without an origin is a temporary, such as `p.grad.abs()` or an optimizer's state."""
-
-    # Old gathered buffers that were alive when a weight was given other `.data`: of this storage, and of others.
+    # Escaped buffers that were alive when a weight was given other `.data`: those that go on showing this storage,
+    # and those that show another.
     _own_buffers: Container[torch.UntypedStorage] = ()
     _foreign_buffers: Container[torch.UntypedStorage] = ()
 
     def __init__(self, local_shard: Tensor, spec: ShardSpec, mesh: Mesh, device: torch.device, name: str) -> None:
-        self.request: int | None = None  # the same on all ranks, so that one can read it alone
         self.local_shard = local_shard
-        self.device = device  # what its tensors show, also while the piece is offloaded to the host
         self.spec = spec
         self.mesh = mesh
-        self.name = name  # of the weight or gradient that it is, or comes from
-        self.owner: Owner | None = None
-        self.window: GradientSync | None = None  # of a gradient that became local with an early average in it
-        self.is_rank_local = False  # the piece is the whole, and this rank's own
-        self.lent: dict[torch.device, tuple[Tensor, int]] = {}  # whole copies that somebody may point to, and checksums
+        self.device = device  # what its tensors show, also while the local shard is offloaded to the host
+        self.name = name  # of the weight or gradient that it is, or is derived from
+        self.is_rank_local = False
+        self.weight_of: Owner | None = None
+        self.gradient_of: Owner | None = None
+        self.anchor = 0  # the id() of the parameter or gradient itself, as opposed to its views
+        self.window: Window | None = None  # of a gradient, also after it has become rank-local inside a window
+        self.pointer_copies: dict[torch.device, tuple[Tensor, int]] = {}  # whole, each with its checksum
+        self._read: Collective | None = None
 
     def __del__(self) -> None:
-        self._retire(self)
+        if self._read is not None:
+            # A bound storage dies only with its model, in the middle of a run that no rank can go on with.
+            self._retire(server=None if self.is_bound else self)
 
     @property
-    def span(self) -> slice:
-        return self.spec.span(0 if self.is_rank_local else self.mesh.shard_group.rank)
-
-    @property
-    def is_weight(self) -> bool:
-        return self.owner is not None and self.owner.sync is None
-
-    @property
-    def sync(self) -> GradientSync | None:
-        """What knows whether these values are a gradient that was averaged earlier than under DDP."""
-        return self.owner.sync if self.owner else self.window
+    def owner(self) -> Owner | None:
+        return self.weight_of or self.gradient_of
 
     @property
     def is_bound(self) -> bool:
-        """Whether training rests on it, so that it must stay sharded and the same on all ranks."""
-        return self.owner is not None and not self.owner.released
+        """Whether training rests on it, so that it must stay sharded, and the same on all ranks."""
+        owner = self.owner
+        return owner is not None and owner.lifecycle.is_in_run
+
+    @property
+    def number(self) -> int:
+        """The same on all ranks. It is 0 if the storage has none yet, or is rank-local."""
+        return self._read.number if self._read else 0
 
     @property
     def is_unnumbered(self) -> bool:
-        return self.request is None and not self.is_rank_local
+        return self._read is None and not self.is_rank_local
 
     @property
     def label(self) -> str:
         return self.name if self.owner else f"a tensor made from {self.name}"
 
+    @property
+    def span(self) -> slice:
+        """The local shard, as a range of the flattened tensor."""
+        return self.spec.span(0 if self.is_rank_local else self.mesh.shard_group.rank)
+
     def is_sharded_like(self, other: "ShardedStorage") -> bool:
-        return (
-            self.spec == other.spec
-            and self.mesh.shard_group is other.mesh.shard_group
-            and self.is_rank_local == other.is_rank_local
-        )
+        if self.spec != other.spec or self.is_rank_local != other.is_rank_local:
+            return False
+        return self.mesh.shard_group is other.mesh.shard_group
 
     # Birth and death.
 
-    def beside(self, local_shard: Tensor, device: torch.device | None = None) -> "ShardedStorage":
-        """A temporary that is cut like this storage. It shows `device`, or else the same one as this storage."""
+    def derive(self, local_shard: Tensor, device: torch.device | None = None) -> "ShardedStorage":
+        """A derived storage that is sharded like this one. It shows `device`, or else this one's."""
         storage = ShardedStorage(local_shard, self.spec, self.mesh, device or self.device, self.name)
         storage.is_rank_local = self.is_rank_local
-        self.mesh.schedule.services.newcomers.append(weakref.ref(storage))
+        self.mesh.registry.note_new(storage)
         return storage
 
     def register(self, number: int | None = None) -> None:
-        self.request = self.mesh.schedule.register(self._assemble, f"a read of {self.label}", number)
+        """Take a number. All ranks must do so in the same order, unless they give it."""
+        self._read = self.mesh.registry.register(self._launch_read, f"a read of {self.label}", number)
 
-    def hand_over(self, successor: "ShardedStorage") -> None:
-        """Leave the origin to another storage, which takes this one's memory. This one goes on with a copy."""
+    def pass_on_role(self, successor: "ShardedStorage") -> None:
+        """The successor takes the owner and the number. This storage goes on as a derived one."""
+        successor._retire(server=successor._stand_in())
+        successor.weight_of = self.weight_of
+        successor.gradient_of = self.gradient_of
+        successor.anchor = self.anchor
+        successor.window = self.window
+        successor.name = self.name
+        successor.register(self.number or None)
+        self._disown()
+        self._read = None
+        self.mesh.registry.note_new(self)
+
+    def pass_on_role_and_memory(self, successor: "ShardedStorage") -> None:
+        """The successor also takes the slice of the flat buffer. This storage goes on with a copy of its values."""
         # As in torch, earlier views stay with this storage. They follow the weight again if it gets this one back.
-        escaped = [buffer.untyped_storage() for buffer in self._escaped()]
-        self._own_buffers = _weakly(each for each in escaped if each not in self._foreign_buffers)
-        successor._foreign_buffers = _weakly(each for each in escaped if each not in successor._own_buffers)
+        escaped = [buffer.untyped_storage() for buffer in self._escaped_buffers()]
+        self._own_buffers = _weakly([each for each in escaped if each not in self._foreign_buffers])
+        successor._foreign_buffers = _weakly([each for each in escaped if each not in successor._own_buffers])
         self.pass_on_role(successor)
         successor.local_shard = self.local_shard
         self.local_shard = self.local_shard.clone()
 
-    def pass_on_role(self, successor: "ShardedStorage") -> None:
-        """The successor takes the origin and the number. This storage goes on as a temporary."""
-        successor._retire()
-        successor.owner = self.owner
-        successor.name = self.name
-        successor.register(self.request)
-        self.owner = self.request = None
-        self.mesh.schedule.services.newcomers.append(weakref.ref(self))
-
     def become(self, other: "ShardedStorage") -> None:
-        """Take its contents and its number, so that this one's views show those."""
-        if self.request is not None:
-            self.mesh.schedule.services.keep(self.request, None, "")
+        """Take its contents and its number, so that this storage's views show those."""
+        self._retire(server=None)
         vars(self).update(vars(other))
-        other.request = None
-        if self.request is not None:
-            self.register(self.request)
+        other._read = None
+        if self._read is not None:
+            self.register(self._read.number)
 
-    def make_rank_local(self, device: torch.device | None = None) -> None:
-        """Stop being sharded on this rank, so as to hold values of its own. It goes on serving its old piece."""
-        self.finish_reduce()
-        if self.is_rank_local:
-            self.local_shard = self.local_shard.to(device or self.local_shard.device)
+    def become_rank_local(self, values: Tensor) -> None:
+        """Hold all the `values`. The old local shard goes on serving the other ranks."""
+        self._retire(server=self._stand_in())
+        self._disown()
+        self.local_shard = values
+        self.spec = ShardSpec(0, self.spec.numel, self.spec.numel)
+        self.is_rank_local = True
+
+    def _disown(self) -> None:
+        self.weight_of = None
+        self.gradient_of = None
+        self.window = None
+        self.anchor = 0
+
+    def _stand_in(self) -> "ShardedStorage":
+        return ShardedStorage(self.local_shard, self.spec, self.mesh, self.device, self.name)
+
+    def _retire(self, server: "ShardedStorage | None") -> None:
+        """Give up the number. `server` answers the ranks that have not given it up yet."""
+        read, mesh = self._read, self.mesh
+        if read is None:
             return
-        self.take_back()
-        device = device or (HOST if self.owner else self.local_shard.device)
-        self._reserve(device)
-        whole = self.all_gather().to(device)
-        if self.is_bound and (disown := self.owner.disown()):  # type: ignore[union-attr]
-            self.window = self.sync if self.sync and self.sync.early else None
-            disown()  # the next backward needs a sharded gradient with this one's number
-        self.hold(whole)
+        self._read = None
+        # While stepping, all ranks drop the same tensors together.
+        may_be_asked = mesh.shard_group.size > 1 and mesh.phases.current is not STEPPING and mesh.groups.are_open
+        mesh.registry.retire(read, server._launch_read if server and may_be_asked else None)
 
-    def hold(self, whole: Tensor) -> None:
-        self._retire()
-        if self.owner:
-            self.owner.anchor = 0
-        self.local_shard, self.spec, self.is_rank_local, self.owner = (
-            whole,
-            ShardSpec(0, self.spec.numel, self.spec.numel),
-            True,
-            None,
-        )
-
-    def _retire(self, server: "ShardedStorage | None" = None) -> None:
-        """Give up the number. Another rank may still ask for it, unless all drop it together."""
-        number, self.request = self.request, None
-        if number is not None:
-            wanted = self.mesh.shard_group.size > 1 and not (server and self.is_bound)
-            wanted &= self.mesh.phases.current is not STEPPING and self.mesh.groups.are_open
-            server = server or ShardedStorage(self.local_shard, self.spec, self.mesh, self.device, self.name)
-            self.mesh.schedule.services.keep(number, server._assemble if wanted else None, f"a read of {self.label}")
-
-    # Reads.
+    # Reads. `whole.py` builds on these.
 
     def note_read(self) -> None:
-        if self.sync:
-            self.sync.note_read(self.label)
+        if self.window:
+            self.window.note_read(self.label)
 
     def finish_reduce(self) -> None:
-        if (owner := self.owner) and owner.sync and owner.residency():
-            owner.sync.finish(wait=True)
+        if self.gradient_of:
+            self.gradient_of.finish_reduce()
             self.mesh.backend.share(self.local_shard)
-
-    def in_unit(self, dtype: torch.dtype) -> Tensor | None:
-        """A weight that is read outside its module's call, flattened, from its unit's buffer if that will do."""
-        if self.owner and (residency := self.owner.residency()) and not residency.stale:
-            self.owner.note_use()
-            for unit, weights in reversed(self.owner.copies):
-                if weights.dtype in (dtype, weights.shard.dtype):
-                    residency.need(unit)
-                    return self._within(weights)
-        return None
-
-    def for_compute(self, dtype: torch.dtype) -> Tensor:
-        """All the values, flattened, in `dtype`. They must not be written."""
-        self.finish_reduce()
-        resident = self.in_unit(dtype) if self.mesh.phases.computing else None
-        return (self.all_gather() if resident is None else resident).to(dtype)
 
     def all_gather(self) -> Tensor:
         """A new flat tensor with all the values."""
-        if self.owner:
-            self.owner.note_use()
-        if self.is_rank_local or self.mesh.shard_group.size == 1:
+        mesh = self.mesh
+        if self.weight_of:
+            self.weight_of.note_use()
+        if self.is_rank_local or mesh.shard_group.size == 1:
             return self.local_shard.to(self.device, copy=True)
-        if not self.mesh.groups.are_open:
+        if not mesh.groups.are_open:
             raise RuntimeError(
-                f"Cannot read {self.label}: its pieces are on other ranks, and the process group was destroyed. Save "
+                f"Cannot read {self.label}: its shards are on other ranks, and the process group was destroyed. Save "
                 "the model, or call unshard(model) on all ranks, before destroy_process_group()."
             )
-        self.mesh.schedule.threads.admit(self.label)
-        if self.request is not None:
-            whole = self.mesh.schedule.launch(self.request)
-        else:
-            self.mesh.schedule.rendezvous(f"a gather of {self.label}", remedy=ALONE)
-            with self.mesh.backend.on_engine_stream(), self.mesh.schedule.committed:
-                whole = self._assemble()
-        self.mesh.backend.share(whole)
-        return whole.to(self.device)
+        mesh.threads.admit(self.label)
+        if self._read is not None:
+            values = mesh.schedule.launch(Request(self._read))
+        else:  # Without a number it cannot be asked for, so all ranks must want it.
+            mesh.schedule.sync(sync_points.UNNUMBERED_GATHER.of(self.label))
+            with mesh.backend.on_engine_stream(), mesh.failures.committed:
+                values = self._launch_read()
+        mesh.backend.share(values)
+        return values.to(self.device)
 
-    def _assemble(self, wanted: bool = True, variant: int = 0) -> Tensor:
+    def _launch_read(self, is_wanted: bool = True, variant: int = 0) -> Tensor:
         """The result is on the device of the collectives."""
-        self.mesh.wait()  # a reduce may still be writing the piece
+        self.mesh.wait()  # A reduce may still be writing the local shard.
         return self.mesh.shard_group.all_gather_uneven(self.local_shard.to(self.mesh.device), self.spec)
 
     def differs_from(self, values: Tensor) -> Tensor:
-        """Whether a gathered copy of this weight's piece was overwritten. The answer stays on the device."""
-        assert self.owner is not None
-        if self.local_shard.device == values.device or not self.owner.copies:
+        """Whether `values`, a copy of this weight's local shard, was overwritten. The answer stays on the device."""
+        owner, mesh = self.weight_of, self.mesh
+        assert owner is not None
+        if self.local_shard.device == values.device or not owner.compute_dtypes:
             return differ(values, self.local_shard.to(values))
-        with self.mesh.backend.on_engine_stream():
+        # The shard is offloaded, and a plain copy to the GPU would block the host.
+        with mesh.backend.on_engine_stream():
             uploaded = torch.empty_like(values)
-            upload = self.mesh.copier.upload([Transfer(uploaded, self.local_shard)])
-            self.mesh.copier.hold_back_stream()
-        for _, weights in self.owner.copies:
-            weights.upload = upload
-        self.mesh.backend.share(uploaded)
+            owner.note_upload(mesh.copier.upload([Transfer(uploaded, self.local_shard)]))
+            mesh.copier.hold_back_stream()
+        mesh.backend.share(uploaded)
         return differ(values, uploaded)
 
-    def _within(self, weights: Weights) -> Tensor:
-        return weights.buffer.data[self.spec.offset : self.spec.offset + self.spec.numel]
-
-    # Whole copies for code that wants a pointer.
-
-    def lend(self, device: torch.device) -> Tensor:
-        """A whole copy that code on `device` can address. It lasts until a write, or the next step."""
-        if device not in self.lent:
-            self.finish_reduce()
-            whole = self._all_gather_for(device)
-            self.lent[device] = whole, checksum(whole)
-            self.mesh.writes.lent.append(weakref.ref(self))
-        return self.lent[device][0]
-
-    def _all_gather_for(self, device: torch.device) -> Tensor:
-        """Where a GPU has no room for all weights, the copy is in pinned host memory, which its kernels can address."""
-        bulk = self.owner and self.owner.bulk
-        backend = backend_of(device)
-        fits = not (backend.is_gpu and bulk) or 2 * bulk.nbytes <= backend.free_bytes()
-        self._reserve(device if fits else HOST)
-        whole = self.all_gather()
-        return whole.to(device) if fits else backend.empty_on_host(whole.numel(), whole.dtype).copy_(whole)
-
-    def take_back(self) -> None:
-        while self.lent:
-            lent, before = self.lent.popitem()[1]
-            if self.owner and self.owner.bulk:
-                self.owner.bulk.nbytes += lent.nbytes
-            if checksum(lent) != before:
+    def drop_pointer_copies(self) -> None:
+        """Free the whole copies that were made for pointers, and refuse a write that went through one."""
+        while self.pointer_copies:
+            _, (copy, checksum_before) = self.pointer_copies.popitem()
+            if self.weight_of:
+                self.weight_of.kind_bytes.nbytes += copy.nbytes
+            if checksum(copy) != checksum_before:
                 raise Unsupported(
                     f"{self.label} was written through its pointer, which leads to a copy, so the write is lost. Make "
                     "it inside summon_full_params(module), or list the module in ignored_modules."
                 )
 
-    def _reserve(self, device: torch.device) -> None:
-        """Who wants one weight whole usually wants all of its kind, so fail before the first if those do not fit."""
-        own, bulk = self.spec.numel * self.local_shard.itemsize, self.owner and self.owner.bulk
-        needed = max(own, bulk.nbytes if bulk else 0)
-        if device == HOST and needed > (free := backend_of(HOST).free_bytes()):
-            raise RuntimeError(
-                f"This needs {self.label} whole, and so the model, which would take {needed / 2**30:.1f} GiB of host "
-                f"memory where {free / 2**30:.1f} GiB are free. Save a checkpoint with state_dict_type='sharded', and "
-                "convert it with `python -m lightning_fsdp_ext export`."
-            )
-        if bulk:
-            bulk.nbytes -= own
-
     # Writes.
 
     def keep_for_backward(self, rebinding: bool) -> None:
-        """Ahead of a write's rendezvous. Under DDP, graphs that hold a copy or a view would not see the write."""
-        saved = self.owner and self.owner.saved()
-        if self.owner and saved and (rebinding or saved.is_copy):
-            saved.values, saved.is_rebound, self.owner.saved = self.all_gather(), rebinding, lambda: None
+        """Call this ahead of a write's sync point. Under DDP, a graph with a copy or a view would not see the write."""
+        owner = self.weight_of
+        saved = owner.saved() if owner else None
+        if owner and saved and (rebinding or saved.is_copy):
+            saved.values = self.all_gather()
+            saved.is_rebound = rebinding
+            owner.saved = lambda: None
 
     def before_write(self, in_call: bool = False) -> None:
-        """Only after a rendezvous. A write that is allowed `in_call` must be followed by `after_write`."""
-        if self.lent:
-            self.take_back()
-        if not (owner := self.owner):
-            return
-        owner.note_use()
-        if owner.sync:
+        """Call this only after a sync point. A write that is allowed `in_call` must be followed by `after_write`."""
+        if self.pointer_copies:
+            self.drop_pointer_copies()
+        if self.gradient_of:
             self.mesh.wait()
-        if owner.tie:
-            raise Unsupported(owner.tie.message)
-        for unit, weights in owner.copies:
-            weights.upload.wait()
-            if not unit.running:
-                unit.reshard(weights)
-            elif not in_call:
-                raise write_refused(self.label)
-        if self.mesh.phases.current is STEPPING and self.followers():
-            self.mesh.writes.updated[self] = None
-
-    def followers(self) -> list[Tensor]:
-        """Plain tensors, flattened, that share this weight's memory under DDP, and so must be kept up to date here.
-
-        Those are `t` of `p.data = t`, and this weight's range of each old gathered buffer that a view keeps alive.
-        """
-        if not self.owner:
-            return []
-        found = [] if (given := self.owner.given()) is None else [given]
-        for buffer in self._escaped():
-            if buffer.untyped_storage() not in self._foreign_buffers:
-                found.append(buffer[self.spec.offset :][: self.spec.numel])
-        return found
-
-    def _escaped(self) -> list[Tensor]:
-        return [buffer for _, weights in self.owner.copies for buffer in weights.escaped()] if self.owner else []
+        if self.weight_of:
+            self.weight_of.before_write(in_call)
+            if self.mesh.phases.current is STEPPING and self.followers():
+                self.mesh.writes.followers_due[self] = None  # One gather at the end serves all of the step's writes.
 
     def after_write(self) -> None:
-        """Show the new values to the calls that are running, and in its followers."""
-        if not self.owner:
+        """Show a weight's new values to the calls that are running, and in its followers."""
+        if not self.weight_of:
             return
-        wholes = [self._within(weights) for _, weights in self.owner.copies if weights.buffer is not None]
+        copies = self.weight_of.gathered_copies()
         if self.mesh.phases.current is not STEPPING and (followers := self.followers()):
-            wholes += followers
-            self.mesh.writes.shared.add(self)
-        for whole in wholes:
-            whole.copy_(self.all_gather())
+            copies += followers
+            self.mesh.writes.with_followers.add(self)
+        for copy in copies:
+            copy.copy_(self.all_gather())
 
-    def share_with(self, given: Tensor) -> None:
-        """Under DDP, `p.data = t` makes `t` follow `p`. Here that takes a gather for each write, while `t` lives."""
-        assert self.owner is not None
-        memory = weakref.ref(given.untyped_storage())
-        place, options = (given.storage_offset(), [given.numel()], [1]), {"dtype": given.dtype, "device": given.device}
-        self.owner.given = lambda: None if (own := memory()) is None else torch.empty(0, **options).set_(own, *place)  # type: ignore[call-overload]
-        self.mesh.writes.shared.add(self)
+    def followers(self) -> list[Tensor]:
+        """Flattened. See [Note: followers]."""
+        if not self.weight_of:
+            return []
+        assigned = self.weight_of.assigned()
+        found = [] if assigned is None else [assigned]
+        for buffer in self._escaped_buffers():
+            if buffer.untyped_storage() not in self._foreign_buffers:
+                found.append(buffer.narrow(0, self.spec.offset, self.spec.numel))
+        return found
+
+    def add_follower(self, assigned: Tensor) -> None:
+        """After `p.data = assigned`. Only its memory is referred to, and weakly, since any view keeps that alive."""
+        assert self.weight_of is not None
+        memory = weakref.ref(assigned.untyped_storage())
+        offset, numel, dtype = assigned.storage_offset(), assigned.numel(), assigned.dtype
+
+        def flattened() -> Tensor | None:
+            alive = memory()
+            if alive is None:
+                return None
+            return torch.empty(0, dtype=dtype, device=alive.device).set_(alive, offset, [numel], [1])  # type: ignore[call-overload]
+
+        self.weight_of.assigned = flattened
+        self.mesh.writes.with_followers.add(self)
+
+    def _escaped_buffers(self) -> list[Tensor]:
+        return self.weight_of.escaped_buffers() if self.weight_of else []
 
 
-def _weakly(items: Iterable[torch.UntypedStorage]) -> Container[torch.UntypedStorage]:
-    found = list(items)
-    return weakref.WeakSet(found) if found else ()
+def _weakly(items: list[torch.UntypedStorage]) -> Container[torch.UntypedStorage]:
+    return weakref.WeakSet(items) if items else ()
 
 
 def checksum(tensor: Tensor) -> int:
@@ -341,20 +302,23 @@ def checksum(tensor: Tensor) -> int:
     return zlib.crc32((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
 
 
-def after_update(writes: Writes) -> None:
-    while writes.updated:
-        writes.updated.popitem()[0].after_write()
+def update_followers(writes: Writes) -> None:
+    """After an optimizer's step or a load."""
+    while writes.followers_due:
+        storage, _ = writes.followers_due.popitem()
+        storage.after_write()
 
 
 def check_copies(mesh: Mesh, wait: bool = False) -> None:
-    """Between steps: a write to a whole copy of a weight has not reached the weight."""
-    after_update(mesh.writes)  # a load may have written the weights since the last step
-    while mesh.writes.lent:
-        if storage := mesh.writes.lent.pop()():
-            storage.take_back()
-    for storage in list(mesh.writes.shared):
+    """Between steps: refuse any write to a whole copy of a weight, since it has not reached the weight."""
+    writes = mesh.writes
+    update_followers(writes)  # A load may have written the weights since the last step.
+    while writes.with_pointers:
+        if storage := writes.with_pointers.pop()():
+            storage.drop_pointer_copies()
+    for storage in list(writes.with_followers):
         followers = storage.followers()
-        mesh.writes.shared.discard(storage)  # a write is reported once
+        writes.with_followers.discard(storage)  # If a check raises, the write is not reported a second time.
         for follower in followers:
             message = (
                 f"A tensor that shares the memory of {storage.label} under DDP, as its .data or as a view, has been "
@@ -362,5 +326,5 @@ def check_copies(mesh: Mesh, wait: bool = False) -> None:
             )
             mesh.checks.add(storage.differs_from(follower[storage.span]), refusal(message))
         if followers and storage.is_bound:
-            mesh.writes.shared.add(storage)
+            writes.with_followers.add(storage)
     mesh.checks.poll(wait)

@@ -56,7 +56,7 @@ def test_a_unit_is_averaged_in_the_reduce_dtype_while_backward_goes_on(dtype):
     module, engine, _ = twins(partial(Net, depth=4), shards=2, reduce_dtype=dtype)
     trace = steady_trace(module)
     assert trace.index_of("reduce blocks.3") < trace.index_of("average blocks.3") < trace.index_of("backward blocks.1")
-    assert [event.summed_in for event in trace.of("average")] == [dtype] * len(engine.parts.units)
+    assert [event.summed_in for event in trace.of("average")] == [dtype] * len(engine.runtime.units)
 
 
 @on_gpus(ranks=4)

@@ -103,7 +103,7 @@ def test_copies_run_a_unit_ahead_on_their_own_stream_and_the_host_does_not_wait_
         return launch(self, *args)
 
     module.blocks[0].up.register_full_backward_hook(
-        lambda *_: in_flight.append([bucket.sync.download.is_pending for bucket in engine.parts.buckets])
+        lambda *_: in_flight.append([bucket.downloading.is_pending for bucket in engine.runtime.buckets])
     )
     with mock.patch.object(Transport, "_all_gather", spy):
         trace = steady_trace(module)

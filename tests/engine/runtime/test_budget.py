@@ -26,15 +26,15 @@ def room(spare):
     """`spare()` is what this rank could keep."""
 
     def look(self, kept):
-        self.spare = min(self.spare, spare())
+        self.nbytes = min(self.nbytes, spare())
 
-    with mock.patch.object(budget.Room, "look", look), mock.patch.object(budget, "_CPU_INTERVAL", 0):
+    with mock.patch.object(budget.SpareMemory, "look", look), mock.patch.object(budget, "_CPU_INTERVAL", 0):
         yield
 
 
 def kept(module):
     engine = engine_of(module)
-    return sorted(unit.name for unit in engine.residency.in_budget if "blocks" in unit.name) if engine else None
+    return sorted(unit.name for unit in engine.runtime.keep.in_budget if "blocks" in unit.name) if engine else None
 
 
 @distributed()
@@ -91,10 +91,10 @@ def test_generation_gathers_once_also_where_ranks_have_unequal_batches():
 
 
 def test_the_host_is_shared_among_its_ranks_less_a_margin():
-    host = budget.Room(torch.device("cpu"), node_size=4)
+    host = budget.SpareMemory(torch.device("cpu"), node_size=4)
     with mock.patch("psutil.virtual_memory", lambda: SimpleNamespace(total=1000, available=500)):
         host.look(kept=30)
-    assert host.spare == (500 - 100) // 4 + 30
+    assert host.nbytes == (500 - 100) // 4 + 30
 
 
 @gpu.simulated_only
@@ -114,8 +114,8 @@ def test_a_gpu_counts_its_peak_less_what_was_kept_then(peak, spare, limited_by):
         torch.cuda.set_per_process_memory_fraction(limit / total)
     else:
         gpu.set_foreign_bytes(total - limit)
-    watched = budget.Room(device(), node_size=4)
-    watched.measure_card()
+    watched = budget.SpareMemory(device(), node_size=4)
+    watched.measure_capacity()
     held = [allocate(100)]
     allocate(300)
     watched.look(kept=0)
@@ -124,4 +124,4 @@ def test_a_gpu_counts_its_peak_less_what_was_kept_then(peak, spare, limited_by):
     allocate(peak - 400)
     held.pop()  # an update has dropped what was kept
     watched.look(kept=0)
-    assert round(watched.spare / 1024) == spare
+    assert round(watched.nbytes / 1024) == spare

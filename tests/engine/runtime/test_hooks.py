@@ -82,7 +82,7 @@ def test_graphs_and_shards_are_freed_without_the_cycle_collector():
         assert saved[0]() is not None
         del loss
         assert saved[0]() is None
-        shards = [weakref.ref(each.shard.untyped_storage()) for unit in engine.parts.units for each in unit.weights]
+        shards = [weakref.ref(each.shard.untyped_storage()) for unit in engine.runtime.units for each in unit.flats]
         shards += [weakref.ref(param.grad._storage.local_shard.untyped_storage()) for param in module.parameters()]
         torch.distributed.barrier()
         del module, engine, optimizer
@@ -117,7 +117,7 @@ def test_a_mistargeted_prefetch_is_dropped_and_never_served_stale():
         run(module, index)
         if isinstance(module.head.weight, ShardedTensor):
             engine = engine_of(module)
-            assert set(gathered(engine)) == {unit.name for unit in engine.residency.valley.kept}
+            assert set(gathered(engine)) == {unit.name for unit in engine.runtime.keep.between_batches.kept}
         # This leaves units gathered when the optimizer steps.
         with torch.no_grad():
             return module.blocks[0](module.stem(batch()))

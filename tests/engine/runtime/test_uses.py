@@ -248,7 +248,7 @@ def test_a_function_outside_any_block_saves_a_weight_as_a_position():
     module, engine, _ = twins()
     with engine.batch(), live_buffers() as buffers:
         output = Kernel.apply(batch(), module.stem.weight)
-    engine.reshard()
+    engine.runtime.reshard()
     assert output.grad_fn is not None and buffers.peak and not buffers.nbytes
 
 

@@ -226,7 +226,7 @@ def test_what_cannot_work_raises():
         (lambda: (ctypes.memset(weight.data_ptr(), 1, weight.nbytes), weight.data.zero_()), "through its pointer"),
         (lambda: torch.Tensor.data_ptr(weight), "data pointer"),
         (lambda: setattr(weight, "data", torch.zeros(2)), "another shape"),
-        (weight.data.t_, "unshard"),
+        (torch.no_grad()(weight.t_), "cannot change the layout"),
         (lambda: setattr(torch.zeros(13, 5), "data", weight.data), "copy_"),
     ):
         with pytest.raises(RuntimeError, match=message):

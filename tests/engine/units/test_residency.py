@@ -49,7 +49,7 @@ def test_a_last_unit_that_backward_will_not_need_is_gone_as_backward_starts():
         loss = loss_of(module, step)
         with torch.no_grad():
             module.blocks[0](torch.ones(1, WIDTH))
-        loss.register_hook(lambda _: engine.reducer.open() or seen.append(gathered(engine)))
+        loss.register_hook(lambda _: engine.reducer.start() or seen.append(gathered(engine)))
         loss.backward()
     assert ["blocks.0" in units for units in seen] == [True, False, False]  # the first step cannot know
 

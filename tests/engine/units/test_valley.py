@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_fsdp_ext.engine.core.keep import Valley
+from lightning_fsdp_ext.engine.core.between_batches import BetweenBatches
 from tests.support.harness import distributed, on_cpus_and_gpus
 from tests.support.hostile import tracing
 from tests.support.parity import (
@@ -114,13 +114,13 @@ def test_the_peak_is_no_higher(rows, in_window):
             module, engine, _ = twins(partial(Net, depth=DEPTH) if in_window else Adapted)
             for step in range(4):
                 live.peak *= step > 2
-                with engine.reducer.no_sync() if in_window else nullcontext():
+                with engine.no_sync() if in_window else nullcontext():
                     backward(module, step, rows)
         return live.peak, len(gathered(engine))
 
     actual, kept = peak()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Valley, "open", lambda *args: None)
+        patch.setattr(BetweenBatches, "start_backward", lambda *args: None)
         expected, none = peak()
     assert actual <= expected and none == 0 and (kept > 0 or rows < 16), (actual, expected, kept, none)
 
