@@ -181,7 +181,7 @@ class SoFar(Task):
         own = {name for name, param in self.named_parameters() if shows_own or type(param) is nn.Parameter}
         with summon_full_params(self, with_grads=True):
             seen = gradients(self)
-        for name in sorted(own & seen.keys()):
+        for name in sorted(name for name in own if seen[name] is not None):
             total = seen[name].to(self.device)
             dist.all_reduce(total)
             seen[name] = (total / dist.get_world_size()).to(seen[name].device)
