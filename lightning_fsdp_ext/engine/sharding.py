@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .comm import sync_points
-from .compat import patches
+from .compat import patches, peft
 from .compat.device import HOST
 from .compat.torch_private import PARAMETERS, ignored_by_ddp, own_parameters
 from .core.forward import Enter, HookedModule, Inert, Leave, Parameters
@@ -152,6 +152,8 @@ def _add_hooks(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked:
         if isinstance(module, nn.RNNBase) and any(map(assembly.weights_of, module.modules())):
             vars(module)["flatten_parameters"] = Inert()  # cuDNN would move the weights out of their buffer.
             _on_detach(model, module, lambda module: vars(module).pop("flatten_parameters"))
+        if model.settings.compute_dtype and peft.skip_cast_under_autocast(module, model.mesh.device.type):
+            _on_detach(model, module, peft.cast_again)
     boundaries = set(hooked)
     for module in dict.fromkeys([root, *hooked]):  # The root's hooks set the phase, also where it has no weights.
         called = _hooked_module(module, model, boundaries) if module in boundaries else HookedModule(model.forward, [])

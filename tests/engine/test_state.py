@@ -82,7 +82,7 @@ def test_the_states_of_gradients_in_an_accumulation_window(settings, in_window):
         run(module, 0)
         note()
         module.head.weight.grad.cpu()  # a read finishes that bucket
-        assert engine.runtime.buckets[0].sync.state.value == "complete"
+        assert engine.runtime.buckets[0].state.value == "complete"
         run(module, 1)
         note()
     with module.stem.weight.register_hook(note):

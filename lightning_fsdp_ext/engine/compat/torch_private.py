@@ -174,6 +174,7 @@ def in_backward() -> bool:
 PARAMETERS = "_parameters"  # the attribute that holds a module's own parameters
 own_parameters = attrgetter(PARAMETERS)
 own_buffers = attrgetter("_buffers")
+own_modules = attrgetter("_modules")
 NormBase = nn.modules.batchnorm._NormBase  # batch and instance normalization
 INITIALISERS = ("reset_parameters", "_reset_parameters")
 COMPILED_CHILD = "_orig_mod"  # the module inside torch.compile's wrapper
