@@ -72,7 +72,7 @@ TORCH = {
     "_has_compatible_shallow_copy_type": lambda: torch.ops.aten,
     "_foreach_utils _python_dispatch _pytree": lambda: torch.utils,
     "_foreach_supported_types": lambda: torch.utils._foreach_utils,
-    "_buffers _forward_pre_hooks _parameters": nn.Module,
+    "_buffers _forward_pre_hooks _modules _parameters": nn.Module,
     "_metadata": lambda: nn.Module().state_dict(),
     "_extra_state": lambda: type("Keys", (), WithExtraState().state_dict()),
     "_NormBase": lambda: nn.modules.batchnorm,

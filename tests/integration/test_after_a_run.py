@@ -19,7 +19,6 @@ from torch import nn
 
 from lightning_fsdp_ext import load_checkpoint, unshard
 from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard, local_shard_of
-from lightning_fsdp_ext.engine.world import World
 from tests.support.harness import FORKS, TIMEOUT, distributed
 from tests.support.hostile import tracing
 from tests.support.parity import (
@@ -167,7 +166,6 @@ def test_a_model_that_cannot_fit_in_host_memory_is_refused_at_once():
 @distributed(ranks=2)
 def test_the_shards_of_a_model_that_all_ranks_deleted_are_freed_at_their_next_collective():
     gc.collect()
-    World.get().threads.runs.clear()  # of models that earlier tests sharded by hand, and never released
     module = build()
     module.net.stem.weight.register_hook(lambda grad, module=module: grad)  # a cycle through a parameter
     trainer(ours()).fit(module, loader(1))

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
 
+import lightning_fsdp_ext
 from lightning_fsdp_ext import FSDPExtStrategy
 from lightning_fsdp_ext.engine.core.param import Param
 from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
@@ -114,3 +115,14 @@ def test_a_steady_step_of_lora_compares_no_weights():
         reset = LambdaCallback(on_train_batch_start=lambda *_: compared.reset_mock())
         trainer(FSDPExtStrategy(), callbacks=reset, precision="bf16-mixed").fit(module, tokens())
     assert not compared.called  # a comparison would wait for the device
+
+
+@distributed(ranks=2)
+def test_lora_casts_its_input_up_only_where_that_matters():
+    module, seen = build(partial(Tuning, lora)), []
+    layer = module.net.get_base_model().model.layers[0].mlp.down_proj
+    layer.lora_A.default.register_forward_pre_hook(lambda _, args: seen.append(args[0].dtype))
+    dropout = LambdaCallback(on_train_batch_end=lambda *_: layer.lora_dropout.update({"default": torch.nn.Dropout()}))
+    trainer(FSDPExtStrategy(), callbacks=dropout, precision="bf16-mixed", max_steps=2).fit(module, tokens())
+    assert seen == [torch.bfloat16, torch.float32]
+    assert lightning_fsdp_ext.unshard(layer).cast_input_dtype_enabled is True

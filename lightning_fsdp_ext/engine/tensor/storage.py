@@ -51,7 +51,7 @@ class ShardedStorage:
         self.name = name  # of the weight or gradient that it is, or is derived from
         self.is_rank_local = False
         self.weight_of: Owner | None = None
-        self.gradient_of: Owner | None = None
+        self._gradient_of: weakref.ref[Owner] | None = None
         self.anchor = 0  # the id() of the parameter or gradient itself, as opposed to its views
         self.window: Window | None = None  # of a gradient, also after it has become rank-local inside a window
         self.pointer_copies: dict[torch.device, tuple[Tensor, int]] = {}  # whole, each with its checksum
@@ -61,6 +61,15 @@ class ShardedStorage:
         if self._read is not None:
             # A bound storage dies only with its model, in the middle of a run that no rank can go on with.
             self._retire(server=None if self.is_bound else self)
+
+    @property
+    def gradient_of(self) -> Owner | None:
+        """Held weakly. The parameter holds its `.grad` in C++, where the collector could not see a cycle."""
+        return self._gradient_of() if self._gradient_of else None
+
+    @gradient_of.setter
+    def gradient_of(self, owner: Owner | None) -> None:
+        self._gradient_of = weakref.ref(owner) if owner else None
 
     @property
     def owner(self) -> Owner | None:
