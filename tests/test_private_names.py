@@ -41,6 +41,11 @@ def nccl_methods():
     return type("Names", (), dict.fromkeys(dist.distributed_c10d._abort_process_group.__code__.co_names))
 
 
+def names_in(module):
+    """For names that only torch's CUDA build has, a module of torch's that uses them."""
+    return type("Names", (), dict.fromkeys(PRIVATE.findall(inspect.getsource(module))))
+
+
 def trainer(lightning):
     return lightning.Trainer(accelerator="cpu", logger=False)
 
@@ -48,6 +53,7 @@ def trainer(lightning):
 # The names that the package uses, and what must have them. Of names joined by "|", one is enough.
 TORCH = {
     "_C _disable_dynamo _foreach_add_ _foreach_copy_ _foreach_norm _foreach_zero_": lambda: torch,
+    "_cuda_getCurrentRawStream": lambda: names_in(load("torch._dynamo.device_interface")),
     "_dynamo": lambda: torch._C,
     "_reinterpret_tensor": lambda: torch._C._dynamo.guards,
     "_are_functorch_transforms_active _autograd _current_graph_task_id _dispatch_keys": lambda: torch._C,

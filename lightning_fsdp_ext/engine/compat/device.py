@@ -19,6 +19,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from .torch_private import current_raw_stream
+
 HOST = torch.device("cpu")
 _NO_SWITCH = nullcontext()
 
@@ -86,6 +88,10 @@ class Backend(ABC):
         """Switch to the engine's stream, which first waits for the current one. On leaving, the current one waits."""
         return _NO_SWITCH
 
+    def is_on_side_stream(self) -> bool:
+        """If not, `share` and `adopt` have nothing to do."""
+        return False
+
     def share(self, buffer: Tensor) -> None:  # noqa: B027
         """Let the current stream use a buffer that the engine has filled, and may free at any time."""
 
@@ -128,6 +134,9 @@ class Cuda(Backend):
         super().__init__(device)
         torch.cuda.init()  # creates the default generators
         self._engine_stream = torch.cuda.default_stream(device)
+        self._index = self._engine_stream.device_index
+        with torch.cuda.stream(self._engine_stream):
+            self._raw_engine_stream = current_raw_stream(self._index)
 
     @property
     def generator(self) -> torch.Generator:
@@ -157,6 +166,9 @@ class Cuda(Backend):
         side_stream = self._side_stream()
         return _NO_SWITCH if side_stream is None else self._switched_from(side_stream)
 
+    def is_on_side_stream(self) -> bool:
+        return current_raw_stream(self._index) != self._raw_engine_stream
+
     def share(self, buffer: Tensor) -> None:
         side_stream = self._side_stream()
         if side_stream is not None and buffer.device == self.device:
@@ -182,10 +194,7 @@ class Cuda(Backend):
 
     def _side_stream(self) -> Any:
         """The current stream, or None if it is the engine's."""
-        # This runs for each use of a weight, and torch.accelerator answers faster than torch.cuda.
-        if torch.accelerator.current_stream(self.device.index).stream_id == self._engine_stream.stream_id:
-            return None
-        return torch.cuda.current_stream(self.device)
+        return torch.cuda.current_stream(self.device) if self.is_on_side_stream() else None
 
     @contextmanager
     def _switched_from(self, side_stream: Any) -> Iterator[None]:

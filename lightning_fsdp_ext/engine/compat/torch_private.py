@@ -199,10 +199,27 @@ def ignored_by_ddp(root: nn.Module) -> set[str]:
     return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def current_raw_stream(device_index: int) -> int:
+    """The address of a GPU's current stream, without the cost of making a Stream object."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
 def shared_buffers(root: nn.Module) -> list[Tensor]:
     """The buffers that DDP broadcasts."""
-    rank_local = ignored_by_ddp(root)
-    return [buffer for name, buffer in root.named_buffers() if name not in rank_local]
+    if rank_local := ignored_by_ddp(root):
+        return [buffer for name, buffer in root.named_buffers() if name not in rank_local]
+    # Each step asks, and `buffers()` would build the name of every module on its way.
+    found: dict[Tensor | None, None] = {}
+    modules: list[Any] = [root]
+    seen = {root, None}
+    for module in modules:
+        if module._buffers:
+            found.update(dict.fromkeys(module._buffers.values()))
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return [buffer for buffer in found if buffer is not None]
 
 
 def chosen_by(wrap_policy: Any, root: nn.Module) -> Iterable[nn.Module]:

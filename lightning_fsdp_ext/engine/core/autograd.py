@@ -51,7 +51,7 @@ class _Unshard(torch.autograd.Function):
         ctx.unshards = tensors
         if not in_backward():  # The graph of a recompute is seldom run.
             for param in weights:
-                param.flats[0].unit.expected_gradients += 1
+                param.bucket.expected_gradients += 1
         return tuple([alias(flat.buffer, *param.geometry) for param, flat in weights.items()])
 
     @staticmethod
@@ -69,7 +69,7 @@ class _Unshard(torch.autograd.Function):
                 continue
             for_autograd[index] = grad.to(param.dtypes.master)
             if not is_armed and param.flats:
-                param.flats[0].unit.expected_gradients -= 1
+                param.bucket.expected_gradients -= 1
         for unit, pairs in for_reducer.items():
             reducer.add(unit, pairs)
         return None, None, *for_autograd
@@ -117,17 +117,19 @@ class Position:
     def values(self) -> Tensor:
         """What autograd would have found under DDP, also if the weight has been written since."""
         source, saved = self._source, self._saved
-        if saved is None:  # A checkpoint takes the weight as it is now.
-            return alias(source.read(), *self._geometry)
-        if saved.values is not None and source.is_cast:  # The graph would hold autocast's copy from before the write.
-            return alias(saved.values.to(source.dtype), *self._geometry)
-        if version(source.counter) != self._version:
-            raise RuntimeError(
-                f"{_MODIFIED}: {source.owner.name}. Run backward before the optimizer step that changes it."
-            )
-        if saved.values is not None and saved.is_rebound and self._is_view:  # A view does not follow `p.data = t`.
-            return alias(saved.values.to(source.dtype), *self._geometry)
-        return alias(source.read(), *self._geometry)
+        shape, strides, offset = self._geometry
+        if saved is not None:  # A checkpoint has none, and takes the weight as it is now.
+            if (
+                saved.values is not None and source.is_cast
+            ):  # The graph would hold autocast's copy, from before a write.
+                return alias(saved.values.to(source.dtype), shape, strides, offset)
+            if version(source.counter) != self._version:
+                raise RuntimeError(
+                    f"{_MODIFIED}: {source.owner.name}. Run backward before the optimizer step that changes it."
+                )
+            if saved.values is not None and saved.is_rebound and self._is_view:  # A view does not follow `p.data = t`.
+                return alias(saved.values.to(source.dtype), shape, strides, offset)
+        return alias(source.read(), shape, strides, source.offset + offset)
 
 
 def position_in_copies(tensor: Tensor, kept: list[Any], is_recomputed: bool = False) -> Position | None:
@@ -150,24 +152,28 @@ def saving_positions(reducer: Reducer, weights: Weights) -> AbstractContextManag
     phases, keep = reducer.mesh.phases, reducer.runtime.keep
     may_keep = not keep.keeps_all and keep.between_batches.may_keep_any(reducer.ends_window)
     activations = keep.between_batches.activations if may_keep and not (outer_hooks or in_backward()) else None
-    buffers = [
-        (flat, range(flat.buffer.data_ptr(), flat.buffer.data_ptr() + flat.buffer.nbytes))
-        for flat in set(weights.values())
-        if flat.buffer is not None
-    ]
+    buffers = []
+    for flat in set(weights.values()):
+        if flat.buffer is not None:
+            start = flat.buffer.data_ptr()
+            buffers.append((flat, start, start + flat.buffer.nbytes))
 
     def pack(tensor: Tensor) -> Any:
-        address = _address(tensor)
-        for flat, addresses in buffers:
-            if address in addresses and tensor.dtype == flat.dtypes.compute:
-                offset = int(tensor.storage_offset())
+        try:
+            address = 0 if isinstance(tensor, ShardedTensor) else tensor.data_ptr()
+        except RuntimeError:  # A sparse tensor, or another library's wrapper, has no memory of its own.
+            address = 0
+        for flat, start, end in buffers:
+            if start <= address < end and tensor.dtype == flat.dtypes.compute:
+                offset = (address - start) // flat.dtypes.compute.itemsize
                 param = flat.param_at(offset)
                 if param in weights:
                     return Position(tensor, offset - param.spec.offset, param.source_in(flat), is_recomputed)
-        if address and phases.keeps_any and (position := position_in_copies(tensor, phases.kept(), is_recomputed)):
-            return position
-        if address and activations:
-            activations.note(tensor)
+        if address:
+            if phases.keeps_any and (position := position_in_copies(tensor, phases.kept(), is_recomputed)):
+                return position
+            if activations:
+                activations.note(tensor)
         if outer_pack is not None:
             return outer_pack(tensor), None
         # A saved output would keep its own graph alive, so it is detached. A leaf has none, and may get other `.data`.
@@ -186,11 +192,3 @@ def saving_positions(reducer: Reducer, weights: Weights) -> AbstractContextManag
 
     vars(pack).update(is_recomputed=is_recomputed)  # for the calls inside this one
     return torch.autograd.graph.saved_tensors_hooks(never_traced(pack), never_traced(unpack))
-
-
-def _address(tensor: Tensor) -> int:
-    """0 if it has no memory of its own."""
-    try:
-        return 0 if isinstance(tensor, ShardedTensor) else tensor.data_ptr()
-    except RuntimeError:  # It is a sparse tensor, or another library's wrapper.
-        return 0

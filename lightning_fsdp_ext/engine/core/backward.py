@@ -149,7 +149,7 @@ class Reducer:
         """The sync point at the start of backward. Afterwards each `.grad` is sharded on all ranks, or on none."""
         schedule = self.mesh.schedule
         params = [param for unit in self.runtime.reduced_units for param in unit.params]
-        holders = [Holder.of(param) for param in params]
+        holders = [Holder.NOWHERE if param.tensor.grad is None else Holder.of(param) for param in params]
         spread = schedule.sync(sync_points.BACKWARD_START, zlib.crc32(bytes(holders)))
         is_sharded = [holder is Holder.SHARDS for holder in holders]
         must_be_whole: Sequence[int]
@@ -187,9 +187,7 @@ class Reducer:
     def add(self, unit: Unit, grads: list[tuple[Param, Tensor]]) -> None:
         """Take the gradients of one call's weights. Other uses of those weights may have more to come."""
         self._turn_to(unit)
-        for_long = not self._reduces(unit)
-        for param, grad in grads:
-            self._take(param, grad, for_long)
+        self._take(unit, grads)
         unit.expected_gradients -= len(grads)
         if unit.is_halfway:
             self._ask_for_reduce(unit)
@@ -211,7 +209,7 @@ class Reducer:
                 "own gradient. Use register_hook for that gradient, or on_after_backward for the averaged one."
             )
         elif grad is not None and tensor.requires_grad:
-            self._take(param, grad, for_long=not self._reduces(bucket))
+            self._take(bucket, [(param, grad)])
         awaited = self._awaited[bucket]
         awaited.discard(param)
         if not awaited:
@@ -230,10 +228,14 @@ class Reducer:
         else:
             self.hooks.append(param.node.register_hook(partial(_after_accumulation, weakref.ref(self), param)))
 
-    def _take(self, param: Param, grad: Tensor, for_long: bool) -> None:
-        self.mesh.backend.adopt(grad)  # Autograd makes a gradient on the stream on which its forward ran.
-        with self.mesh.backend.on_engine_stream():
-            param.flats[0].add_gradient(param, grad, for_long)
+    def _take(self, bucket: Bucket, grads: list[tuple[Param, Tensor]]) -> None:
+        backend, for_long = self.mesh.backend, not self._reduces(bucket)
+        if backend.is_on_side_stream():  # Autograd makes a gradient on the stream on which its forward ran.
+            for _, grad in grads:
+                backend.adopt(grad)
+        with backend.on_engine_stream():
+            for param, grad in grads:
+                param.flats[0].add_gradient(param, grad, for_long)
 
     def _turn_to(self, bucket: Bucket) -> None:
         self.start()
@@ -341,8 +343,7 @@ class Reducer:
         return [[next(merged) for _ in each] for each in lists]
 
     def _end_for(self, bucket: Bucket, have_gradients: Sequence[int]) -> None:
-        if isinstance(bucket, Unit):
-            bucket.expected_gradients = 0
+        bucket.expected_gradients = 0
         if self._shows_own_gradients or (isinstance(bucket, ReplicatedBucket) and not self.ends_window):
             bucket.end_backward_unreduced()
             return

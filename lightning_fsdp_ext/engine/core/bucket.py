@@ -28,6 +28,7 @@ class Bucket(ABC):
         self.params = [param for flat in flats for param in flat.params]
         self.mesh = mesh
         self.state = COMPLETE
+        self.expected_gradients = 0  # that the graphs of its calls have yet to deliver
         self.window = Window(mesh.world_group.size)
         # The latest work in flight. Each can start the next as it completes.
         self.reducing = DONE

@@ -19,6 +19,7 @@ import copy
 import enum
 import weakref
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,6 +35,9 @@ from .param import Dtypes, Param
 
 if TYPE_CHECKING:
     from .unit import Unit
+
+_requires_grad = attrgetter("tensor.requires_grad")
+_grad = attrgetter("tensor.grad")
 
 
 class Holder(enum.IntEnum):
@@ -77,7 +81,7 @@ class Flat:
 
     @property
     def is_trainable(self) -> bool:
-        return any(param.tensor.requires_grad for param in self.params)
+        return any(map(_requires_grad, self.params))
 
     def param_at(self, offset: int) -> Param:
         return self.params[bisect.bisect(self._offsets, offset) - 1]
@@ -88,9 +92,14 @@ class Flat:
         mesh = for_weights.mesh
         self.shard = for_weights.new_shard(self, self.layout.shard_size, self.dtypes.master).zero_()
         self._gradient_memory = for_gradients
-        self._no_gradient = torch.empty(0, dtype=self.dtypes.gradient, device=mesh.device)
-        ranges = [spec.in_shard(mesh.shard_group.rank) for spec in self.layout.specs]
-        self._local_geometries = [((each.stop - each.start,), (1,), each.start) for each in ranges]
+        self._no_gradient = torch.empty(0, dtype=self.dtypes.gradient, device=self.shard.device)
+        ranges = {param: param.spec.in_shard(mesh.shard_group.rank) for param in self.params}
+        # Most local shards are empty where there are many ranks, and those never change.
+        self._local_geometries = {
+            param: ((each.stop - each.start,), (1,), each.start)
+            for param, each in ranges.items()
+            if each.start < each.stop
+        }
         *gaps, self._tail = self.layout.gaps()
         padding = [index for gap in gaps for index in gap]
         self._padding = torch.tensor(padding, dtype=torch.int64, device=mesh.device) if padding else None
@@ -206,7 +215,7 @@ class Flat:
             return self.gradient_shard, False
         shard = self._gradient_memory.new_shard(self, self.layout.shard_size, self.dtypes.gradient)
         self.gradient_shard = shard
-        for param, geometry in zip(self.params, self._local_geometries, strict=True):
+        for param, geometry in self._local_geometries.items():
             param.point_gradient_at(alias(shard, *geometry))
         return shard, True
 
@@ -216,12 +225,13 @@ class Flat:
 
     def publish(self, have_gradients: Iterator[int]) -> None:
         """Give a `.grad` to the parameters that have a gradient on any rank. Takes one flag for each."""
-        for param, has_gradient in zip(self.params, have_gradients, strict=False):
-            if has_gradient:
-                self._ensure_gradient_shard()
-                if param.tensor.grad is None:
-                    param.tensor.grad = param.gradient
-                self._published.add(param)
+        params = [param for param, has_gradient in zip(self.params, have_gradients, strict=False) if has_gradient]
+        if params:
+            self._ensure_gradient_shard()
+        for param in params:
+            if param.tensor.grad is None:
+                param.tensor.grad = param.gradient
+        self._published.update(params)
 
     def publish_unreduced(self) -> None:
         """Make this rank's own gradients the parameters' `.grad`. The next `start_backward` takes them back."""
@@ -238,7 +248,7 @@ class Flat:
 
     @property
     def are_gradients_cleared(self) -> bool:
-        return all(param.tensor.grad is None for param in self.params)
+        return not [grad for grad in map(_grad, self.params) if grad is not None]
 
     def replaced_gradients(self) -> list[Param]:
         """The parameters whose `.grad` is no longer the one that backward gave them."""
@@ -254,6 +264,9 @@ class Flat:
         """Take up the gradients as the user left them. All ranks are here, and no reduce is in flight."""
         self._reached.clear()
         self._published.clear()
+        if self.are_gradients_cleared:
+            self._free_gradient_shard()
+            return
         rank_local: dict[Param, Any] = {p: p.tensor.grad for p in self.params if Holder.of(p) is Holder.THIS_RANK}
         for param in rank_local:
             param.tensor.grad = None
@@ -294,6 +307,7 @@ class Flat:
             self.gradient_shard = None
             for param in self.params:
                 param.disown_gradient_if_kept()
+            for param in self._local_geometries:
                 param.point_gradient_at(self._no_gradient)
 
 

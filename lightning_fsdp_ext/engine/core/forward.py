@@ -132,7 +132,7 @@ class HookedModule:
                 with saving_positions(forward.reducer, weights):
                     yield
             if weights and forward.runtime.lifecycle.stage is not Stage.DETACHED:
-                self._refuse_writes([Unsharded(param, flat, values[param]) for param, flat in weights.items()])
+                self._refuse_writes(weights, values)
         finally:
             forward.made_in_call = made_in_outer_call
             for unit in units:
@@ -155,7 +155,7 @@ class HookedModule:
         fused = {tensor for tensor in tensors if not (tensor.requires_grad and torch.is_grad_enabled())}
         return {param: flat for param, flat in weights.items() if param.tensor not in fused}
 
-    def _refuse_writes(self, unsharded: list[Unsharded]) -> None:
+    def _refuse_writes(self, weights: Weights, values: dict[Param, Tensor]) -> None:
         """A write through `.data` or a pointer bumps no version, so the values are compared with the shard.
 
         The first call in each mode compares all weights, and waits for the result. Later calls compare only the weights
@@ -164,6 +164,10 @@ class HookedModule:
         module, forward = self._module(), self.forward
         mode = module is not None and module.training, torch.is_grad_enabled()
         is_first = mode not in self._compared_modes
+        has_suspects = is_first or forward.made_in_call or not forward.exposed.isdisjoint(weights)
+        if not (has_suspects or any(map(version, values.values()))):
+            return
+        unsharded = [Unsharded(param, flat, values[param]) for param, flat in weights.items()]
         for each in unsharded + forward.made_in_call:
             is_written = bool(version(each.values))
             if is_first or each.param in forward.exposed:

@@ -67,6 +67,7 @@ class Param(Owner):
         self.flats: list[Flat] = []  # Its own flat buffer, and then perhaps that of a tied head.
         self.node: torch.autograd.graph.Node | None = None  # where autograd delivers its gradient
         self.is_updated = False  # by step_in_backward, in the step that is still running
+        self._sources: dict[Flat, WeightSource] = {}
         self._refusing_backward: RemovableHandle | None = None
 
     @property
@@ -113,6 +114,7 @@ class Param(Owner):
     def leave_flat_buffers(self) -> None:
         """From now on, each use of the tensor gathers it alone."""
         self.flats = []
+        self._sources = {}
         if self._refusing_backward:
             self._refusing_backward.remove()
 
@@ -138,7 +140,8 @@ class Param(Owner):
             return None
         for flat in reversed(self.flats):
             if flat.dtypes.compute in (dtype, self.dtypes.master):
-                return self._gather_in(flat)
+                self._gathered_buffer(flat)
+                return self._within(flat)
         return None
 
     def gathered_copies(self) -> list[Tensor]:
@@ -172,21 +175,27 @@ class Param(Owner):
 
     def source_in(self, flat: "Flat") -> WeightSource:
         """For autograd, which saves a position in this flat buffer and reads it in backward."""
-        return WeightSource(self, self._counter, flat.dtypes.compute, flat.is_cast, partial(self._gather_in, flat))
+        source = self._sources.get(flat)
+        if source is None:
+            read = partial(self._gathered_buffer, flat)
+            source = WeightSource(self, self._counter, flat.dtypes.compute, flat.is_cast, read, self.spec.offset)
+            self._sources[flat] = source
+        return source
 
     def is_overwritten_in(self, flat: "Flat") -> Tensor:
         """Whether the gathered buffer differs from this rank's shard. The answer stays on the device."""
         return local_shard_differs(self.tensor, self._within(flat)[self.tensor._storage.span])  # type: ignore[attr-defined]
 
-    def _gather_in(self, flat: "Flat") -> Tensor:
+    def _gathered_buffer(self, flat: "Flat") -> Tensor:
         if flat not in self.flats:
             raise RuntimeError(
                 f"Backward needs {self.name} as its forward saw it, but since then unshard() was called inside a "
                 "training step, or another Trainer call began. Run that backward first."
             )
-        self.note_use()
+        if self.is_updated:
+            raise used_after_update(self.name)
         self.prefetcher.need(flat.unit)
-        return self._within(flat)
+        return flat.buffer
 
     def _within(self, flat: "Flat") -> Tensor:
         return alias(flat.buffer, (self.spec.numel,), (1,), self.spec.offset)

@@ -64,7 +64,8 @@ class Prefetcher:
         elif unit.absent:  # A write has dropped it.
             self._ask_for_gather(unit)
         unit.wait_for_gather()
-        unit.share_with_current_stream()
+        if self._mesh.backend.is_on_side_stream():
+            unit.share_with_current_stream()
 
     def before_backward(self) -> None:
         """Memory peaks now, so keep only what backward needed first last time. That may not be forward's last unit."""

@@ -62,7 +62,6 @@ class Unit(Bucket):
         self._gathering = DONE
         self._arriving: tuple[_GatherPlan, Tensor] | None = None  # with the rows that the all-gather fills
 
-        self.expected_gradients = 0  # that the graphs of its calls have yet to deliver
         self._average = mesh.registry.register(self._launch_average, f"the average of {name}")
         self._reduce_plans: dict[int, _ReducePlan] = {}  # by variant
         self._allows_all_to_all = allows_all_to_all

@@ -11,6 +11,7 @@ autocast gets them. `w.norm()` in the same forward gets the sharded tensor, and 
 `cast_all`, every operator gets the compute dtype.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -120,7 +121,9 @@ class Use:
             if self.is_taken and values.requires_grad and torch.is_grad_enabled() and not in_functorch_transform():
                 values = self._unshard_again()
             self.is_taken = True
-        if forward.backend.is_gpu:  # The module may have switched to another stream since its unit was gathered.
+        if (
+            forward.backend.is_on_side_stream()
+        ):  # The module may have switched to another stream since its unit was gathered.
             forward.backend.share(values)
         return values.as_subclass(Promoting) if self.is_cast and not is_autocast else values
 
@@ -153,7 +156,6 @@ class UnshardedParameter(ShardedTensor):
         if torch.compiler.is_compiling():
             return _in_graph(func, args, kwargs, func in guesses.CAST_FUNCTIONS)
         takes = guesses.takes(func)
-        uses: list[Use] = []
         with without_torch_function():
             if takes is Takes.ITSELF or takes is Takes.FLAG:
                 result = func(*args, **kwargs)
@@ -161,19 +163,24 @@ class UnshardedParameter(ShardedTensor):
                     args[0]._use.follow_requires_grad(args[0])
                 return result
             is_cast_function = takes is Takes.CAST_VALUES
+            uses: list[Use] = []
             if takes is Takes.TARGET:  # A write goes to the sharded tensor, and so reaches the shard.
-                args = (args[0], *[_values_for(value, False, uses) for value in args[1:]])
+                args = [args[0], *_values_for(args[1:], False, uses)]
             else:
-                args = tuple([_values_for(value, is_cast_function, uses) for value in args])
-                kwargs = {k: v if k == "out" else _values_for(v, is_cast_function, uses) for k, v in kwargs.items()}
+                args = _values_for(args, is_cast_function, uses)
+                if kwargs:
+                    inputs = {key: value for key, value in kwargs.items() if key != "out"}
+                    kwargs = kwargs | dict(
+                        zip(inputs, _values_for(inputs.values(), is_cast_function, uses), strict=True)
+                    )
             # Any other subclass among the arguments must still get its turn.
-            others = [kind for kind in types if kind is not cls and kind is not Tensor]
+            others = len(types) > 1 and tuple([kind for kind in types if kind is not cls and kind is not Tensor])
             if not others and Promoting in map(type, (*args, *kwargs.values())):
-                others = [Promoting]
+                others = (Promoting,)
             if not others:
                 result = func(*args, **kwargs)
         if others:
-            result = others[0].__torch_function__(func, tuple(others), args, kwargs)
+            result = others[0].__torch_function__(func, others, tuple(args), kwargs)
         if not is_cast_function:
             for use in uses:
                 use.note_result(result)
@@ -256,15 +263,18 @@ class Promoting(Tensor):
             return func(*args, **kwargs)
 
 
-def _values_for(value: Any, is_cast_function: bool, uses: list[Use]) -> Any:
-    """An argument, with values in place of its weights. Their uses are added to `uses`."""
-    kind = type(value)
-    if kind is UnshardedParameter:
-        uses.append(value._use)
-        return value._use.take(value, is_cast_function)
-    if kind is list or kind is tuple:
-        return kind(_values_for(item, is_cast_function, uses) for item in value)
-    return value
+def _values_for(arguments: Iterable[Any], is_cast_function: bool, uses: list[Use]) -> list[Any]:
+    """The arguments, with values in place of the weights among them. The uses of those are added to `uses`."""
+    replaced = []
+    for value in arguments:
+        kind = type(value)
+        if kind is UnshardedParameter:
+            uses.append(value._use)
+            value = value._use.take(value, is_cast_function)
+        elif kind is list or kind is tuple:
+            value = kind(_values_for(value, is_cast_function, uses))
+        replaced.append(value)
+    return replaced
 
 
 def _may_point_into(result: Any, values: Tensor) -> bool:

@@ -121,7 +121,8 @@ class WeightSource(NamedTuple):
     counter: Tensor  # has the weight's version
     dtype: torch.dtype
     is_cast: bool  # `dtype` is not the master dtype
-    read: Callable[[], Tensor]  # gives a tensor that starts where the weight does
+    read: Callable[[], Tensor]  # gives a flat tensor that holds the weight
+    offset: int = 0  # of the weight in that tensor
 
 
 def source_of(weight: Any, dtype: torch.dtype) -> WeightSource:
