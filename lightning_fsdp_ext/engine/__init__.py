@@ -7,8 +7,8 @@ from .comm import sync_points
 from .comm.control import ControlGroup
 from .comm.schedule import Schedule
 from .comm.transport import Transport
+from .compat import compiler, optimizers, signals, torch_private, transformers
 from .compat import lightning as lightning_compat
-from .compat import optimizers, signals, torch_private, transformers
 from .compat.device import HOST, backend_of, check_supported
 from .core.arming import Arming
 from .core.bucket import Bucket
@@ -70,6 +70,7 @@ __all__ = [
     "backend_of",
     "become",
     "check_supported",
+    "compiler",
     "extent",
     "full_tensor",
     "has_local_shard",

@@ -15,7 +15,7 @@ from .core.runtime import Runtime
 from .core.unsharded import Forward
 from .state import FORWARD, Averaging, Stage
 from .tensor.contents import unshard_parameter
-from .tensor.local_shards import is_sharded
+from .tensor.local_shards import is_sharded, storage_of
 from .tensor.storage import check_copies
 from .world import World
 
@@ -137,7 +137,7 @@ class ShardedModel:
         self.runtime.keep.between_batches.before_update()
         if any(bucket.window.averaged_early for bucket in self.runtime.buckets):
             for param in params:
-                storage = param.grad._storage if is_sharded(param.grad) else None  # type: ignore[union-attr]
+                storage = storage_of(param.grad) if is_sharded(param.grad) else None  # type: ignore[arg-type]
                 if storage and storage.window and storage.window.shows_average:
                     raise storage.window.refusal(f"An optimizer steps on {storage.label}", _STEP_IN_WINDOW)
         self.finish_reduce()

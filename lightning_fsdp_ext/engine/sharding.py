@@ -17,12 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from .comm import sync_points
-from .compat import patches, peft
+from .compat import compiler, patches, peft
 from .compat.device import HOST
 from .compat.torch_private import PARAMETERS, ignored_by_ddp, own_parameters
+from .core.compiled import MasterValues, is_graph_input
 from .core.forward import Enter, HookedModule, Inert, Leave, Parameters
 from .core.recompute import Checkpointed
-from .core.unsharded import UnshardedParameter, apply_to_plain_weights, parameter_behind, shown_to_compiler
+from .core.unsharded import UnshardedParameter, apply_to_plain_weights, parameter_behind
 from .model import ShardedModel, models_of
 from .plan import materialize, policy, quantised
 from .plan.assemble import Assembly
@@ -210,7 +211,8 @@ def patch_torch() -> None:
     patches.guard_data_assignment((ShardedTensor, Deferred), _give_memory)
     patches.intercept_autograd_functions(apply_to_plain_weights)
     patches.wrap_backward(parameter_behind, _noting_out_of_memory)
-    patches.unwrap_for_compiler(UnshardedParameter, ("_use", "values"), shown_to_compiler)
+    compiler.show_as_attribute(UnshardedParameter, ("_use", "values"), is_graph_input)
+    compiler.show_as_attribute(MasterValues, ("tensor",), lambda master: True)
     patches.announce_captures(unshard)
 
 

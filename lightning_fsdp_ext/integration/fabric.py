@@ -24,7 +24,7 @@ from lightning_fsdp_ext.config.fsdp1 import BackwardPrefetch, CPUOffload, MixedP
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics.advice import Adviser
-from lightning_fsdp_ext.engine import Settings, lightning_compat, torch_private
+from lightning_fsdp_ext.engine import Settings, compiler, lightning_compat, torch_private
 
 from .._lightning import (
     BackwardSyncControl,
@@ -58,8 +58,14 @@ class ShardedModule(nn.Module):
         self._finalizer = self.run.release_when_collected(self)
         _WRAPPERS[self] = None
 
-    @torch.compiler.disable(recursive=False)
+    @compiler.not_a_graph_of_its_own
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            compiler.refuse_full_graph()
+        return self._forward(*args, **kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
         """Under `torch.compile`, the module is compiled and the steps around it are not. So each step is a method."""
         batch = self._begin_batch()
         try:

@@ -21,7 +21,7 @@ from lightning_fsdp_ext.config.fsdp1 import BackwardPrefetch, CPUOffload, MixedP
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics.advice import Adviser
-from lightning_fsdp_ext.engine import Settings, Unsupported, lightning_compat, models_of
+from lightning_fsdp_ext.engine import Settings, Unsupported, compiler, lightning_compat, models_of
 
 from .._lightning import (
     Accelerator,
@@ -322,6 +322,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
 
     # Backward and the update.
 
+    @compiler.outside_graphs
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Repeats Lightning's method, so that a backward in `on_after_backward` is not armed, just as under DDP."""
         module = self.lightning_module
@@ -342,6 +343,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
     def post_backward(self, closure_loss: Tensor) -> None:
         self._refuse_unsharded()
 
+    @compiler.outside_graphs
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
         closure = clipping.unscaling(closure, optimizer, self.lightning_module)

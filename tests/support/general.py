@@ -19,7 +19,7 @@ def general_path():
         (optimizers, "author", lambda optimizer: optimizers.UNKNOWN),
         (step, "author", lambda optimizer: optimizers.UNKNOWN),
         # Modules see the sharded parameters themselves, so no weight or gradient is held in the compute dtype.
-        (unsharded.Forward, "usable", lambda *args: []),
+        (unsharded.Forward, "usable", lambda *args: {}),
         (guesses, "may_recompute", lambda *args: False),
     ]
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ All were checked against torch 2.13.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partialmethod, wraps
 from importlib import import_module
@@ -27,7 +27,6 @@ from .torch_private import (
     RUN_BACKWARD,
     FunctionBase,
     can_set_data,
-    compile_as,
     torch_can_set_data,
     types_with_foreach,
 )
@@ -78,14 +77,6 @@ def wrap_backward(translate: Callable[[Any], Any], around: Callable[[], Abstract
             return original(outputs, grads, retain, create, inputs, *args, **kwargs)
 
     setattr(torch.autograd, RUN_BACKWARD, run)
-
-
-def unwrap_for_compiler(kind: type[Tensor], path: Sequence[str], stand_in: Callable[[Any], Tensor | None]) -> None:
-    """Let torch.compile trace the plain tensor `stand_in(value)`, found at the attributes `path`, in place of a `kind`.
-
-    Otherwise torch.compile treats the subclass as an arbitrary Python object, and breaks the graph at its methods.
-    """
-    compile_as(kind, path, stand_in)
 
 
 def announce_captures(before: Callable[[nn.Module], object]) -> None:

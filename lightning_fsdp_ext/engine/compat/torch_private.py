@@ -87,42 +87,6 @@ can_set_data = torch.ops.aten._has_compatible_shallow_copy_type.default  # `tens
 torch_can_set_data = partial(can_set_data._op_dk, torch.DispatchKey.CompositeImplicitAutograd)  # torch's kernel
 
 
-def break_graph() -> None:
-    torch._dynamo.graph_break(msg="a sharded weight is used in a way that needs its master values")
-
-
-@torch.compiler.assume_constant_result
-def in_traced_function() -> bool:
-    """Whether torch.compile is tracing a `forward` that takes no `self`, such as an autograd.Function's."""
-    frame: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
-    while frame:
-        code = frame.f_code
-        if code.co_name == "forward" and code.co_varnames[:1] != ("self",):
-            return True
-        frame = frame.parent
-    return False
-
-
-def compile_as(kind: type, path: Sequence[str], stand_in: Callable[[Any], Any]) -> None:
-    """Have torch.compile trace `stand_in(value)` for each `value` of this kind, unless that is None.
-
-    `path` names the attributes that lead from the value to its stand-in. The compiler's guards follow them.
-    """
-    from torch._dynamo.guards import GuardBuilder
-    from torch._dynamo.source import AttrSource
-    from torch._dynamo.variables.builder import VariableBuilder
-
-    def wrap(builder: Any, value: Any) -> Any:
-        shown = stand_in(value)
-        if shown is None:
-            return builder.wrap_user_defined(value)
-        builder.install_guards(GuardBuilder.TYPE_MATCH)
-        source = reduce(AttrSource, path, builder.source)
-        return VariableBuilder(builder.tx, source)(shown)
-
-    VariableBuilder._type_dispatch()[kind] = wrap
-
-
 def never_traced(function: Any) -> Any:
     """Keep torch.compile out of a function and its callees. Unlike `never_compiled`, this adds no cost to a call."""
     eval_frame.set_code_exec_strategy(function.__code__, _SKIPPED)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat.compiler import outside_graphs
 from ..compat.guesses import may_call_own_kernels
 from ..compat.torch_private import (
     in_backward,
@@ -35,7 +36,7 @@ from ..tensor.sharded import ShardedTensor
 from .autograd import Weights, saving_positions, unshard
 from .flat import Flat
 from .param import Param
-from .unsharded import Forward, Unsharded, UnshardedParameter, Use, refuse_write_later
+from .unsharded import Forward, Unsharded, UnshardedParameter, Use, refuse_write_later, refuse_write_to_copy
 
 # torch chooses the fused inference kernels of these only for weights that override no function.
 _FUSED = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward}
@@ -114,6 +115,8 @@ class HookedModule:
             unit.running_calls += 1
         made_in_outer_call = forward.made_in_call
         forward.made_in_call = []
+        copied_in_outer_call = forward.copied_in_call
+        forward.copied_in_call = []
         outer_uses: list[tuple[Tensor, Use | None]] = []
         given_memory: dict[Tensor, Param] = {}
         try:
@@ -135,6 +138,7 @@ class HookedModule:
                 self._refuse_writes(weights, values)
         finally:
             forward.made_in_call = made_in_outer_call
+            forward.copied_in_call = copied_in_outer_call
             for unit in units:
                 unit.running_calls -= 1
             _set_memory(given_memory, self._without_memory)
@@ -162,6 +166,9 @@ class HookedModule:
         whose memory the user's code has seen, and on a GPU they raise when the result has reached the host.
         """
         module, forward = self._module(), self.forward
+        for copy, weight in forward.copied_in_call:
+            with without_torch_function():
+                refuse_write_to_copy(copy, weight)
         mode = module is not None and module.training, torch.is_grad_enabled()
         is_first = mode not in self._compared_modes
         has_suspects = is_first or forward.made_in_call or not forward.exposed.isdisjoint(weights)
@@ -224,7 +231,7 @@ class Enter(Inert):
         self._hooked = hooked
         self._model = model  # Through this, the module keeps its engine alive.
 
-    @never_compiled
+    @outside_graphs
     def __call__(self, *args: Any) -> None:
         call = self._hooked.running()
         call.__enter__()
@@ -237,7 +244,7 @@ class Leave(Inert):
     def __init__(self, hooked: HookedModule) -> None:
         self._hooked = hooked
 
-    @never_compiled
+    @outside_graphs
     def __call__(self, *args: Any) -> None:
         calls = self._hooked.forward.calls
         if calls and calls[-1][0] is self._hooked:  # torch also calls this hook when `Enter` has failed.

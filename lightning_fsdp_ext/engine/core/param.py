@@ -34,10 +34,11 @@ from ..tensor.local_shards import (
     local_shard_of,
     matching_shard,
     moved_like,
+    storage_of,
     wrap,
 )
 from ..tensor.owner import Owner, write_refused
-from ..tensor.sharded import ShardedTensor, new_gradient, new_weight
+from ..tensor.sharded import ShardedTensor, new_gradient, new_weight, take_place_of
 
 if TYPE_CHECKING:
     from .bucket import Bucket
@@ -74,7 +75,7 @@ class Param(Owner):
     def is_sharded(self) -> bool:
         """Whether the tensor still shows this parameter's shard. It may have become whole, for a while or for good."""
         tensor = self.tensor
-        return isinstance(tensor, ShardedTensor) and tensor._storage.weight_of is self
+        return isinstance(tensor, ShardedTensor) and storage_of(tensor).weight_of is self
 
     # Birth and death.
 
@@ -87,13 +88,9 @@ class Param(Owner):
         shape, strides, _ = self.geometry
         local_shard = flat.shard.data[self.spec.in_shard(mesh.shard_group.rank)]
         sharded = new_weight(self, local_shard, self.spec, mesh, torch.empty_strided(shape, strides, device="meta"))
-        sharded._storage.anchor = id(tensor)
         local_shard.copy_(matching_shard(self._initial_values(mesh, is_common), sharded))
         grad = tensor.grad
-        # If it was sharded before, its views go on following it. A move to another device ends that under DDP too.
-        if isinstance(tensor, ShardedTensor) and tensor.device == mesh.device:
-            tensor._storage.become(sharded._storage)
-            sharded._storage = tensor._storage
+        take_place_of(tensor, sharded)
         swap_contents(tensor, sharded)
         tensor.grad_dtype = None  # type: ignore[attr-defined]  # Whole gradients and stored ones may differ in dtype.
         # A parameter that was resized through `.data` still has the gradient of its old shape.
@@ -184,7 +181,7 @@ class Param(Owner):
 
     def is_overwritten_in(self, flat: "Flat") -> Tensor:
         """Whether the gathered buffer differs from this rank's shard. The answer stays on the device."""
-        return local_shard_differs(self.tensor, self._within(flat)[self.tensor._storage.span])  # type: ignore[attr-defined]
+        return local_shard_differs(self.tensor, self._within(flat)[storage_of(self.tensor).span])
 
     def _gathered_buffer(self, flat: "Flat") -> Tensor:
         if flat not in self.flats:
@@ -207,7 +204,7 @@ class Param(Owner):
         self._own_references = self._references()
 
     def point_gradient_at(self, local_shard: Tensor) -> None:
-        self.gradient._storage.local_shard = local_shard
+        storage_of(self.gradient).local_shard = local_shard
 
     def gradient_shard(self) -> Tensor:
         return local_shard_of(self.gradient)
@@ -220,7 +217,7 @@ class Param(Owner):
     def disown_gradient(self) -> None:
         if not self.flats:
             return
-        old = self.gradient._storage
+        old = storage_of(self.gradient)
         new = old.derive(old.local_shard)
         old.pass_on_role_and_memory(new)
         self._show_as_gradient(wrap(ShardedTensor, new, self.gradient))
@@ -232,10 +229,10 @@ class Param(Owner):
 
     def _show_as_gradient(self, gradient: Any) -> None:
         self.gradient = gradient
-        gradient._storage.anchor = id(gradient)
+        storage_of(gradient).anchor = id(gradient)
 
     def _references(self) -> list[int]:
-        return references(self.gradient, self.gradient._storage)
+        return references(self.gradient, storage_of(self.gradient))
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..compat.torch_private import never_compiled
+from ..compat import compiler
+from ..compat.torch_private import never_traced
 from .forward import HookedModule
 from .snapshot import Snapshot
 
@@ -36,19 +37,31 @@ class Checkpointed:
         module = self._module()
         return self.replaced or type(module).forward.__get__(module)  # type: ignore[union-attr]
 
+    @compiler.not_a_graph_of_its_own
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
-        snapshot = self._snapshot(args, kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            compiler.refuse_full_graph()
+        return self._outside_graph(args, kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _outside_graph(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Under torch.compile the module's forward is compiled, in both runs, and the checkpoint around it is not."""
+        return self._checkpoint(compiler.active_compiler(), args, kwargs)
+
+    @never_traced
+    def _checkpoint(self, active_compiler: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        snapshot = Snapshot(self._module(), [*args, *kwargs.values()])  # type: ignore[arg-type]
         is_recompute = False
 
         def run(on_device: Tensor, *args: Any) -> Any:
             with self._recomputing(snapshot) if is_recompute else nullcontext(), self._hooked.running():
-                return self.__wrapped__(*args, **kwargs)
+                return compiler.call_with_compiler(active_compiler, self.__wrapped__, args, kwargs)
 
-        output = checkpoint(run, self._on_device, *args, use_reentrant=False)
+        output = checkpoint(never_traced(run), self._on_device, *args, use_reentrant=False)
         is_recompute = True
-        self._after_forward(snapshot)
+        snapshot.after_forward(self._hooked.forward.runtime.mesh.checks)
         return output
 
     @contextmanager
@@ -61,14 +74,6 @@ class Checkpointed:
                 yield
         finally:
             writes.is_recomputing = outer
-
-    @never_compiled
-    def _snapshot(self, args: Any, kwargs: dict[str, Any]) -> Snapshot:
-        return Snapshot(self._module(), [*args, *kwargs.values()])  # type: ignore[arg-type]
-
-    @never_compiled
-    def _after_forward(self, snapshot: Snapshot) -> None:
-        snapshot.after_forward(self._hooked.forward.runtime.mesh.checks)
 
     def __reduce__(self) -> Any:
         """A copy of the module gets its original forward back."""

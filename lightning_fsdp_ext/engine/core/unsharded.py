@@ -22,10 +22,8 @@ from ..compat import guesses
 from ..compat.guesses import Takes
 from ..compat.torch_private import (
     apply_function,
-    break_graph,
     in_backward,
     in_functorch_transform,
-    in_traced_function,
     never_traced,
     saved_by,
     saved_tensors_hooks_in_force,
@@ -37,12 +35,21 @@ from ..compat.torch_private import (
 )
 from ..guard.late_checks import refusal
 from ..tensor.contents import user_attributes
-from ..tensor.local_shards import has_local_shard, local_shard_differs, matching_shard, mesh_of, source_of
+from ..tensor.local_shards import (
+    has_local_shard,
+    is_weight,
+    local_shard_differs,
+    matching_shard,
+    mesh_of,
+    source_of,
+    weight_name,
+)
 from ..tensor.owner import write_refused
 from ..tensor.sharded import ShardedTensor, stand_in_for, stands_for
 from .autograd import Position, Weights, parameter_of_unsharded, position_in_copies, unshard
 from .backward import Reducer
 from .budget import AutoBudget
+from .compiled import MasterValues, in_graph
 from .flat import Flat
 from .param import Param
 from .runtime import Runtime
@@ -67,6 +74,7 @@ class Forward:
         self.cast_all = runtime.settings.cast_all
         self.calls: list[tuple[object, Any]] = []  # each hooked module that is running, with its context
         self.made_in_call: list[Unsharded] = []  # further unsharded parameters of the innermost call
+        self.copied_in_call: list[tuple[Tensor, Tensor]] = []  # master values for its graphs, each with its weight
         self.exposed: set[Param] = set()  # weights whose gathered memory the user's code could write to
         self.is_batch_new = False  # No unit has been needed since the batch began.
 
@@ -90,7 +98,7 @@ class Forward:
 class Use:
     """One weight in one call. Without `values`, it serves a recompute that runs outside its module's call."""
 
-    __slots__ = ("flat", "forward", "is_cast", "is_taken", "param", "values")
+    __slots__ = ("flat", "forward", "is_cast", "is_taken", "master", "param", "values")
 
     def __init__(self, forward: Forward, param: Param, flat: Flat, values: Tensor | None) -> None:
         self.forward = forward
@@ -98,6 +106,7 @@ class Use:
         self.flat = flat
         self.values = values
         self.is_cast = flat.is_cast
+        self.master = MasterValues(forward, param) if flat.is_cast else None  # for compiled code
         self.is_taken = False  # An operator has had `values` in the compute dtype.
 
     def autocast_would_cast(self) -> bool:
@@ -153,8 +162,8 @@ class UnshardedParameter(ShardedTensor):
     @never_traced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return _in_graph(func, args, kwargs, func in guesses.CAST_FUNCTIONS)
+        if torch.compiler.is_dynamo_compiling():
+            return in_graph(cls, func, args, kwargs)
         takes = guesses.takes(func)
         with without_torch_function():
             if takes is Takes.ITSELF or takes is Takes.FLAG:
@@ -232,8 +241,9 @@ class UnshardedParameter(ShardedTensor):
         return self.shape if dim is None else self.shape[dim]
 
     def t(self) -> Tensor:
-        """In a graph, the transpose is in the compute dtype, as it would be in the product that usually follows."""
-        return _in_graph(Tensor.t, [self], {}, True) if torch.compiler.is_compiling() else super().t()
+        return (
+            in_graph(UnshardedParameter, Tensor.t, [self], {}) if torch.compiler.is_dynamo_compiling() else super().t()
+        )
 
     @property
     def T(self) -> Tensor:  # type: ignore[override]
@@ -289,31 +299,6 @@ def refuse_write_later(mesh: Mesh, is_written: Tensor, name: str) -> None:
     mesh.checks.add(is_written, refusal(str(write_refused(name))))
 
 
-# torch.compile.
-
-
-def shown_to_compiler(tensor: UnshardedParameter) -> Tensor | None:
-    """A compiled graph takes the gathered values for the parameter, unless their use depends on the operator."""
-    use = tensor._use
-    return None if use.is_cast and not use.forward.cast_all else use.values
-
-
-def _in_graph(func: Any, args: Any, kwargs: dict[str, Any], is_cast_function: bool) -> Any:
-    """What torch.compile traces of a weight in the compute dtype. Any use but autocast's breaks the graph."""
-    # In a traced autograd.Function, the gradient of an argument that is not a plain tensor would be dropped.
-    if in_traced_function() or not is_cast_function:
-        break_graph()
-
-    def traced(value: Any) -> Any:
-        if type(value) is not UnshardedParameter:
-            return value
-        if value._use.values is None or not value._use.autocast_would_cast():
-            break_graph()
-        return value._use.values
-
-    return func(*map(traced, args), **{key: traced(value) for key, value in kwargs.items()})
-
-
 # The user's own autograd. torch shows neither of these calls to a tensor subclass, so `compat/patches.py` does.
 
 
@@ -346,7 +331,7 @@ def apply_to_plain_weights(function: Any, *args: Any, **kwargs: Any) -> Any:
     with mesh_of(copies[0][1]).phases.keeping(*sources):
         result = apply_function(function, *plain, **kwargs)
     for values, weight in copies:
-        _refuse_write_to_copy(values, weight)
+        refuse_write_to_copy(values, weight)
     if not has_saved_tensor_hooks:
         _save_as_positions(result, sources)
     return result
@@ -363,15 +348,15 @@ def _plain_argument(value: Any, may_recompute: bool, copies: list[tuple[Tensor, 
         value._use.note_result(plain)
     if isinstance(plain, ShardedTensor):
         plain = stand_in_for(value)
-        if plain is not value and value._storage.weight_of:
+        if plain is not value and is_weight(value):
             copies.append((plain, value))
     if plain is not value:
         vars(plain).update(user_attributes(value))
     return plain
 
 
-def _refuse_write_to_copy(values: Tensor, weight: Any) -> None:
-    name = weight._storage.label
+def refuse_write_to_copy(values: Tensor, weight: Any) -> None:
+    name = weight_name(weight)
     if not values.is_inference() and version(values):
         raise write_refused(name)
     if has_local_shard(weight):  # A write through `.data` or a pointer bumps no version.

@@ -25,6 +25,7 @@ from torch.optim import Optimizer
 
 from ..comm import sync_points
 from ..comm.mesh import Mesh
+from ..compat.compiler import outside_graphs
 from ..compat.optimizers import (
     INNER,
     MUON,
@@ -63,6 +64,7 @@ def adapt(optimizer: Optimizer, world: World) -> None:
         raise ValueError(divides_work(optimizer))
 
     @wraps(inner)
+    @outside_graphs
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         loss = _Step(self, partial(inner, **kwargs), closure, world).run()
         update_followers(world.writes)

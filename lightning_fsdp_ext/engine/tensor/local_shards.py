@@ -35,6 +35,7 @@ class StorageView(Tensor):
 local_shard_of: Callable[[Tensor], Tensor] = attrgetter("_storage.local_shard")  # as it is now, even during a reduce
 span_of: Callable[[Tensor], slice] = attrgetter("_storage.span")  # where the local shard lies in the tensor's memory
 spec_of: Callable[[Tensor], ShardSpec] = attrgetter("_storage.spec")
+storage_of: Callable[[Tensor], ShardedStorage] = attrgetter("_storage")  # for its owner
 mesh_of: Callable[[Tensor], Mesh] = attrgetter("_storage.mesh")
 
 
@@ -53,6 +54,11 @@ def is_sharded_like(value: Any, other: StorageView) -> bool:
     if not isinstance(value, StorageView) or not value._dense:
         return False
     return value._dense == other._dense and value._storage.is_sharded_like(other._storage)
+
+
+def is_weight(tensor: Any) -> bool:
+    """Whether a sharded tensor is a model's weight, or a view of one."""
+    return tensor._storage.weight_of is not None
 
 
 def is_gradient(tensor: StorageView) -> bool:

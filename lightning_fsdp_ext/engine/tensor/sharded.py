@@ -204,6 +204,15 @@ def new_weight(owner: Owner, local_shard: Tensor, spec: ShardSpec, mesh: Mesh, l
     return wrap(ShardedTensor, storage, like)
 
 
+def take_place_of(param: Tensor, weight: StorageView) -> None:
+    """Ahead of giving the parameter the contents of `weight`."""
+    weight._storage.anchor = id(param)
+    # If it was sharded before, its views go on following it. A move to another device ends that under DDP too.
+    if isinstance(param, ShardedTensor) and param.device == weight.device:
+        param._storage.become(weight._storage)
+        weight._storage = param._storage
+
+
 def new_gradient(owner: Owner, local_shard: Tensor, spec: ShardSpec, mesh: Mesh, like: Tensor) -> StorageView:
     storage = ShardedStorage(local_shard, spec, mesh, mesh.device, GRADIENT_OF + owner.name)
     storage.gradient_of = owner

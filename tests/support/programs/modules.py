@@ -90,16 +90,16 @@ def _frozen_call(child, x, context):
 
 
 def _keyed(child, x, context):
-    return child(x) * sum(context.factors.get(getattr(*slot), 0.1) for slot in context.params[child])
+    return child(x) * sum(context.factors.get(getattr(*slot), 0.1) for slot in context.slots[child])
 
 
 def _keyed_by_id(child, x, context):
-    return child(x) * sum(context.factors_by_id.get(id(getattr(*slot)), 0.1) for slot in context.params[child])
+    return child(x) * sum(context.factors_by_id.get(id(getattr(*slot)), 0.1) for slot in context.slots[child])
 
 
 def _parametrized(child, x, context):
-    owner, name = context.params[child][0]
-    parametrize.register_parametrization(owner, name, Bend(getattr(*context.params[child][-1]).mean()))
+    owner, name = context.slots[child][0]
+    parametrize.register_parametrization(owner, name, Bend(getattr(*context.slots[child][-1]).mean()))
     try:
         return child(x)
     finally:
@@ -107,7 +107,7 @@ def _parametrized(child, x, context):
 
 
 def _data_write(child, x, context):
-    getattr(*context.params[child][0]).data.clamp_(-0.3, 0.3)
+    getattr(*context.slots[child][0]).data.clamp_(-0.3, 0.3)
     return child(x)
 
 
@@ -146,7 +146,7 @@ class Network:
 
     def __init__(self, program):
         self.program, self.batch = program, 0
-        self.made, self.sites, self.params, self._ties = [], [], {}, {}
+        self.made, self.sites, self.slots, self._ties = [], [], {}, {}
         self.dtype = torch.float64 if program.precision == "64-true" else torch.float32
         self.body = Block(program.nodes, self).to(self.dtype)
         self.head = nn.Linear(program.width, program.hidden).to(self.dtype)
@@ -158,13 +158,13 @@ class Network:
         for p in self.params:
             nn.init.normal_(p, std=0.4)
         for node, module in self.made:
-            for slot in self.params[module][: {"": 0, "first": 1, "all": None}[node.frozen]]:
+            for slot in self.slots[module][: {"": 0, "first": 1, "all": None}[node.frozen]]:
                 getattr(*slot).requires_grad_(False)
         # Registering a parametrization cuts a weight off from DDP's averaging, so it is for frozen ones, as in LoRA.
         for node, module in self.sites:
             if node.call == "parametrized":
-                getattr(*self.params[module][0]).requires_grad_(False)
-        taken = {self.params[module][0] for node, module in self.sites if node.call or node.in_loss}
+                getattr(*self.slots[module][0]).requires_grad_(False)
+        taken = {self.slots[module][0] for node, module in self.sites if node.call or node.in_loss}
         self.linears = [m for m in (*self.body.modules(), self.head) if type(m) is nn.Linear]
         self.free_linears = [m for m in self.linears if (m, "weight") not in taken]
         self.linear_weights = list(dict.fromkeys(m.weight for m in self.linears))
@@ -178,8 +178,8 @@ class Network:
             else:
                 module = LAYERS.get(node.kind, LAYERS["linear"])(self.program.width, self.program.hidden)
             pairs = ((m, m.named_parameters(recurse=False, remove_duplicate=False)) for m in module.modules())
-            self.params[module] = [(owner, name) for owner, named in pairs for name, _ in named]
-            self._tie(self.params[module], node.tie)
+            self.slots[module] = [(owner, name) for owner, named in pairs for name, _ in named]
+            self._tie(self.slots[module], node.tie)
             self.made.append((node, module))
         self.sites.append((node, module))
         return module
@@ -194,5 +194,5 @@ class Network:
 
     def penalty(self, x):
         """Uses weights outside their modules."""
-        weights = [getattr(*self.params[module][0]) for node, module in self.sites if node.in_loss]
+        weights = [getattr(*self.slots[module][0]) for node, module in self.sites if node.in_loss]
         return sum(F.linear(x.reshape(-1, 1), weight.reshape(-1, 1)).tanh().square().mean() for weight in weights)

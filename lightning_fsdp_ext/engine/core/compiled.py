@@ -1,0 +1,94 @@
+"""What torch.compile traces of a weight, so that a block is one graph and equal blocks share it.
+
+A weight that every operator may use as it is gathered is simply an input of the graph. One that is gathered in the
+compute dtype, without `cast_all`, is not: there it depends on the operator which values give DDP's numbers. The
+compiler then traces `in_graph`, which chooses between two inputs for each use.
+
+For example, in `F.linear(F.linear(x, w), w) + (x @ w.t())` the first product gets the gathered bf16 values. The second
+gets fp32 master values, which autocast casts, so that the two gradients are summed in fp32 as under DDP. The transpose
+gets them too, since a graph cannot tell what will use it. The master values are gathered only if the graph takes them.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..compat import compiler, guesses
+from ..compat.guesses import Takes
+from ..compat.torch_private import never_traced, without_torch_function
+from ..tensor.local_shards import source_of
+from ..tensor.sharded import stand_in_for
+
+if TYPE_CHECKING:
+    from .param import Param
+    from .unsharded import Forward
+
+
+class MasterValues:
+    """The fp32 values of one weight in one call. The compiler takes `tensor` for this object."""
+
+    __slots__ = ("_forward", "_param", "_tensor")
+
+    def __init__(self, forward: "Forward", param: "Param") -> None:
+        self._forward = forward
+        self._param = param
+        self._tensor: Tensor | None = None
+
+    @property
+    @never_traced
+    def tensor(self) -> Tensor:
+        if self._tensor is None:
+            weight: Any = self._param.tensor
+            with without_torch_function(), torch.inference_mode(False), torch.enable_grad():
+                self._tensor = stand_in_for(weight)
+                source = source_of(weight, self._tensor.dtype)
+            self._forward.runtime.mesh.phases.keep((self._tensor, source))  # so that autograd saves only a position
+            self._forward.copied_in_call.append((self._tensor, weight))
+        return self._tensor
+
+
+def is_graph_input(tensor: Any) -> bool:
+    """The compiler asks this of each unsharded parameter that it meets."""
+    use = tensor._use
+    if use.forward.backend.is_gpu:
+        compiler.refuse_cuda_graphs()
+    return use.values is not None and (use.forward.cast_all or not use.is_cast)
+
+
+def in_graph(kind: type, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The traced `__torch_function__` of the class `kind`. After a graph break, the eager one runs in its place."""
+    # In a traced autograd.Function, the gradient of an argument that is not a plain tensor would be dropped.
+    if compiler.in_traced_function() or not _only_reads(func):
+        compiler.break_graph()
+    is_cast_function = func in guesses.CAST_FUNCTIONS
+
+    def traced(value: Any) -> Any:
+        if type(value) is list or type(value) is tuple:
+            return type(value)([traced(item) for item in value])
+        return _values(value._use, is_cast_function) if type(value) is kind else value
+
+    if type(kwargs.get("out")) is kind:
+        compiler.break_graph()
+    return func(*traced(args), **{key: traced(value) for key, value in kwargs.items()})
+
+
+def _values(use: Any, is_cast_function: bool) -> Any:
+    if use.values is None:
+        compiler.break_graph()
+    if not (is_cast_function and use.autocast_would_cast()):
+        return use.master
+    if use.values.requires_grad and torch.is_grad_enabled():
+        if use.is_taken:
+            return use.master
+        compiler.with_side_effects(_mark_taken, use)
+    return use.values
+
+
+def _mark_taken(use: Any) -> None:
+    use.is_taken = True
+
+
+@torch.compiler.assume_constant_result
+def _only_reads(func: Any) -> bool:
+    return guesses.takes(func) in (Takes.VALUES, Takes.CAST_VALUES)

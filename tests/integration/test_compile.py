@@ -1,0 +1,181 @@
+"""torch.compile: the graphs that it makes, and DDP's numbers."""
+
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import LambdaCallback
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from lightning_fsdp_ext import MixedPrecisionPolicy, Unsupported
+from tests.support.harness import distributed, on_gpus
+from tests.support.parity import SGD, Net, Task, assert_close, assert_like_ddp, build, loader, ours, trainer, weights
+
+
+class Counting:
+    """A back end that notes how many operators each graph has."""
+
+    def __init__(self):
+        torch.compiler.reset()
+        self.sizes = []
+
+    def __call__(self, graph, inputs):
+        self.sizes.append(sum(node.op.startswith("call") for node in graph.graph.nodes))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
+class Llama(L.LightningModule):
+    def __init__(self, lora=False):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        super().__init__()
+        sizes = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+        self.net = LlamaForCausalLM(LlamaConfig(num_hidden_layers=3, use_cache=False, **sizes))
+        self.layers = list(self.net.model.layers)
+        if lora:
+            import peft
+
+            peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]), self.net)
+
+    def training_step(self, tokens):
+        return self.net(input_ids=tokens, labels=tokens).loss
+
+    def configure_optimizers(self):
+        return SGD([param for param in self.parameters() if param.requires_grad])
+
+
+def tokens():
+    return DataLoader(torch.randint(37, (16, 5), generator=torch.Generator().manual_seed(0)), batch_size=2)
+
+
+BY_LAYER = {"auto_wrap_policy": ["LlamaDecoderLayer"]}
+CAST_ALL = {"mixed_precision": MixedPrecisionPolicy(cast_all=True)}
+CHECKPOINTED = {"activation_checkpointing_policy": ["LlamaDecoderLayer"]}
+
+
+@distributed()
+@pytest.mark.parametrize(
+    ("lora", "options"),
+    [(False, {}), (False, CAST_ALL), (True, CHECKPOINTED)],
+    ids=["plain", "cast_all", "lora, recomputed"],
+)
+def test_equal_blocks_share_one_graph(lora, options):
+    def run(backend):
+        module = build(partial(Llama, lora))
+        for layer in module.layers if backend else ():
+            layer.compile(backend=backend, fullgraph=True)
+        trainer(ours(**BY_LAYER, **options), precision="bf16-mixed").fit(module, tokens())
+        return weights(module)
+
+    backend = Counting()
+    assert_close(run(backend), run(None), 1e-3)
+    assert len(backend.sizes) == 1 + lora  # The input of a frozen model's first block needs no gradient.
+
+
+@distributed()
+@pytest.mark.parametrize("options", [{}, CHECKPOINTED], ids=["plain", "recomputed"])
+def test_a_compiled_model_gets_the_graph_of_a_compiled_block(options):
+    def sizes(compile_it):
+        backend, module, counts = Counting(), build(Llama), []
+        compile_it(module, backend)
+        note = LambdaCallback(on_train_batch_end=lambda *_: counts.append(len(backend.sizes)))
+        trainer(ours(**BY_LAYER, **options), precision="bf16-mixed", callbacks=note).fit(module, tokens())
+        assert counts == counts[:1] * 4, backend.sizes
+        return backend.sizes
+
+    (of_block,) = sizes(lambda module, backend: [layer.compile(backend=backend) for layer in module.layers])
+    of_model = sizes(lambda module, backend: setattr(module, "net", torch.compile(module.net, backend=backend)))
+    assert of_model.count(of_block) == 1, of_model
+
+
+@distributed()
+def test_a_full_graph_over_several_units_is_refused_with_the_remedy():
+    module = build(Task)
+    module.net.compile(backend=Counting(), fullgraph=True)
+    with pytest.raises(Unsupported, match=r"block\.compile"):
+        trainer(ours()).fit(module, loader(1))
+
+
+class Reusing(nn.Module):
+    """Each use of its weight but the first needs the master values."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(13, 13)
+
+    def forward(self, x):
+        weight = self.inner.weight
+        x = self.inner(self.inner(x).tanh()).tanh()
+        x = checkpoint(self.inner, x, use_reentrant=False)
+        return x + F.linear(x, weight.T) * weight.t().square().sum() * torch.cat([weight, weight]).mean()
+
+
+@distributed()
+def test_a_weight_that_a_graph_uses_in_several_ways():
+    def make():
+        torch.compiler.reset()
+        task = Task(partial(Net, Reusing, 2))
+        for block in task.net.blocks:
+            block.compile(backend="eager", fullgraph=True)
+        return task
+
+    assert_like_ddp(make, partial(ours, auto_wrap_policy={Reusing}), precision="bf16-mixed")
+
+
+class Manual(Task):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+        optimizer.step()
+
+
+class CompiledStep(Task):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        self.step = torch.compile(lambda closure: optimizer.step(closure=closure), backend="eager")
+        return optimizer
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        self.step(closure)
+        self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.increment_completed()
+
+
+@distributed()
+@pytest.mark.parametrize("kind", [Manual, CompiledStep])
+def test_a_compiled_update(kind):
+    def run(compiled):
+        torch.compiler.reset()
+        module = build(kind if compiled or kind is Manual else Task)
+        trainer(ours()).fit(torch.compile(module, backend="eager") if compiled else module, loader(3))
+        return weights(module)
+
+    assert_close(run(True), run(False))
+
+
+@on_gpus()
+def test_cuda_graphs_are_refused():
+    torch.compiler.reset()
+    module = build(Task)
+    module.net.blocks[0].compile(mode="reduce-overhead")
+    with pytest.raises(Unsupported, match="CUDA graph"):
+        trainer(ours()).fit(module, loader(1))
+
+
+@distributed()
+def test_inductor():
+    def make():
+        task = Task()
+        for block in task.net.blocks:
+            block.compile(fullgraph=True)
+        return task
+
+    torch.compiler.reset()
+    assert_like_ddp(make, precision="bf16-mixed")
