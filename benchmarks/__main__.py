@@ -72,7 +72,7 @@ def run_workload(workload: Workload, machine: Machine, args: argparse.Namespace)
     if names and workload.measure != "memory":
         timed = machine.run(partial(take_turns, workload=workload, names=names))
         method = f"Rounds: {workload.rounds}. Steps in each: {workload.warmup} to warm up, {workload.steps} timed."
-        parts += [method, report.time_table(timed), compared(timed)]
+        parts += [method, report.time_table(timed), report.host_table(timed), compared(timed)]
     if names and workload.measure != "time":
         jobs = [partial(weigh, workload=workload, name=name, steps=args.memory_steps) for name in names]
         weighed = [run for job in jobs for run in machine.run(job, prompt_free=True)]

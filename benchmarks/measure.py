@@ -3,6 +3,7 @@
 import gc
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -29,6 +30,7 @@ class Run:
     losses: list[float]  # or what was generated
     step_seconds: list[float]
     peak_bytes: int = 0
+    host_seconds: Sequence[float] = ()  # the processor time that each step took, without the wait for a GPU at its end
 
 
 class Recorder(Callback):
@@ -36,6 +38,8 @@ class Recorder(Callback):
 
     def __init__(self, warmup_batches: int) -> None:
         self.times: list[float] = []
+        self.host_times: list[float] = []
+        self._waited = 0.0  # processor time in `synchronize`, which spins
         self.outputs: list[torch.Tensor] = []
         self._warmup_batches = warmup_batches
 
@@ -62,8 +66,10 @@ class Recorder(Callback):
     def _note_time(self, trainer: Trainer) -> None:
         if len(self.times) == self._warmup_batches > 0:
             torch.compiler.set_stance("fail_on_recompile")  # no timed step may compile
+        self.host_times.append(time.process_time() - self._waited)
         if trainer.strategy.root_device.type == "cuda":
             torch.cuda.synchronize()
+            self._waited = time.process_time() - self.host_times[-1]
         self.times.append(time.perf_counter())
 
 
@@ -105,7 +111,9 @@ def fit(device: torch.device, workload: Workload, name: str, steps: int, warmup:
         else:
             trainer.fit(task, loader)
     seconds = [end - start for start, end in pairwise(recorder.times[::window])]
-    return Run(name, rank, torch.stack(recorder.outputs).flatten().tolist(), seconds[warmup:])
+    host_seconds = [end - start for start, end in pairwise(recorder.host_times[::window])]
+    losses = torch.stack(recorder.outputs).flatten().tolist()
+    return Run(name, rank, losses, seconds[warmup:], host_seconds=host_seconds[warmup:])
 
 
 def take_turns(device: torch.device, workload: Workload, names: list[str]) -> list[Run]:

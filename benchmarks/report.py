@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from statistics import median
@@ -91,6 +92,13 @@ def time_table(runs: list[Run]) -> str:
     ]
     ratio = "x floor" if base == FLOOR else "x first row"
     return table(["contender", "median step (ms)", ratio, "medians of rounds (ms)"], rows)
+
+
+def host_table(runs: list[Run]) -> str:
+    """A step on a GPU takes the longer of its kernels and this."""
+    times = step_times([replace(run, step_seconds=list(run.host_seconds)) for run in runs])
+    rows = [[CONTENDERS[name].label, f"{1e3 * seconds:.1f}"] for name, (seconds, _) in times.items()]
+    return table(["contender", "processor time of the host (ms)"], rows)
 
 
 def memory_table(runs: list[Run], workload: Workload, machine: Machine) -> str:

@@ -77,6 +77,10 @@ WORKLOADS = {
     for workload in (
         Workload("deep", 128, 48, 512, 1, 64, _TIMED, rounds=5, steps=8),
         Workload("wide", 512, 8, 4096, 2, 128, _TIMED, rounds=5, steps=8),
+        # Its kernels take almost no time, so on any device it measures Python and dispatch.
+        Workload(
+            "host", 32, 32, 64, 1, 8, ("floor", "ddp", "fsdp1", "fsdp2", "ours-like-for-like"), steps=8, adamw="fused"
+        ),
         Workload("big", 768, 24, 4096, 1, 64, _WEIGHED, measure="memory"),
         Workload("lora", 256, 12, 512, 1, 64, (*_KEPT, "fsdp1-adapters"), lora_rank=8, unable=_MIXED_UNIT),
         Workload("accumulation", 256, 6, 512, 1, 32, (*_KEPT, "ours-local"), micro_batches=4, steps=3),

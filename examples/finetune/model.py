@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GradientCheckpointingLayer
 
 from examples.finetune.pretrained import locate, tokenizer_of
 from examples.optimizer import scheduled_adamw
@@ -31,6 +31,7 @@ class FineTuned(LightningModule):
         sample_tokens: How many tokens it adds. 0 generates nothing.
         meta_device: Under fsdp_ext, let each rank read only its share. Otherwise each loads the whole model first.
         quantise: Hold the frozen model in 4 bits, with bitsandbytes. It needs a lora_rank.
+        compile: Compile each block with torch.compile.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class FineTuned(LightningModule):
         sample_tokens: int = 24,
         meta_device: bool = True,
         quantise: bool = False,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         for key, value in {"lora_rank": lora_rank, "sample_tokens": sample_tokens}.items():
@@ -77,6 +79,10 @@ class FineTuned(LightningModule):
             # The adapters are small, so they are made on the CPU.
             config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
             model = get_peft_model(model, config)
+        if self.hparams["compile"]:
+            for module in model.modules():
+                if isinstance(module, GradientCheckpointingLayer):  # the base class of transformers' blocks
+                    module.compile()
         self.model = model.train()
 
     def loss(self, batch: list[Tensor]) -> Tensor:
@@ -100,12 +106,13 @@ class FineTuned(LightningModule):
     def sample(self) -> str:
         """Greedy, so that samples differ only by what the model has learnt."""
         prompt = self.tokenizer(self.hparams["prompt"], return_tensors="pt").to(self.device)
-        (tokens,) = self.model.generate(
-            **prompt,
-            max_new_tokens=self.hparams["sample_tokens"],
-            do_sample=False,
-            pad_token_id=self.tokenizer.eos_token_id,
-        )
+        with torch.compiler.set_stance("force_eager"):  # With a key-value cache, each block would need its own graph.
+            (tokens,) = self.model.generate(
+                **prompt,
+                max_new_tokens=self.hparams["sample_tokens"],
+                do_sample=False,
+                pad_token_id=self.tokenizer.eos_token_id,
+            )
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

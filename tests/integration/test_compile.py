@@ -174,7 +174,8 @@ def test_inductor():
     def make():
         task = Task()
         for block in task.net.blocks:
-            block.compile(fullgraph=True)
+            # Otherwise Inductor skips the rounding of casts that it can fuse, and under DDP it sees more of them.
+            block.compile(fullgraph=True, options={"emulate_precision_casts": True})
         return task
 
     torch.compiler.reset()
