@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 import sys
+from functools import partialmethod
 from pathlib import Path
 from unittest import mock
 
@@ -248,3 +249,17 @@ def test_printed_config_loads_again(mode, tmp_path):
         runpy.run_module("examples.finetune", run_name="__main__")
 
     assert_printed_config_loads_again(as_module, configs("finetune", mode), tmp_path)
+
+
+@distributed(ranks=2, transports=["direct"])
+def test_the_compile_switch_makes_one_graph_for_training_and_one_for_validation(tiny, text, tmp_path):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(torch.is_grad_enabled())
+        return graph
+
+    torch.compiler.reset()
+    with mock.patch.object(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend=backend)):
+        fit("finetune", tiny, text, tmp_path / "run", *EPOCHS, "--model.compile=true")
+    assert sorted(graphs) == [False, True]
