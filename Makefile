@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo install test test-quick test-gpu simulated-gpu lint bench
+.PHONY: demo install test test-quick test-public test-gpu simulated-gpu lint bench
 
 demo: $(VENV)/.installed-cli
 	$(BIN)/python -m examples.train fit --config configs/demo.yaml $(ARGS)
@@ -14,7 +14,11 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -ra $(ARGS)
 
 test-quick: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --quick -x tests/engine tests/integration/test_training.py -k 'not scale.py and not any_model.py' $(ARGS)
+	$(BIN)/python -m pytest --quick -x tests/engine tests/integration/test_training.py tests/internal/integration/test_training.py -k 'not scale.py and not any_model.py' $(ARGS)
+
+# The tests that use public names only.
+test-public: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -ra --ignore tests/engine --ignore tests/internal $(ARGS)
 
 # On real GPUs where there are any, and otherwise on simulated ones.
 test-gpu: $(VENV)/.installed-dev

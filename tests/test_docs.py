@@ -26,8 +26,7 @@ from torch import nn
 
 import lightning_fsdp_ext
 from lightning_fsdp_ext import FSDPExtStrategy, callbacks
-from lightning_fsdp_ext.__main__ import main
-from tests.support.commands import ENVIRONMENT
+from tests.support.commands import ENVIRONMENT, run_package
 from tests.support.harness import distributed, on_cpus_and_gpus
 from tests.support.parity import SGD, Task, assert_close, build, ddp, loader, ours, trainer, weights
 
@@ -202,7 +201,7 @@ def test_the_export_commands_run():
         fitter.fit(module, loader(1))
         fitter.save_checkpoint("last.ckpt")
         for arguments in map(shlex.split, commands if dist.get_rank() == 0 else ()):
-            main(arguments)
+            run_package(*arguments)
             assert lightning_fsdp_ext.load_checkpoint(arguments[2])["state_dict"]
 
 
@@ -287,6 +286,6 @@ def test_the_reference_has_each_registered_name():
 
 def test_the_reference_has_each_option_of_the_command(capsys):
     with pytest.raises(SystemExit):
-        main(["export", "--help"])
+        run_package("export", "--help")
     options = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
     assert options - set(re.findall(r"`(--[\w-]+)", page_about("python -m lightning_fsdp_ext export"))) == {"--help"}

@@ -15,8 +15,15 @@ from safetensors.torch import load_file
 from torch.utils.data import DistributedSampler
 
 from examples.data import Windows
-from lightning_fsdp_ext.__main__ import main as command
-from tests.support.commands import LINE, assert_printed_config_loads_again, configs, exit_of, metrics, run_here
+from tests.support.commands import (
+    LINE,
+    assert_printed_config_loads_again,
+    configs,
+    exit_of,
+    metrics,
+    run_here,
+    run_package,
+)
 from tests.support.harness import distributed
 from tests.support.parity import assert_close
 from tests.support.quantised import cpu_with_avx512_bf16
@@ -147,7 +154,7 @@ def test_the_export_command_gives_the_same_model(tiny, text, tmp_path):
     run = tmp_path / "run"
     _fit(layout=(2, "direct"), args=("finetune", tiny, text, run, *EPOCHS, *configs("least_memory", "nodes")))
     folder = shutil.copytree(run / "model", run / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
-    command(["export", str(run / "checkpoints/last.ckpt"), str(folder / "model.safetensors"), "--strip-prefix=model"])
+    run_package("export", run / "checkpoints/last.ckpt", folder / "model.safetensors", "--strip-prefix=model")
     assert_from_pretrained_gives_the_last_validation(folder, run, text)
 
 

@@ -35,6 +35,7 @@ from tests.support.parity import (
     ddp,
     fit,
     fp16_mixed,
+    is_sharded,
     loader,
     ours,
     trainer,
@@ -158,7 +159,7 @@ def test_an_average_on_the_host_stays_sharded():
 
     averages = []
     assert_like_ddp(seeded, callbacks=lambda: averages.append(WeightAveraging("cpu")) or averages[-1:])
-    assert all(p.is_cpu and not p._storage.is_rank_local for p in averages[-1]._average_model.parameters())
+    assert all(p.is_cpu and is_sharded(p) for p in averages[-1]._average_model.parameters())
 
 
 class TalkingAside(Talking):

@@ -14,10 +14,9 @@ from tests.support.harness import TIMEOUT, distributed
 
 
 def test_no_test_imports_another():
-    sources = {path.name: path.read_text(encoding="utf-8") for path in Path(__file__).parent.rglob("*.py")}
-    assert [
-        name for name, text in sources.items() if re.search(r"(?m)^\s*(from|import) tests\b(?!\.support)", text)
-    ] == []
+    sources = {path: path.read_text(encoding="utf-8") for path in Path(__file__).parent.rglob("*.py")}
+    import_of_a_test = re.compile(r"(?m)^\s*(from|import) tests\b(?!\.support|\.checkpoint\.fixtures)")
+    assert [path for path, text in sources.items() if import_of_a_test.search(text)] == []
 
 
 HUB_IS_OFFLINE = "import huggingface_hub; assert huggingface_hub.is_offline_mode()"

@@ -7,11 +7,21 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
-from lightning_fsdp_ext.integration.building import uninitialised
-from tests.support.checkpoints import assert_same
 from tests.support.harness import distributed, on_cpus_and_gpus
-from tests.support.parity import Net, Task, assert_close, build, ddp, device, loader, ours, plain, trainer, weights
+from tests.support.parity import (
+    Net,
+    Task,
+    assert_close,
+    build,
+    ddp,
+    device,
+    is_sharded,
+    loader,
+    ours,
+    plain,
+    trainer,
+    weights,
+)
 
 
 class ByHand(Net):
@@ -44,20 +54,6 @@ def test_the_trainer_keeps_every_write_and_draws_as_ddp_does():
         fitter.fit(module, loader(2))
         results.append((weights(module), next_draw))
     assert_close(*results)
-
-
-def test_initialisers_that_ddp_skips_take_effect_and_no_memory():
-    with uninitialised():
-        layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
-        model = nn.TransformerEncoder(layer, 2).half()
-        nn.init.constant_(model.layers[1].linear1.bias, 3)
-        model.layers[1].linear2.weight.data[0] = 0
-    assert all(param.is_empty for param in model.parameters())
-    first, second = (weights(each) for each in model.layers)
-    assert second.pop("linear1.bias").eq(3).all() and not second["linear2.weight"][0].any()
-    assert_same(second.pop("linear2.weight")[1:], first["linear2.weight"][1:])
-    assert_same(second, {key: first[key] for key in second})
-    assert 0.08 < first["linear1.weight"].std() < 0.12  # uniform within 1 / sqrt(32)
 
 
 class Unwritten(Net):
@@ -93,6 +89,6 @@ def test_a_weight_that_is_written_afterwards_is_still_sharded():
         module = Task()
     module.net.stem.weight.data[0] = 7
     runner.validate(module, loader(1), verbose=False)
-    assert all(map(has_local_shard, module.parameters()))
+    assert all(map(is_sharded, module.parameters()))
     first_row, *others = plain(module.net.stem.weight)
     assert first_row.eq(7).all() and all(0 < row.abs().max() < 1 for row in others)

@@ -18,7 +18,6 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, full
 
 from benchmarks.peers import FSDP1Strategy
 from lightning_fsdp_ext import load_checkpoint
-from lightning_fsdp_ext.__main__ import main
 from tests.support.checkpoints import (
     FORMATS,
     Run,
@@ -30,6 +29,7 @@ from tests.support.checkpoints import (
     strategy,
     train,
 )
+from tests.support.commands import run_package
 from tests.support.harness import distributed
 from tests.support.parity import Net, Task, assert_close, ddp, loader, trainer
 
@@ -117,7 +117,7 @@ def test_export_to_a_full_checkpoint(tmp_path):
 def test_export_refuses_bad_arguments(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=message):
-        main(["export", *map(str, arguments)])
+        run_package("export", *arguments)
     assert not os.listdir(tmp_path)
 
 
@@ -148,7 +148,7 @@ def test_hugging_face_round_trip(tmp_path):
     def export():
         for kind in ("full", "sharded"):
             target = tmp_path / "hf/model.safetensors"
-            main(["export", str(tmp_path / kind), str(target), "--dtype=bf16", "--strip-prefix=net"])
+            run_package("export", tmp_path / kind, target, "--dtype=bf16", "--strip-prefix=net")
             assert "lm_head.weight" not in load_file(target)
             assert_same({key: value.cpu() for key, value in load_checkpoint(target)["state_dict"].items()}, expected)
             fitter.model.net.config.save_pretrained(tmp_path / "hf")

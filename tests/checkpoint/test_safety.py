@@ -16,36 +16,19 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_fsdp_ext import load_checkpoint
-from lightning_fsdp_ext.checkpoint import files, sharded
 from tests.support.checkpoints import (
     FORMATS,
+    Counted,
     Rich,
     Run,
     on_first_rank,
     run_ranks,
+    save_number,
     strategy,
     train,
 )
 from tests.support.harness import distributed
-from tests.support.parity import Task, loader, trainer
-
-
-class Counted(Task):
-    """Every part of its checkpoint tells which save it is from."""
-
-    def __init__(self, number=0):
-        super().__init__(lambda: nn.Linear(40, 40))
-        self.number = number
-        nn.init.constant_(self.net.weight, number)
-
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["number"] = self.number
-
-
-def _save_number(kind, path, number):
-    fitter = trainer(strategy(kind, auto_wrap_policy="auto"), limit_val_batches=0)
-    fitter.validate(Counted(number), loader(1), verbose=False)
-    fitter.save_checkpoint(path)
+from tests.support.parity import loader, trainer
 
 
 def _number_at(path):
@@ -79,14 +62,14 @@ def test_path_holds_a_whole_checkpoint_at_every_point_of_a_save(kind, existing, 
     """A kill leaves the files as they are at that moment, so look at them at each moment."""
     path, seen = tmp_path / "last.ckpt", []
     if existing:
-        _save_number(kind, path, 1)
+        save_number(kind, path, 1)
 
     def look():
         assert [found.name for found in tmp_path.glob("last*")] in ([], ["last.ckpt"])
         seen.append(_number_at(path) if path.exists() else None)
 
     with _before_each_change(look) if dist.get_rank() == 0 else contextlib.nullcontext():
-        _save_number(kind, path, 2)
+        save_number(kind, path, 2)
     if dist.get_rank() == 0:
         look()
         assert [number for number, _ in itertools.groupby(seen)] == [1 if existing else None, 2]
@@ -126,22 +109,7 @@ def test_killed_save_leaves_a_whole_checkpoint_and_the_next_cleans_up(kind, vict
 
 @distributed()
 def _save_on_two(kind, path, number):
-    _save_number(kind, path, number)
-
-
-@distributed(2)
-def test_old_leftovers_go_and_other_runs_work_stays(tmp_path):
-    def litter():
-        for name in ("old", "busy"):
-            Path(files.Location(tmp_path / name).staging().path).mkdir()
-        os.utime(files.Location(tmp_path / "old").staging().path, (0, 0))
-
-    on_first_rank(litter)
-    _save_number("full", tmp_path / "a", 1)
-    assert {str(path) for path in tmp_path.iterdir()} == {
-        str(tmp_path / "a"),
-        files.Location(tmp_path / "busy").staging().path,
-    }
+    save_number(kind, path, number)
 
 
 @pytest.mark.parametrize(("kind", "rank"), [("full", 0), ("sharded", 0), ("sharded", 2)])
@@ -151,14 +119,14 @@ def test_failed_write_raises_everywhere_and_keeps_the_old(kind, rank, code, tmp_
     def fail(descriptor):
         raise OSError(code, os.strerror(code))
 
-    _save_number(kind, tmp_path / "a", 1)
+    save_number(kind, tmp_path / "a", 1)
     before = sorted(tmp_path.rglob("*"))
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() == rank:
             patch.setattr(os, "fsync", fail)
         for name in "ab":
             with pytest.raises(OSError, match=os.strerror(code)):
-                _save_number(kind, tmp_path / name, 2)
+                save_number(kind, tmp_path / name, 2)
     dist.barrier()
     assert _number_at(tmp_path / "a") == 1 and sorted(tmp_path.rglob("*")) == before
 
@@ -169,14 +137,14 @@ def test_only_checkpoints_are_replaced(kind, tmp_path):
     other = "full" if kind == "sharded" else "sharded"
     on_first_rank(lambda: ((tmp_path / "work").mkdir(), (tmp_path / "work/notes").write_text("mine")))
     with pytest.raises(IsADirectoryError, match="notes"):
-        _save_number(kind, tmp_path / "work", 1)
+        save_number(kind, tmp_path / "work", 1)
     strategy(kind).remove_checkpoint(tmp_path / "work")
     assert os.listdir(tmp_path / "work") == ["notes"]
 
-    _save_number(other, tmp_path / "a", 1)
-    _save_number(kind, tmp_path / "a", 2)
+    save_number(other, tmp_path / "a", 1)
+    save_number(kind, tmp_path / "a", 2)
     on_first_rank(lambda: (tmp_path / "link").symlink_to("a"))
-    _save_number(kind, tmp_path / "link", 3)
+    save_number(kind, tmp_path / "link", 3)
     assert (_number_at(tmp_path / "a"), _number_at(tmp_path / "link")) == (2, 3)
     assert sorted(os.listdir(tmp_path)) == ["a", "link", "work"]
 
@@ -195,7 +163,7 @@ def _truncate(path):
 
 def _from_the_future(path):
     metadata = pickle.loads(path.read_bytes())
-    getattr(metadata, sharded.HEADER)["version"] += 1
+    metadata.lightning_fsdp_ext["version"] += 1
     path.write_bytes(pickle.dumps(metadata))
 
 

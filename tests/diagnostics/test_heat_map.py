@@ -4,14 +4,11 @@ import math
 import sys
 
 import pytest
-import torch
 from matplotlib.figure import Figure
-from matplotlib.image import imread
 from torch import nn
 
 from lightning_fsdp_ext.callbacks import GradientMonitor
-from lightning_fsdp_ext.diagnostics.heat_map import MAX_COLUMNS, HeatMap
-from tests.support.monitoring import Poison, one_device
+from tests.support.monitoring import Poison, has_red, one_device
 from tests.support.parity import Task
 
 FORMULA = r"$\nonsense_{$"
@@ -22,11 +19,6 @@ def figures(monkeypatch):
     saved, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (saved.append(self), save(self, *a, **k)))
     return saved
-
-
-def has_red(folder):
-    pixels = torch.tensor(imread(folder / "gradient_flow.png"))
-    return bool((pixels == torch.tensor([1, 0, 0, 1])).all(-1).any())
 
 
 def test_it_shows_the_logged_norms_under_their_names_as_text(tmp_path, figures):
@@ -53,25 +45,8 @@ def test_a_run_too_short_to_log_says_so(tmp_path):
         one_device(Task(), [GradientMonitor(heat_map=True)], tmp_path)
 
 
-def test_a_long_run_keeps_its_spikes_in_bounded_memory():
-    picture = HeatMap()
-    for step in range(4 * MAX_COLUMNS):
-        picture.add(step, {"block": {5: 9.0, 1501: math.nan}.get(step, 1.0)})
-    assert [step for step, _ in picture.columns] == list(range(3, 4 * MAX_COLUMNS, 4))
-    assert {step: norms["block"] for step, norms in picture.columns if norms["block"] != 1} == {7: 9, 1503: math.inf}
-
-
 def test_without_matplotlib_the_error_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     GradientMonitor()
     with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[plot\]"'):
         GradientMonitor(heat_map=True)
-
-
-@pytest.mark.parametrize("norm", [0.0, 1.0, math.nan])
-def test_a_single_cell_is_drawn(norm, tmp_path):
-    picture = HeatMap()
-    picture.add(0, {"block": norm})
-    with open(tmp_path / "gradient_flow.png", "wb") as file:
-        picture.draw(file)
-    assert has_red(tmp_path) == math.isnan(norm)

@@ -12,7 +12,8 @@ from lightning_fsdp_ext.engine.optim import update
 from lightning_fsdp_ext.engine.optim.step import adapt
 from tests.support.harness import distributed, on_gpus
 from tests.support.hostile import live_buffers, tracing
-from tests.support.parity import SGD, batch, gathered, gradient_shards, shard
+from tests.support.internals import gathered, gradient_shards, shard
+from tests.support.parity import SGD, batch
 
 DEPTH, WIDTH = 6, 384  # nothing needs padding on 2 or 3 ranks
 MATRIX = WIDTH * WIDTH

@@ -14,7 +14,7 @@ from lightning_fsdp_ext.engine.compat import patches
 from lightning_fsdp_ext.engine.core.unsharded import UnshardedParameter
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed
-from tests.support.parity import twins
+from tests.support.internals import twins
 
 
 @distributed(ranks=1)

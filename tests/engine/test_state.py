@@ -9,7 +9,7 @@ from lightning_fsdp_ext import summon_full_params
 from lightning_fsdp_ext.engine.optim.step import adapt
 from lightning_fsdp_ext.engine.state import Phase, Phases
 from tests.support.harness import distributed
-from tests.support.parity import twins
+from tests.support.internals import twins
 from tests.support.steps import loss_of, run
 
 

@@ -13,7 +13,8 @@ from lightning_fsdp_ext import MixedPrecisionPolicy, summon_full_params, unshard
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed, on_cpus_and_gpus, on_gpus
 from tests.support.hostile import tracing
-from tests.support.models import NextToken, Odd, SoFar, gpt2
+from tests.support.internals import SoFar, twins
+from tests.support.models import NextToken, Odd, gpt2
 from tests.support.parity import (
     Net,
     Task,
@@ -29,7 +30,6 @@ from tests.support.parity import (
     loader,
     ours,
     trainer,
-    twins,
     weights,
 )
 

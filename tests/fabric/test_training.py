@@ -2,30 +2,35 @@
 
 import copy
 import gc
-import inspect
 from functools import partial
 
-import lightning as L
 import lightning_fabric
 import pytest
 import torch
 import torch._dynamo.testing
 import torch.distributed as dist
-from lightning.fabric.plugins import FSDPPrecision, MixedPrecision
+from lightning.fabric.plugins import MixedPrecision
 from torch import nn
-from torch.distributed.fsdp import wrap
 
 import lightning_fsdp_ext.pl
 from examples import fabric as example
-from lightning_fsdp_ext import FSDPExtStrategy as TrainerStrategy
 from lightning_fsdp_ext import unshard
-from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from lightning_fsdp_ext.fabric import FSDPExtStrategy
-from tests.support.fabric import assert_like_ddp, launched, loss_of, ours, program, train
+from tests.support.fabric import Masked, assert_like_ddp, launched, loss_of, ours, program, train
 from tests.support.harness import distributed
-from tests.support.hostile import tracing
 from tests.support.models import Experts, Odd, Recomputed, Talking, Wandering
-from tests.support.parity import ADAMW, SGD, WIDTH, Block, Language, Net, assert_close, batch, build, engine_of, weights
+from tests.support.parity import (
+    ADAMW,
+    SGD,
+    WIDTH,
+    Block,
+    Language,
+    Net,
+    assert_close,
+    batch,
+    build,
+    weights,
+)
 
 NETS = {
     "odd": (Odd, False),
@@ -134,18 +139,6 @@ def test_a_model_that_is_compiled_before_setup():
     assert_like_ddp(run)
 
 
-class Masked(Net):
-    def __init__(self):
-        super().__init__()
-        self.table = nn.Embedding(9, 3, padding_idx=1)
-        self.gain = nn.Parameter(torch.empty(3))
-        self.gain.data.fill_(0.5)
-        self.register_buffer("mask", torch.arange(3.0), persistent=False)
-
-    def forward(self, x):
-        return super().forward(x) * self.mask * self.gain + self.table.weight.sum(0)
-
-
 @distributed(ranks=2)
 @pytest.mark.parametrize("how", ["loaded", "reset"])
 def test_empty_init_and_then_writes_before_setup(how):
@@ -161,25 +154,6 @@ def test_empty_init_and_then_writes_before_setup(how):
         return train(fabric, model, optimizer), weights(model), torch.rand(2)
 
     assert_like_ddp(run)
-
-
-@distributed(ranks=2)
-def test_empty_init_alone_takes_no_memory_and_is_initialised_in_setup():
-    fabric = launched(ours())
-    torch.manual_seed(0)
-    with fabric.init_module(empty_init=True):
-        module = Masked()
-    assert all(param.is_empty for param in module.parameters())
-    torch.manual_seed(1)
-    with fabric.init_module(empty_init=True):
-        twin = Masked()
-    state = torch.get_rng_state()
-    first, second = weights(fabric.setup(module)), weights(fabric.setup(twin))
-    assert torch.equal(state, torch.get_rng_state())
-    assert first["gain"].eq(0.5).all() and first["blocks.0.norm.weight"].eq(1).all()
-    assert 0.2 < first["stem.weight"].std() < 0.3  # uniform within 1 / sqrt(5)
-    assert not torch.equal(first["blocks.0.up.weight"], first["blocks.1.up.weight"])
-    assert not torch.equal(first["stem.weight"], second["stem.weight"])
 
 
 WRITES = {
@@ -213,59 +187,11 @@ def test_any_write_to_an_empty_weight_is_kept(inside):
     assert_like_ddp(run, FSDPExtStrategy)
 
 
-@distributed(ranks=2, transports=["direct"])
-def test_a_padding_row_does_not_pass_for_an_empty_embeddings_values():
-    fabric = launched(FSDPExtStrategy())
-    with fabric.init_module(empty_init=True):
-        table = nn.Embedding(50, 8, padding_idx=0)
-    assert table.weight.is_empty
-    values = weights(fabric.setup(table))["weight"]
-    assert not values[0].any() and 0.8 < values[1:].std() < 1.2
-
-
-@distributed(ranks=2)
-def test_what_a_program_for_the_stock_strategy_brings():
-    policy = torch.distributed.fsdp.MixedPrecision(param_dtype=torch.bfloat16)
-    arguments = {"limit_all_gathers": True, "use_orig_params": True, "activation_checkpointing": Block}
-    fabric = launched(FSDPExtStrategy(mixed_precision=policy, **arguments), plugins=FSDPPrecision("bf16-mixed"))
-    with fabric.init_module():
-        module = Net()
-        module.blocks[1] = wrap.wrap(module.blocks[1])
-    model, optimizer = fabric.setup(module, SGD(module.parameters()))
-    train(fabric, model, optimizer, max_norm=1.0)
-    assert [unit.name for unit in engine_of(module).runtime.units] == ["(root)", "blocks.1"]
-    assert type(fabric.strategy.precision) is MixedPrecision
-
-
-def test_it_has_the_trainers_arguments_and_names_but_refuses_what_needs_one():
-    def arguments(kind):
-        return {key.removesuffix("_plugin"): each.default for key, each in inspect.signature(kind).parameters.items()}
-
-    assert arguments(FSDPExtStrategy) == arguments(TrainerStrategy)
-    assert L.Fabric(strategy="fsdp_ext_cpu_offload", accelerator="cpu").strategy.cpu_offload.offload_params
-    assert L.Fabric(strategy="fsdp_ext_notebook", accelerator="cpu").strategy._start_method == "fork"
-    with pytest.raises(ValueError, match="step_in_backward=True needs a Trainer"):
-        FSDPExtStrategy(step_in_backward=True)
-
-
 @distributed(ranks=2)
 def test_the_other_copy_of_fabric():
     fabric = launched("fsdp_ext", lightning_fabric.Fabric)
     assert type(fabric.strategy) is lightning_fsdp_ext.pl.fabric.FSDPExtStrategy
     assert_close(program(fabric), program(launched("ddp")))
-
-
-@distributed(ranks=2)
-def test_a_steady_step_sends_what_the_trainers_does():
-    fabric, module = launched(ours()), build(Net)
-    model, optimizer = fabric.setup(module, SGD(module.parameters()))
-    assert all(map(has_local_shard, module.parameters()))
-    for step in range(4):
-        with tracing() as trace:
-            fabric.backward(loss_of(model, step))
-            optimizer.step()
-            optimizer.zero_grad()
-    assert (len(trace.of("gather")), len(trace.of("reduce")), len(trace)) == (8, 4, 12)
 
 
 @distributed(ranks=2)

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback
 from torch import nn
 
-from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard, local_shard_of, spec_of
 from tests.support import fabric as fabrics
 from tests.support import gpu
 from tests.support.harness import on_gpus
@@ -28,6 +27,7 @@ from tests.support.parity import (
     ddp,
     device,
     gradients,
+    is_sharded,
     loader,
     ours,
     trainer,
@@ -170,7 +170,7 @@ def test_after_a_run_nothing_is_left_on_the_gpu(precision, tmp_path):
     fitter = trainer(ours(), precision=precision)
     fitter.fit(module, loader(2))
     assert allocated() - before < WIDE_BYTES / 50
-    assert has_local_shard(module.net[1].up.weight)
+    assert is_sharded(module.net[1].up.weight)
     expected = weights(module)
     torch.cuda.reset_peak_memory_stats()
     fitter.save_checkpoint(tmp_path / "a.ckpt")
@@ -222,17 +222,6 @@ def test_the_average_of_a_meta_model_starts_from_its_weights():
     assert_close(weights(module), start, 0)
 
 
-@on_gpus()
-def test_under_offload_a_tensor_is_on_the_device_that_was_asked_for():
-    def check(_, module):
-        weight = module.net.stem.weight
-        assert torch.zeros_like(weight, device="cpu").is_cpu
-        for on_gpu in torch.zeros_like(weight), torch.zeros_like(weight, device="cuda"):
-            assert on_gpu.device == device() and local_shard_of(on_gpu).is_cpu
-
-    trainer(ours(cpu_offload=True), callbacks=LambdaCallback(on_train_start=check)).fit(build(), loader(1))
-
-
 @gpu.simulated_only
 @on_gpus()
 def test_offloaded_shards_lock_little_more_than_their_size():
@@ -262,14 +251,6 @@ def test_a_pointer_leads_to_memory_that_a_kernel_can_read():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
     trainer(ours(), callbacks=LambdaCallback(on_train_start=check)).fit(build(partial(Task, Wide)), loader(1))
-
-
-@on_gpus()
-def test_an_rnn_without_biases_does_not_start_its_flat_buffer():
-    """cuDNN would take what follows its weights for biases."""
-    fabric = fabrics.launched(fabrics.ours(auto_wrap_policy={nn.Sequential}))
-    model = fabric.setup(nn.Sequential(nn.LSTM(64, 64, bias=False), nn.Linear(64, 64)))
-    assert spec_of(model.module[0].weight_ih_l0).offset > 0
 
 
 @on_gpus()

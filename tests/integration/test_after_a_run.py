@@ -4,13 +4,8 @@ import copy
 import gc
 import multiprocessing
 import os
-import weakref
-from functools import partial
-from types import SimpleNamespace
-from unittest import mock
 
 import lightning as L
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,9 +13,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from torch import nn
 
 from lightning_fsdp_ext import load_checkpoint, unshard
-from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard, local_shard_of
 from tests.support.harness import FORKS, TIMEOUT, distributed
-from tests.support.hostile import tracing
 from tests.support.parity import (
     SGD,
     Task,
@@ -29,6 +22,7 @@ from tests.support.parity import (
     build,
     ddp,
     gradients,
+    is_sharded,
     loader,
     ours,
     trainer,
@@ -99,7 +93,7 @@ def test_an_edit_and_a_later_fit(edit):
             seen.append(copy.deepcopy(tree(EDITS[edit](module.net))))
         seen += [module(batch()).detach(), weights(module)]
         trainer(strategy()).fit(module, loader(2))
-        assert strategy is ddp or all(map(has_local_shard, module.parameters()))
+        assert strategy is ddp or all(map(is_sharded, module.parameters()))
         return seen, weights(module)
 
     def tree(value):
@@ -123,19 +117,6 @@ def test_tying_by_data():
 
 
 @distributed()
-def test_what_all_ranks_do_alike_gathers_nothing():
-    module = build()
-    with tracing() as trace:
-        trainer(ours()).fit(module, loader(1))
-        module.net.stem.weight.data.mul_(2).add_(torch.ones(5))
-        module.half().float()
-        state = module.state_dict()
-        trainer(ours()).fit(module, loader(1))
-    assert not trace.of("read") and all(map(has_local_shard, module.parameters()))
-    assert_close({key: value.cpu() for key, value in state.items()}, weights(module))  # it followed the second fit
-
-
-@distributed()
 @pytest.mark.parametrize("kind", ["full", "sharded"])
 def test_a_checkpoint_has_rank_zeros_edit(kind, tmp_path):
     module, fitter = build(), trainer(ours(state_dict_type=kind))
@@ -149,34 +130,6 @@ def test_a_checkpoint_has_rank_zeros_edit(kind, tmp_path):
     assert_close(
         {key: value.clone() for key, value in load_checkpoint(tmp_path / "saved")["state_dict"].items()}, expected
     )
-
-
-@distributed(ranks=2)
-def test_a_model_that_cannot_fit_in_host_memory_is_refused_at_once():
-    module = build()
-    trainer(ours()).fit(module, loader(1))
-    nearly = SimpleNamespace(available=sum(param.nbytes for param in module.parameters()) - 1)
-    with mock.patch.object(psutil, "virtual_memory", lambda: nearly), tracing() as trace:
-        for use in (module.net.head.bias.data_ptr, partial(torch.jit.script, module.net)):
-            with pytest.raises(RuntimeError, match=r"GiB of host memory.*lightning_fsdp_ext export"):
-                use()
-    assert not trace.of("read")
-
-
-@distributed(ranks=2)
-def test_the_shards_of_a_model_that_all_ranks_deleted_are_freed_at_their_next_collective():
-    gc.collect()
-    module = build()
-    module.net.stem.weight.register_hook(lambda grad, module=module: grad)  # a cycle through a parameter
-    trainer(ours()).fit(module, loader(1))
-    gc.collect()
-    dist.barrier()
-    shards = [weakref.ref(local_shard_of(param).untyped_storage()) for param in module.parameters()]
-    del module
-    gc.collect()
-    assert any(shard() is not None for shard in shards)  # another rank may still hold the model, and ask for them
-    dist.barrier()
-    assert [shard() for shard in shards] == [None] * len(shards)
 
 
 def job(rank, port, folder):

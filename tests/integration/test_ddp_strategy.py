@@ -14,7 +14,6 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from lightning_fsdp_ext import FSDPExtStrategy, Unsupported, summon_full_params
-from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support import fabric as fabrics
 from tests.support.harness import distributed, on_cpus_and_gpus
 from tests.support.parity import (
@@ -25,6 +24,7 @@ from tests.support.parity import (
     assert_like_ddp,
     build,
     fit,
+    is_sharded,
     loader,
     ours,
     plain,
@@ -117,11 +117,11 @@ def test_trainer_model_has_ddps_attributes_and_passes_for_the_module():
         assert model.state_dict().keys() == module.state_dict().keys()
         assert type(copy.copy(model)) is Task
         with summon_full_params(model):
-            assert not has_local_shard(module.net.stem.weight)
+            assert not is_sharded(module.net.stem.weight)
         with pytest.raises(Unsupported, match="equal numbers of batches"):
             model.join()
         model(torch.full((1, 5), float(dist.get_rank()))).sum().backward()  # DDP's forward arms it
-        assert has_local_shard(module.net.stem.weight.grad)
+        assert is_sharded(module.net.stem.weight.grad)
 
     fitter, module = trainer(ours(), callbacks=LambdaCallback(on_train_start=check)), build()
     fitter.fit(module, loader(1))

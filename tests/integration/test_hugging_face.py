@@ -1,36 +1,21 @@
 """transformers, peft and safetensors, as fine-tuning scripts use them."""
 
 from functools import partial
-from unittest import mock
 
-import lightning as L
-import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from lightning.pytorch.callbacks import LambdaCallback
 from safetensors.torch import load_file, save_file
-from torch.utils.data import DataLoader
 
 import lightning_fsdp_ext
 from lightning_fsdp_ext import FSDPExtStrategy
-from lightning_fsdp_ext.engine.core.param import Param
-from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support.harness import distributed
-from tests.support.parity import SGD, assert_close, assert_like_ddp, build, ddp, trainer, weights
+from tests.support.lora import SHAPE, Tuning, llama, lora, tokens
+from tests.support.parity import assert_close, assert_like_ddp, build, ddp, is_sharded, trainer, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|tied|target_parameters|config file|eval mode)")
-SHAPE = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
-
-
-def llama(tied=False):
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE, tie_word_embeddings=tied))
-
-
-def lora(base=llama, **options):
-    options = {"r": 2, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False, **options}
-    return peft.get_peft_model(base(), peft.LoraConfig(**options))
 
 
 def experts():
@@ -39,23 +24,6 @@ def experts():
     return lora(
         base, target_modules=["q_proj"], target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     )
-
-
-class Tuning(L.LightningModule):
-    def __init__(self, net):
-        super().__init__()
-        self.net = net().train()
-
-    def training_step(self, tokens):
-        return self.net(tokens, labels=tokens).loss
-
-    def configure_optimizers(self):
-        return SGD([param for param in self.parameters() if param.requires_grad], lr=0.5)
-
-
-def tokens():
-    generator = torch.Generator().manual_seed(3)
-    return DataLoader(torch.randint(37, (6 * dist.get_world_size(), 7), generator=generator), batch_size=2)
 
 
 @distributed(ranks=2)
@@ -80,7 +48,7 @@ def test_saving_in_a_callback_and_after_fit(net, alone, tmp_path):
         module, saved = build(partial(Tuning, net)), []
         fitter = trainer(strategy, callbacks=LambdaCallback(on_train_batch_end=save))
         fitter.fit(module, tokens())
-        assert type(strategy) is not FSDPExtStrategy or all(map(has_local_shard, module.parameters()))
+        assert type(strategy) is not FSDPExtStrategy or all(map(is_sharded, module.parameters()))
         save(fitter, module)
         assert saved or dist.get_rank()
         return saved
@@ -106,15 +74,6 @@ def test_merging_and_resizing_after_fit(tied, alone):
         return merged, weights(module), module.net.generate(torch.tensor([[3]]), max_new_tokens=3)
 
     assert_close(run(FSDPExtStrategy), run(ddp))
-
-
-@distributed(ranks=2)
-def test_a_steady_step_of_lora_compares_no_weights():
-    module = build(partial(Tuning, lora))
-    with mock.patch.object(Param, "is_overwritten_in", autospec=True, return_value=False) as compared:
-        reset = LambdaCallback(on_train_batch_start=lambda *_: compared.reset_mock())
-        trainer(FSDPExtStrategy(), callbacks=reset, precision="bf16-mixed").fit(module, tokens())
-    assert not compared.called  # a comparison would wait for the device
 
 
 @distributed(ranks=2)

@@ -1,12 +1,9 @@
 """Whole jobs, as Lightning and torchrun launch them: how they start, fail and end."""
 
-import gc
 import os
 import signal
-import socket
 import subprocess
 import sys
-import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,16 +11,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from tests.support import scenario
-from tests.support.harness import FORKS, TIMEOUT, distributed
+from tests.support.harness import distributed
+from tests.support.jobs import ENVIRONMENT, free_port, resources, run_forked
 from tests.support.parity import assert_close, build, ddp, loader, ours, trainer, weights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and uses the interface 'lo'")
-ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 
 
 @contextmanager
@@ -40,12 +36,6 @@ def job(folder, *arguments, launcher=(), log="log"):
         process.wait()
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def run(folder, *arguments):
     """As a script, whose first process starts the other."""
     with job(folder, *arguments) as process:
@@ -55,32 +45,6 @@ def run(folder, *arguments):
             assert time.monotonic() < deadline, "a process was left"
             time.sleep(0.1)
     return [status], (folder / "log").read_text()
-
-
-def run_forked(folder, *arguments, ranks=(0, 1)):
-    """As under a cluster's launcher that ends nobody, and with no time spent on imports. Returns each rank's status."""
-    shared = {**ENVIRONMENT, "MASTER_PORT": str(free_port())}
-    variables = [shared | {"LOCAL_RANK": str(rank)} for rank in ranks] or [shared]
-    processes = [FORKS.Process(target=forked, args=(own, folder, *arguments)) for own in variables]
-    try:
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join(TIMEOUT)
-            assert process.exitcode is not None, "a process was left"
-        return [process.exitcode for process in processes], (folder / "log").read_text()
-    finally:
-        for process in processes:
-            process.kill()
-
-
-def forked(variables, folder, name, detail=""):
-    os.environ.update(variables)
-    torch.set_num_threads(1)
-    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    for descriptor in (1, 2):
-        os.dup2(log, descriptor)
-    getattr(scenario, name)(folder, detail)
 
 
 def is_running(pid):
@@ -118,13 +82,6 @@ def test_a_fault_on_one_rank_ends_the_job_and_the_last_checkpoint_resumes(launch
     cause = {"exception": "the first cause", "SIGKILL": "lost another rank", "SIGINT": "KeyboardInterrupt"}
     assert cause[fault.partition(":")[0]] in log
     assert_trained_like_ddp(tmp_path, resume=True)
-
-
-@pytest.mark.parametrize("failing", [0, 1])
-def test_a_rank_that_is_blocked_as_on_nccl_ends_and_names_the_one_that_failed(failing, tmp_path):
-    statuses, log = run_forked(tmp_path, "blocked_as_on_nccl", str(failing))
-    assert statuses == [1, 1]
-    assert f"rank {failing} failed with ZeroDivisionError: the first cause\nThis rank is blocked" in log, log
 
 
 @pytest.mark.parametrize(("seconds", "fails"), [("60:2", True), ("2:60", False)])
@@ -194,37 +151,6 @@ def test_two_torchrun_nodes_restart_after_a_killed_worker(tmp_path):
             assert (one.wait(200), two.wait(60)) == (0, 0), (tmp_path / "log").read_text()
     assert [(tmp_path / f"start{rank}").read_text() for rank in (0, 1)] == ["4", "4"]
     assert_trained_like_ddp(tmp_path)
-
-
-def resources(module=None):
-    gc.collect()
-    tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor]
-    hooks = sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in module.modules()) if module else 0
-    files, threads = (len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task"))
-    groups = len(dist.distributed_c10d._world.pg_map)
-    return len(tensors), hooks, files, threads, threading.active_count(), groups
-
-
-@distributed(ranks=2, transports=["collective", "direct"])
-@pytest.mark.parametrize("kind", [None, "sharded"])
-def test_a_long_run_does_not_grow(kind, tmp_path):
-    """SOAK_STEPS=2000 is the long version."""
-    epochs, counts, objects = int(os.environ.get("SOAK_STEPS", 120)) // 20, [], []
-
-    def measure(trainer, module):
-        gc.collect()  # the models of earlier tests go on serving until all ranks have dropped them
-        if trainer.current_epoch in (2, epochs - 1):
-            trainer.strategy._checkpointer.finish()
-            counts.append(resources(module))
-            objects.append(len(gc.get_objects()))
-
-    callbacks = [ModelCheckpoint(tmp_path), LambdaCallback(on_train_epoch_start=measure)]
-    options = {"plugins": AsyncCheckpointIO()} if kind else {}
-    chosen = ours(state_dict_type=kind or "full")
-    fitter = trainer(chosen, max_epochs=epochs, callbacks=callbacks, enable_checkpointing=True, **options)
-    fitter.fit(build(), loader(20), loader(2))
-    assert counts[0] == counts[1], counts
-    assert objects[1] - objects[0] < 50, objects
 
 
 @distributed(ranks=2, transports=["direct"])

@@ -13,8 +13,6 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_fsdp_ext import MixedPrecisionPolicy, Unsupported
-from lightning_fsdp_ext.engine.compat.optimizers import is_elementwise
-from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support import fabric as fabrics
 from tests.support.harness import distributed, on_cpus_and_gpus, on_gpus
 from tests.support.parity import (
@@ -26,6 +24,7 @@ from tests.support.parity import (
     assert_like_ddp,
     build,
     fit,
+    is_sharded,
     loader,
     ours,
     plain,
@@ -72,18 +71,6 @@ class Helping(torch.optim.SGD):
 @pytest.mark.parametrize("optimizer", [assigned, partial(Wrapping, lr=0.5), partial(Helping, lr=0.5)])
 def test_the_users_code_inside_a_step_sees_whole_parameters(optimizer):
     assert_like_ddp(partial(Task, optimizer=optimizer))
-
-
-def test_torchs_own_steps_are_known_through_its_wrappers():
-    class Renamed(torch.optim.AdamW):
-        def zero_grad(self):
-            super().zero_grad(False)
-
-    for kind in torch.optim.SGD, torch.optim.AdamW, torch.optim.RMSprop, Renamed:
-        optimizer = kind([nn.Parameter(torch.ones(2))])
-        assert is_elementwise(optimizer)
-        torch.optim.lr_scheduler.StepLR(optimizer, 1)
-        assert is_elementwise(optimizer)
 
 
 class Swapping(torch.optim.Optimizer):
@@ -259,7 +246,7 @@ def test_a_state_dict_that_one_rank_took_early_follows_training():
         state = module.stem.state_dict() if fabric.global_rank == 1 else {}
         model, optimizer = fabric.setup(module, SGD(module.parameters()))
         fabrics.train(fabric, model, optimizer)
-        sharded.append([has_local_shard(module.stem.weight), has_local_shard(module.head.weight)])
+        sharded.append([is_sharded(module.stem.weight), is_sharded(module.head.weight)])
         return weights(module), state
 
     sharded = []
@@ -273,7 +260,7 @@ def test_the_move_to_a_gpu_ends_an_alias_so_nothing_stays_whole():
     module = build()
     state = module.state_dict()
     trainer(ours()).fit(module, loader(1))
-    assert has_local_shard(module.net.stem.weight) and not torch.equal(state["net.stem.weight"], module.net.stem.weight)
+    assert is_sharded(module.net.stem.weight) and not torch.equal(state["net.stem.weight"], module.net.stem.weight)
 
 
 class Caching(Block):

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_fsdp_ext import Unsupported
-from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support import fabric as fabrics
 from tests.support.harness import distributed, on_cpus_and_gpus
 from tests.support.parity import (
@@ -25,6 +24,7 @@ from tests.support.parity import (
     ddp,
     fit,
     gradients,
+    is_sharded,
     loader,
     ours,
     plain,
@@ -177,7 +177,7 @@ def test_each_rank_adapts_its_own_weights_at_test_time():
 
     module, actual = run(ours())
     assert_close(actual, run(ddp())[1])
-    assert has_local_shard(module.net.blocks[0].up.weight), "only what was adapted is whole"
+    assert is_sharded(module.net.blocks[0].up.weight), "only what was adapted is whole"
 
 
 def never_averaged(task, batch):

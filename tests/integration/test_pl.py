@@ -4,10 +4,8 @@ import pytorch_lightning as pl
 import torch.distributed as dist
 from lightning_fsdp_ext.pl.callbacks import GradientMonitor
 
-import lightning_fsdp_ext
-import lightning_fsdp_ext.pl
 from tests.support.harness import distributed
-from tests.support.parity import ADAMW, Net, assert_close, build, loader, weights
+from tests.support.parity import ADAMW, Net, assert_close, build, is_sharded, loader, weights
 
 
 class Task(pl.LightningModule):
@@ -20,13 +18,6 @@ class Task(pl.LightningModule):
 
     def configure_optimizers(self):
         return ADAMW(self.parameters())
-
-
-def test_it_offers_the_same_names():
-    ours, theirs = lightning_fsdp_ext, lightning_fsdp_ext.pl
-    assert theirs.__all__ == ours.__all__
-    assert issubclass(theirs.FSDPExtStrategy, pl.strategies.DDPStrategy)
-    assert dir(theirs._lightning) == dir(ours._lightning)
 
 
 @distributed(ranks=2)
@@ -43,7 +34,7 @@ def test_parity_a_callback_and_resume(tmp_path):
             trainer.fit(module, loader(), ckpt_path=path)
             trainer.save_checkpoint(tmp_path / f"{strategy}.ckpt")
             results.append((weights(module), trainer.callback_metrics["grad_norm/total"]))
-        assert hasattr(module.net.stem.weight, "_storage") == (strategy == "fsdp_ext")
+        assert is_sharded(module.net.stem.weight) == (strategy == "fsdp_ext")
         return results
 
     assert_close(run("fsdp_ext"), run("ddp"))

@@ -10,7 +10,6 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch import nn
 
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed
 from tests.support.models import Normalized
 from tests.support.parity import (
@@ -22,6 +21,7 @@ from tests.support.parity import (
     build,
     ddp,
     fit,
+    is_sharded,
     loader,
     ours,
     trainer,
@@ -51,11 +51,11 @@ def test_weight_averaging_is_sharded_swapped_in_saved_and_resumed(kind, tmp_path
         resumed = fit(
             partial(seeded, Normalized), strategy(), ckpt_path=folder / "epoch=0.ckpt", max_epochs=2, **options
         )
-        kinds = {type(param) for average in averages for param in average._average_model.parameters()}
-        assert name == "ddp" or not any(
-            param._storage.is_rank_local for param in averages[-1]._average_model.parameters()
-        )
-        assert kinds == {ShardedTensor if name == "ours" else nn.Parameter}
+        params = [param for average in averages for param in average._average_model.parameters()]
+        if name == "ours":
+            assert set(map(is_sharded, params)) == {True}
+        else:
+            assert set(map(type, params)) == {nn.Parameter}
         return first, saved["state_dict"], saved["current_model_state"], resumed
 
     assert_close(run(ours, "ours"), run(ddp, "ddp"))

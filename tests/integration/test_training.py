@@ -3,30 +3,22 @@
 from functools import partial
 
 import pytest
-import torch
-import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch import nn
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
 
-from lightning_fsdp_ext.engine.model import models_of
-from lightning_fsdp_ext.engine.plan import policy
-from lightning_fsdp_ext.engine.tensor import sharded
-from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import TRANSPORTS, distributed
-from tests.support.models import Grouped, NextToken, Normalized, Odd, gpt2
+from tests.support.models import Normalized, Odd
 from tests.support.parity import (
     ADAMW,
     SGD,
-    WIDTH,
     Block,
-    Net,
     Task,
     assert_close,
     assert_like_ddp,
     build,
     ddp,
+    is_sharded,
     loader,
     ours,
     trainer,
@@ -67,14 +59,6 @@ def test_policies():
         assert_like_ddp(strategy=partial(ours, auto_wrap_policy=wrap))
 
 
-@distributed()
-@pytest.mark.parametrize("merge_bytes", [1, 8000])
-def test_automatic_units(merge_bytes):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(policy, "MERGE_BYTES", merge_bytes)
-        assert_like_ddp(partial(Task, partial(Net, depth=6)), partial(ours, auto_wrap_policy=None))
-
-
 @distributed(ranks=3, transports=TRANSPORTS)
 def test_odd_parameters():
     for optimizer in (SGD, ADAMW):
@@ -91,25 +75,11 @@ def test_parameters_keep_names_identities_and_shapes():
     assert list(before) == [name for name, _ in module.named_parameters()]
     for name, param in module.named_parameters():
         assert param is before[name][0] and param.shape == before[name][1] and isinstance(param, nn.Parameter)
-        assert isinstance(param, ShardedTensor) == (param.numel() > 1)
+        assert is_sharded(param) if param.numel() > 1 else type(param) is nn.Parameter
         assert param.grad is None if not param.requires_grad else param.grad.shape == param.shape
     assert module.net.blocks[2].up.weight is module.net.blocks[0].up.weight
     assert module.net.stem.weight.no_decay
     assert ModelSummary(module).total_parameters == count
-
-
-@distributed(ranks=3)
-def test_each_rank_holds_its_share():
-    module = build(
-        partial(Task, lambda: nn.Sequential(nn.Linear(5, 256), nn.Linear(256, 256), nn.Linear(256, 3)), ADAMW)
-    )
-    fitter = trainer("fsdp_ext")
-    fitter.fit(module, loader())
-    state = [value for values in fitter.optimizers[0].state.values() for value in values.values() if value.ndim]
-    tensors = [*module.parameters(), *(param.grad for param in module.parameters()), *state]
-    storages = {tensor._storage.local_shard.untyped_storage() for tensor in tensors}
-    share = 16 * sum(param.numel() for param in module.parameters()) / dist.get_world_size()
-    assert sum(storage.nbytes() for storage in storages) == pytest.approx(share, rel=0.02)
 
 
 @distributed()
@@ -120,18 +90,7 @@ def test_ignored_modules_stay_whole():
         trainer(ddp()).fit(expected, loader())
         assert_close(weights(module), weights(expected))
         assert type(module.net.blocks[1].up.weight) is nn.Parameter
-        assert isinstance(module.net.blocks[0].up.weight, ShardedTensor)
-
-
-@distributed()
-@pytest.mark.parametrize("kernel", [{}, {"foreach": True}, {"fused": True}], ids=str)
-def test_elementwise_optimizers_step_on_plain_pieces(kernel):
-    for optimizer in (SGD, ADAMW):
-        make = partial(Grouped, optimizer=partial(optimizer, **kernel))
-        assert_like_ddp(make)
-        with pytest.MonkeyPatch.context() as patch:
-            forbid = LambdaCallback(on_train_start=lambda *_: patch.setattr(sharded, "dispatch", None))
-            trainer(ours(), callbacks=forbid).fit(build(make), loader())
+        assert is_sharded(module.net.blocks[0].up.weight)
 
 
 @distributed(ranks=3, transports=TRANSPORTS)
@@ -154,53 +113,3 @@ def test_accumulation(sharding, accumulation):
 def test_buffers_and_metrics_follow_ddp(window):
     result = assert_like_ddp(Normalized, val=loader, max_epochs=2, accumulate_grad_batches=window)
     assert set(result["metrics"]) == {"val", "error"}
-
-
-class Late(Task):
-    def __init__(self):
-        super().__init__(net=lambda: None)
-
-    def configure_model(self):
-        self.net = self.net or Net()
-
-
-@distributed()
-@pytest.mark.parametrize("make", [Task, Late])
-def test_entry_points_in_any_order_and_with_a_second_trainer(make):
-    def run(first, second):
-        module, seen = build(make), []
-        one, two = trainer(first), trainer(second, max_epochs=2)
-        seen.append(one.validate(module, loader(), verbose=False))
-        one.fit(module, loader(), loader())
-        seen.append(one.test(module, loader(), verbose=False))
-        seen.append(one.predict(module, loader()))
-        one.fit_loop.max_epochs += 1
-        one.fit(module, loader())
-        module.net.head = build(partial(nn.Linear, WIDTH, 3))
-        seen.append(two.predict(module, loader()))
-        two.fit(module, loader())
-        seen.append(one.validate(module, loader(), verbose=False))
-        with torch.inference_mode():
-            seen.append(two.test(module, loader(), verbose=False))
-        seen.append(module(torch.ones(2, 5)))
-        assert len(models_of(module)) <= 1
-        return seen, weights(module)
-
-    assert_close(run(ours(), ours(auto_wrap_policy=nn.Linear)), run(ddp(), ddp()))
-
-
-def _t5():
-    from transformers import T5Config, T5ForConditionalGeneration
-
-    sizes = {"vocab_size": 37, "d_model": 18, "d_kv": 5, "d_ff": 23, "num_layers": 2, "num_heads": 2}
-    return T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0))
-
-
-@distributed()
-@pytest.mark.parametrize("net", [gpt2, _t5])
-@pytest.mark.parametrize("merge_bytes", [1, policy.MERGE_BYTES])
-def test_hugging_face_models(net, merge_bytes):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(policy, "MERGE_BYTES", merge_bytes)
-        for optimizer in (partial(SGD, lr=0.03), partial(ADAMW, lr=0.005)):
-            assert_like_ddp(partial(NextToken, net, optimizer), lambda: "fsdp_ext", val=loader)

@@ -121,3 +121,84 @@ def run_ranks(body, size, folder, *args, timeout=60, backend="gloo"):
 def _rank(body, rank, size, store, backend, args):
     join_group(rank, size, backend, store, seconds=50)
     body(*args)
+
+
+class Statistics(L.Callback):
+    """A mean of the weights that is updated in place, and one of the gradients that is made anew."""
+
+    state_key = "statistics"
+
+    def __init__(self, take=lambda tensor: tensor):
+        self.means, self.squares, self.take = None, None, take
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        params = list(module.parameters())
+        self.means = self.means or [param.detach().clone() for param in params]
+        self.squares = self.squares or [torch.zeros_like(param.grad) for param in params]
+        torch._foreach_lerp_(self.means, [param.detach() for param in params], 0.5)
+        self.squares = [0.5 * old + param.grad**2 for old, param in zip(self.squares, params, strict=True)]
+
+    def state_dict(self):
+        return {"means": self.means, "squares": self.squares}
+
+    def load_state_dict(self, state):
+        self.means, self.squares = ([self.take(each) for each in state[key]] for key in ("means", "squares"))
+
+    def values(self):
+        return list(map(plain, self.means + self.squares))
+
+
+class Trouble(L.Callback):
+    """Acts in the second epoch, on some ranks."""
+
+    def __init__(self, ranks, action):
+        self.ranks, self.action = ranks, action
+
+    def on_before_backward(self, trainer, module, loss):
+        if trainer.global_step == 3 and trainer.global_rank in self.ranks:
+            self.action(trainer)
+
+
+def raise_first_cause(trainer):
+    raise ArithmeticError("the first cause")
+
+
+class Counted(Task):
+    """Every part of its checkpoint tells which save it is from."""
+
+    def __init__(self, number=0):
+        super().__init__(lambda: nn.Linear(40, 40))
+        self.number = number
+        nn.init.constant_(self.net.weight, number)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["number"] = self.number
+
+
+def save_number(kind, path, number):
+    fitter = trainer(strategy(kind, auto_wrap_policy="auto"), limit_val_batches=0)
+    fitter.validate(Counted(number), loader(1), verbose=False)
+    fitter.save_checkpoint(path)
+
+
+class Varied(Net):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(12, 2)
+        self.norm = nn.BatchNorm1d(4)
+        self.tokens = nn.Embedding(40, 12, padding_idx=3)
+        self.out = nn.Linear(12, 40, bias=False)
+        self.out.weight = self.tokens.weight
+        self.register_buffer("steps", torch.arange(5), persistent=False)
+
+    def reset_parameters(self):
+        nn.init.constant_(self.head.bias, 0.25)
+        self.steps = torch.arange(5)
+
+
+def validated(make, path=None, meta=True, **options):
+    runner = trainer(strategy("full", **options))
+    with torch.device("meta" if meta else "cpu"):
+        module = build(make)
+    runner.validate(module, loader(1), ckpt_path=path, verbose=False)
+    return module

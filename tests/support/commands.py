@@ -1,9 +1,10 @@
-"""Runs the examples' command lines."""
+"""Runs the command lines of the examples and of the package."""
 
 import contextlib
 import csv
 import io
 import os
+import runpy
 import sys
 from pathlib import Path
 from unittest import mock
@@ -34,6 +35,14 @@ def run_here(main, *args):
     return printed.getvalue()
 
 
+def run_package(*args):
+    """Runs `python -m lightning_fsdp_ext ARGS` in this process."""
+    package = "lightning_fsdp_ext"
+    sys.modules.pop(f"{package}.__main__", None)  # runpy warns if a test has imported it.
+    with mock.patch.object(sys, "argv", [package, *map(str, args)]):
+        runpy.run_module(package, run_name="__main__")
+
+
 def exit_of(main, *args):
     """Runs a command line that must end before training, and returns what it exits with."""
     trains = mock.patch("lightning.pytorch.cli.LightningCLI._run_subcommand", side_effect=AssertionError("it trains"))
@@ -60,3 +69,20 @@ def metrics(run):
     """Each logged value's history."""
     rows = list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
     return {key: [float(row[key]) for row in rows if row[key]] for key in rows[0]}
+
+
+YAML_HEAD = """\
+trainer:  # Größe
+  accelerator: cpu
+  devices: 2
+  precision: bf16-mixed
+  strategy:
+    class_path: lightning_fsdp_ext.FSDPExtStrategy
+    init_args:
+"""
+
+
+def write_yaml(folder, *lines, **how):
+    path = folder / "mój config.yaml"
+    path.write_text(YAML_HEAD + "".join(f"      {line}\n" for line in lines), **{"encoding": "utf-8", **how})
+    return f"--config={path}"

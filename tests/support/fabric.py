@@ -3,6 +3,7 @@
 import lightning as L
 import torch
 from lightning.fabric.strategies import DDPStrategy
+from torch import nn
 from torch.nn import functional as F
 
 from lightning_fsdp_ext.fabric import FSDPExtStrategy
@@ -48,3 +49,15 @@ def assert_like_ddp(run, strategy=ours, unused=False, tolerance=1e-5, plugins=li
     """`run(fabric)` returns all that must be equal."""
     expected = run(launched(DDPStrategy(find_unused_parameters=unused), plugins=plugins(), **options))
     assert_close(run(launched(strategy(), plugins=plugins(), **options)), expected, tolerance)
+
+
+class Masked(Net):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, 3, padding_idx=1)
+        self.gain = nn.Parameter(torch.empty(3))
+        self.gain.data.fill_(0.5)
+        self.register_buffer("mask", torch.arange(3.0), persistent=False)
+
+    def forward(self, x):
+        return super().forward(x) * self.mask * self.gain + self.table.weight.sum(0)

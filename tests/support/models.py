@@ -6,13 +6,11 @@ import torchmetrics
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_fsdp_ext import summon_full_params
 from tests.support.parity import (
     WIDTH,
     Block,
     Net,
     Task,
-    gradients,
 )
 
 
@@ -154,7 +152,7 @@ class Recomputed(Net):
 
 
 class Overflowing(Task):
-    """Only one tiny tensor trains, so some ranks own no trainable piece. It overflows on one rank at one step."""
+    """Only one tiny tensor trains, so some ranks have an empty local shard of it. One rank overflows at one step."""
 
     def __init__(self, optimizer):
         super().__init__(optimizer=optimizer)
@@ -170,19 +168,12 @@ class Overflowing(Task):
         self.trainer.callbacks[0].gradients[-1] = {}  # they hold NaN
 
 
-class SoFar(Task):
-    """Notes the average of the gradients so far. A sharded gradient must show that by itself."""
-
-    def on_after_backward(self):
-        shows_own = (
-            getattr(self.trainer.strategy, "_config", None) is None
-            or self.trainer.strategy._config.accumulation == "local"
-        )
-        own = {name for name, param in self.named_parameters() if shows_own or type(param) is nn.Parameter}
-        with summon_full_params(self, with_grads=True):
-            seen = gradients(self)
-        for name in sorted(name for name in own if seen[name] is not None):
-            total = seen[name].to(self.device)
-            dist.all_reduce(total)
-            seen[name] = (total / dist.get_world_size()).to(seen[name].device)
-        self.seen = [*getattr(self, "seen", []), seen]
+def tie_by_data(net):
+    first, second, third = net.blocks
+    second.up.weight.data = first.up.weight.data
+    third.down.weight = nn.Parameter(third.up.weight.t())
+    net.head.bias = nn.Parameter(net.stem.bias[2:5])
+    new_layer = nn.Linear(first.down.in_features, first.down.out_features, bias=False)
+    new_layer.weight.data = first.down.weight.data
+    second.down = new_layer
+    return net

@@ -1,13 +1,17 @@
 """What the tests of GradientMonitor share: a logger that remembers, and the same statistics by hand."""
 
+from functools import partial
+
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.loggers import Logger
+from matplotlib.image import imread
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.support import parity
+from tests.support.parity import Task
 
 
 class Awkward(parity.Net):
@@ -105,3 +109,11 @@ def assert_logs_equal(actual, expected):
     assert list(actual) == list(expected) != []
     for step in expected:
         assert actual[step] == pytest.approx(expected[step], rel=1e-5)
+
+
+AWKWARD = partial(Task, Awkward)
+
+
+def has_red(folder):
+    pixels = torch.tensor(imread(folder / "gradient_flow.png"))
+    return bool((pixels == torch.tensor([1, 0, 0, 1])).all(-1).any())

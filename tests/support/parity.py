@@ -1,6 +1,5 @@
 """Small models with awkward sizes, and DDP as their oracle."""
 
-import copy
 import logging
 import os
 from functools import partial
@@ -17,10 +16,6 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fsdp_ext import FSDPExtStrategy, MixedPrecisionPolicy
-from lightning_fsdp_ext.engine import sharding as model
-from lightning_fsdp_ext.engine.model import models_of
-from lightning_fsdp_ext.engine.settings import Settings
-from lightning_fsdp_ext.engine.world import World
 
 WIDTH = 13
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01)
@@ -82,7 +77,7 @@ class Task(L.LightningModule):
 
 
 class Rounded(Task):
-    """The oracle for `cast_all`: an unsharded model that computes with low copies of its fp32 masters."""
+    """The oracle for `cast_all`: an unsharded model that computes with copies of its masters in the compute dtype."""
 
     def forward(self, x):
         dtype, low = torch.get_autocast_dtype(x.device.type), {}
@@ -166,6 +161,16 @@ def plain(tensor):
     return None if tensor is None else tensor.detach().cpu().clone()
 
 
+def is_sharded(tensor):
+    """Whether a rank holds only its local shard of the tensor. Its `repr` says so, and that sends nothing.
+
+    Any other tensor's `repr` reads its values. So a plain one is not asked, and a slice of a sharded one is gathered.
+    """
+    if type(tensor) in (torch.Tensor, nn.Parameter):
+        return False
+    return "local_shard=" in repr(tensor)
+
+
 def weights(module):
     return {name: plain(value) for name, value in module.state_dict().items()}
 
@@ -204,29 +209,6 @@ def assert_like_ddp(make=Task, strategy=ours, unused=False, tolerance=1e-5, **op
     return actual
 
 
-def shard(module, units=(Block,), **settings):
-    """The engine without a Trainer."""
-    names = tuple(name for name, part in module.named_modules() if isinstance(part, units))
-    return model.shard(module, World.get(), device(), Settings(units=names, **settings))
-
-
-def twins(make=Net, **settings):
-    """A sharded module, its engine, and an unsharded copy."""
-    torch.manual_seed(0)
-    module = make()
-    twin = copy.deepcopy(module).to(device())
-    return module, shard(module, **settings), twin
-
-
-def gathered(engine):
-    return [unit.name for unit in engine.runtime.units if any(flat.buffer is not None for flat in unit.flats)]
-
-
-def gradient_shards(engine):
-    flats = (flat for unit in engine.runtime.reduced_units for flat in unit.flats)
-    return [flat.gradient_shard for flat in flats if flat.gradient_shard is not None]
-
-
 def batch(step=0, size=4):
     generator = torch.Generator().manual_seed(1000 * step + dist.get_rank())
     return torch.randn(size, 5, generator=generator).to(device())
@@ -243,27 +225,6 @@ def average_by_hand(module):
         param.grad = mean.view_as(param).to(param.dtype, copy=True) if anywhere else None
 
 
-def assert_like_replicas(run, make=Net, steps=4, tolerance=1e-5, **settings):
-    """`run(module, step)` makes gradients. The oracle is an unsharded twin whose gradients are averaged by hand."""
-    module, engine, twin = twins(make, **settings)
-    optimizers = SGD(module.parameters()), SGD(twin.parameters())
-    for step in range(steps):
-        actual, expected = run(module, step), run(twin, step)
-        average_by_hand(twin)
-        assert_close(actual, expected, tolerance)
-        assert_close(gradients(module), gradients(twin), tolerance)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    assert_close(weights(module), weights(twin), tolerance)
-    return module, engine
-
-
-def engine_of(module):
-    """None for an unsharded twin."""
-    return next(iter(models_of(module)), None)
-
-
 def logged(action):
     """What the strategy says on rank zero while `action` runs."""
     messages, handler = [], logging.Handler()
@@ -274,3 +235,9 @@ def logged(action):
         patch.setattr(logger, "isEnabledFor", lambda level: True)
         action()
     return [message for message in messages if message.startswith("fsdp_ext")]
+
+
+def trained(make, strategy, batches=4, **options):
+    module = build(make)
+    trainer(strategy, **options).fit(module, loader(batches))
+    return weights(module)

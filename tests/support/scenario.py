@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import threading
 import time
 from datetime import timedelta
 from functools import partial
@@ -15,8 +14,6 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_fsdp_ext.engine.comm.transport import Transport
-from lightning_fsdp_ext.engine.guard import failures
 from tests.support.parity import Task, ours, weights
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -62,25 +59,6 @@ def fault(folder, detail):
 
     fit(folder, module, ours(), LambdaCallback(on_train_start=arm))
     (folder / "finished").touch()
-
-
-def blocked_as_on_nccl(folder, detail):
-    """No closed socket wakes a rank that waits for a kernel, and the one that fails may well linger."""
-    failures.POLL, failures.GRACE, failures.LAST_CHANCE = 0.2, 0.5, 0.5
-    module, failing, gather = seeded(), int(detail), Transport._finish
-
-    def finish(*args):
-        if module.global_step == 2 and module.global_rank != failing:
-            threading.Event().wait()
-        gather(*args)
-
-    def strike(*args):
-        if module.global_step == 2 and module.global_rank == failing:
-            raise ZeroDivisionError("the first cause")
-
-    Transport._finish = finish
-    module.net.stem.register_forward_hook(strike)
-    fit(folder, module, ours())
 
 
 def second_timeout(folder, detail):

@@ -8,7 +8,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from tests.support.harness import distributed
-from tests.support.parity import Task, assert_close, assert_like_ddp, batch, twins
+from tests.support.internals import twins
+from tests.support.parity import Task, assert_close, assert_like_ddp, batch
 
 
 @distributed()

@@ -10,8 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from tests.support.harness import distributed, on_gpus
 from tests.support.hostile import tracing
-from tests.support.models import Odd, SoFar, Wandering
-from tests.support.parity import ADAMW, Net, Task, assert_like_ddp, build, loader, ours, trainer, twins
+from tests.support.internals import SoFar, twins
+from tests.support.models import Odd, Wandering
+from tests.support.parity import ADAMW, Net, Task, assert_like_ddp, build, loader, ours, trainer
 from tests.support.steps import steady_trace
 
 hybrid = partial(ours, sharding_strategy="HYBRID_SHARD", device_mesh=(2, 2))

@@ -19,6 +19,7 @@ from lightning_fsdp_ext.engine.comm.schedule import RanksDisagree
 from lightning_fsdp_ext.engine.guard import stalls
 from lightning_fsdp_ext.engine.world import World
 from tests.support.harness import TRANSPORTS, distributed, on_cpus_and_gpus
+from tests.support.internals import assert_like_replicas, engine_of, shard, twins
 from tests.support.models import Experts, NextToken, Normalized, Wandering, gpt2
 from tests.support.parity import (
     ADAMW,
@@ -28,16 +29,12 @@ from tests.support.parity import (
     Task,
     assert_close,
     assert_like_ddp,
-    assert_like_replicas,
     batch,
     build,
     ddp,
-    engine_of,
     loader,
     ours,
-    shard,
     trainer,
-    twins,
     weights,
 )
 

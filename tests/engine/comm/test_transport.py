@@ -8,7 +8,8 @@ import torch.distributed as dist
 from lightning_fsdp_ext.engine.layout import ShardSpec
 from lightning_fsdp_ext.engine.world import World
 from tests.support.harness import distributed, on_gpus
-from tests.support.parity import device, twins
+from tests.support.internals import twins
+from tests.support.parity import device
 from tests.support.steps import run
 
 

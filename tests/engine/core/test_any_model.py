@@ -11,20 +11,9 @@ from torch.nn.utils import parametrizations
 
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
+from tests.support.internals import assert_like_replicas, engine_of, gradient_shards, shard, twins
 from tests.support.models import Routed
-from tests.support.parity import (
-    WIDTH,
-    Block,
-    Net,
-    assert_close,
-    assert_like_replicas,
-    average_by_hand,
-    batch,
-    engine_of,
-    gradient_shards,
-    shard,
-    twins,
-)
+from tests.support.parity import WIDTH, Block, Net, assert_close, average_by_hand, batch
 from tests.support.steps import loss_of, run, steady_trace
 
 

@@ -15,20 +15,8 @@ from torch.utils._pytree import tree_leaves
 from lightning_fsdp_ext.engine.core.between_batches import BetweenBatches
 from tests.support.harness import distributed, on_cpus_and_gpus
 from tests.support.hostile import tracing
-from tests.support.parity import (
-    Net,
-    Task,
-    assert_like_ddp,
-    assert_like_replicas,
-    batch,
-    build,
-    engine_of,
-    gathered,
-    loader,
-    ours,
-    trainer,
-    twins,
-)
+from tests.support.internals import assert_like_replicas, engine_of, gathered, twins
+from tests.support.parity import Net, Task, assert_like_ddp, batch, build, loader, ours, trainer
 
 DEPTH, ROWS = 6, 256  # a block's activations then outweigh its weights many times
 

@@ -15,7 +15,8 @@ from lightning_fsdp_ext.engine.core import budget
 from tests.support import gpu
 from tests.support.harness import distributed, on_gpus
 from tests.support.hostile import tracing
-from tests.support.parity import Task, assert_like_ddp, build, device, engine_of, loader, logged, ours, trainer
+from tests.support.internals import engine_of
+from tests.support.parity import Task, assert_like_ddp, build, device, loader, logged, ours, trainer
 
 auto = partial(ours, gather_budget="auto")
 BLOCK = 4700  # bytes, with room for padding

@@ -11,20 +11,9 @@ from torch import nn
 
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed, on_cpus_and_gpus, on_gpus
+from tests.support.internals import assert_like_replicas, engine_of, gathered, shard, twins
 from tests.support.models import Recomputed, Routed
-from tests.support.parity import (
-    Block,
-    Net,
-    assert_close,
-    assert_like_replicas,
-    average_by_hand,
-    batch,
-    engine_of,
-    gathered,
-    gradients,
-    shard,
-    twins,
-)
+from tests.support.parity import Block, Net, assert_close, average_by_hand, batch, gradients
 from tests.support.steps import loss_of, run, steady_trace
 
 MODES = [

@@ -8,7 +8,8 @@ from torch import nn
 
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
-from tests.support.parity import WIDTH, Task, assert_close, ddp, fit, gathered, loader, ours, shard, twins
+from tests.support.internals import gathered, shard, twins
+from tests.support.parity import WIDTH, Task, assert_close, ddp, fit, loader, ours
 from tests.support.steps import loss_of, run
 
 

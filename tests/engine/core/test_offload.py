@@ -13,6 +13,7 @@ from lightning_fsdp_ext.engine.tensor.local_shards import local_shard_of
 from tests.support import gpu
 from tests.support.harness import on_cpus_and_gpus, on_gpus
 from tests.support.hostile import live_buffers
+from tests.support.internals import twins
 from tests.support.models import Odd
 from tests.support.parity import (
     ADAMW,
@@ -27,7 +28,6 @@ from tests.support.parity import (
     loader,
     ours,
     trainer,
-    twins,
     weights,
 )
 from tests.support.steps import steady_trace

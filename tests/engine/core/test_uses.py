@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.harness import distributed
 from tests.support.hostile import live_buffers, tracing
-from tests.support.parity import WIDTH, Block, Net, Task, assert_like_ddp, assert_like_replicas, batch, ours, twins
+from tests.support.internals import assert_like_replicas, twins
+from tests.support.parity import WIDTH, Block, Net, Task, assert_like_ddp, batch, ours
 from tests.support.steps import run
 
 

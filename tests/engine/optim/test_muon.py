@@ -14,8 +14,9 @@ from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard
 from tests.support.checkpoints import FORMATS, assert_same, state, strategy, train
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
+from tests.support.internals import twins
 from tests.support.models import Odd
-from tests.support.parity import WIDTH, Net, Task, assert_close, assert_like_ddp, ours, plain, twins, weights
+from tests.support.parity import WIDTH, Net, Task, assert_close, assert_like_ddp, ours, plain, weights
 from tests.support.steps import run
 
 EXACT = {"precision": "64-true", "tolerance": 1e-10}

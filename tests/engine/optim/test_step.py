@@ -15,6 +15,7 @@ from lightning_fsdp_ext.engine.optim.step import adapt
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
+from tests.support.internals import twins
 from tests.support.parity import (
     ADAMW,
     SGD,
@@ -30,7 +31,6 @@ from tests.support.parity import (
     loader,
     ours,
     trainer,
-    twins,
 )
 
 DENSE = [

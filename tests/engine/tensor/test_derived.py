@@ -15,7 +15,8 @@ from lightning_fsdp_ext import Unsupported
 from lightning_fsdp_ext.engine.tensor.local_shards import has_local_shard, local_shard_of
 from tests.support.harness import distributed
 from tests.support.hostile import tracing
-from tests.support.parity import ADAMW, SGD, Block, Task, assert_close, assert_like_ddp, batch, fit, ours, plain, twins
+from tests.support.internals import twins
+from tests.support.parity import ADAMW, SGD, Block, Task, assert_close, assert_like_ddp, batch, fit, ours, plain
 
 
 def reloaded(value):

@@ -17,19 +17,8 @@ from lightning_fsdp_ext import Unsupported
 from lightning_fsdp_ext.engine.tensor.sharded import ShardedTensor
 from tests.support.harness import TRANSPORTS, distributed, on_cpus_and_gpus
 from tests.support.hostile import tracing
-from tests.support.parity import (
-    Block,
-    Net,
-    assert_close,
-    assert_like_replicas,
-    average_by_hand,
-    batch,
-    device,
-    gradients,
-    shard,
-    twins,
-    weights,
-)
+from tests.support.internals import assert_like_replicas, shard, twins
+from tests.support.parity import Block, Net, assert_close, average_by_hand, batch, device, gradients, weights
 from tests.support.steps import run
 
 

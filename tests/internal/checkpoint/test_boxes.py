@@ -1,4 +1,4 @@
-"""A piece of a flattened tensor as rectangular chunks."""
+"""A local shard as rectangular chunks."""
 
 import itertools
 import random

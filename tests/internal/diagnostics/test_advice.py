@@ -1,4 +1,4 @@
-"""The notice that ranks wait for the wire. A stand-in for the clock makes each wait last as long as the test likes."""
+"""The notice that ranks wait for the network. A stand-in for the clock sets how long each wait lasts."""
 
 from functools import partial
 from unittest import mock

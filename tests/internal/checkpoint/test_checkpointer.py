@@ -5,7 +5,8 @@ import pytest
 from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer
 from lightning_fsdp_ext.engine.optim.step import adapt
 from tests.support.harness import distributed
-from tests.support.parity import ADAMW, assert_close, twins, weights
+from tests.support.internals import twins
+from tests.support.parity import ADAMW, assert_close, weights
 from tests.support.steps import run
 
 
