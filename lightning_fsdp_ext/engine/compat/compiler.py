@@ -1,7 +1,7 @@
 """What the engine asks of torch.compile, with the private names of torch's that this takes.
 
 The engine's own steps, such as a gather, run outside graphs. So a graph ends where a hooked module begins or ends, and
-the weights are inputs of the graph. `tests/test_private_names.py` checks that torch still has these names.
+the weights are inputs of the graph. `tests/internal/test_private_names.py` checks that torch still has these names.
 """
 
 from collections.abc import Callable, Sequence

@@ -3,7 +3,7 @@
 The package imports no optional library, so it recognises their classes and conventions by name. Those names are all
 here, each behind a function that says what the planner wants to know. If transformers renamed `Conv1D`, for example,
 `is_cast_use` would answer no, and GPT-2 would be gathered in fp32: slower, but with the same numbers.
-`tests/test_private_names.py` checks that transformers still has the private names.
+`tests/internal/test_private_names.py` checks that transformers still has the private names.
 """
 
 import inspect

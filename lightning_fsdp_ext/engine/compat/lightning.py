@@ -2,8 +2,8 @@
 
 Each function decides by a name: of a caller, a class, a barrier, a file or an argument. A wrong guess costs memory,
 time or a clear message, and never changes a number. For example, if Fabric renames `_move_model_to_device`, then
-`fabric.setup()` moves the whole model to the GPU before it is sharded. `tests/test_private_names.py` fails when a
-release of Lightning drops one of its names.
+`fabric.setup()` moves the whole model to the GPU before it is sharded. `tests/internal/test_private_names.py` fails
+when a release of Lightning drops one of its names.
 """
 
 import inspect

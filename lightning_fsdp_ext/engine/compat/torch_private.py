@@ -1,6 +1,6 @@
 """Every private name of torch's that the package uses, each behind one that says what it is for.
 
-`tests/test_private_names.py` checks that torch still has them, and that no other module uses any.
+`tests/internal/test_private_names.py` checks that torch still has them, and that no other module uses any.
 """
 
 # ruff: noqa: F401
