@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -233,8 +234,9 @@ def test_nccl_refuses_what_it_cannot_run():
 def test_a_collective_without_its_peer_times_out():
     group = dist.new_group(timeout=timedelta(seconds=0.3))
     if dist.get_rank() == 0:
-        with pytest.raises(dist.DistBackendError, match="timeout"):
-            dist.all_reduce(ones(), group=group)
+        # On the main thread, the engine would notice the missing peer first, if an earlier test had left a model.
+        with ThreadPoolExecutor(1) as pool, pytest.raises(dist.DistBackendError, match="timeout"):
+            pool.submit(dist.all_reduce, ones(), group=group).result()
 
 
 def empty_the_cache_beside_a_stuck_collective():

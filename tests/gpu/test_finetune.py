@@ -7,15 +7,15 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from tests.support.commands import metrics
+from tests.support.finetune import EPOCHS, PROMPT, exported, fit
 from tests.support.harness import on_gpus
 from tests.support.parity import assert_close, placement
-from tests.test_finetune import EPOCHS, PROMPT, exported, fit, text, tiny  # noqa: F401
 
 
 @on_gpus()
 @pytest.mark.parametrize("mode", ["finetune", "lora"])
 @pytest.mark.filterwarnings("ignore:The dirpath has changed")
-def test_it_trains_saves_resumes_and_samples_as_under_ddp(mode, tiny, text, tmp_path):  # noqa: F811
+def test_it_trains_saves_resumes_and_samples_as_under_ddp(mode, tiny, text, tmp_path):
     def run(name, *args):
         where = [f"--trainer.{key}={value}" for key, value in placement().items()]
         with mock.patch.object(DistributedSampler, "set_epoch"):  # Lightning shuffles a resumed epoch as the first

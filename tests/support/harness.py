@@ -178,6 +178,7 @@ def _serve(rank, size, backend, folder, pipe):
         faulthandler.dump_traceback_later(TIMEOUT - 2)
         try:
             with no_unexpected_warnings(filters), pytest.MonkeyPatch.context() as patch:
+                os.environ.pop("PL_GLOBAL_SEED", None)  # A Trainer would reseed with that of an earlier test.
                 _use_transport(transport, meshes[transport], patch)
                 getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
             if backend == "nccl":

@@ -50,6 +50,8 @@ def forked(variables, folder, script, detail=""):
 
 def resources(module=None):
     gc.collect()
+    dist.barrier()  # The shards of a deleted model are freed once the ranks know that all have deleted it.
+    gc.collect()
     tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor]
     hooks = sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in module.modules()) if module else 0
     files, threads = (len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task"))
