@@ -7,7 +7,6 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import gpu, harness  # noqa: E402
-from tests.support.finetune import text, tiny  # noqa: E402, F401  # fixtures
 
 
 def pytest_addoption(parser):

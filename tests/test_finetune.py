@@ -22,10 +22,12 @@ from tests.support.commands import (
     metrics,
     run_package,
 )
-from tests.support.finetune import EPOCHS, MODES, PROMPT, SHORT, exported, fit, main, text, tiny, trained_tokenizer  # noqa: F401
+from tests.support.finetune import EPOCHS, MODES, PROMPT, exported, fit, main, trained_tokenizer
 from tests.support.harness import distributed
 from tests.support.parity import assert_close
 from tests.support.quantised import cpu_with_avx512_bf16
+
+pytest_plugins = ["tests.support.finetune"]
 
 
 @torch.no_grad()

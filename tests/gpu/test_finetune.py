@@ -11,6 +11,8 @@ from tests.support.finetune import EPOCHS, PROMPT, exported, fit
 from tests.support.harness import on_gpus
 from tests.support.parity import assert_close, placement
 
+pytest_plugins = ["tests.support.finetune"]
+
 
 @on_gpus()
 @pytest.mark.parametrize("mode", ["finetune", "lora"])

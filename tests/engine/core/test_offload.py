@@ -55,7 +55,11 @@ def test_offloaded_shards_take_no_device_memory_and_reach_no_collective(mesh, of
 
     def note_shards(*args):
         for param in module.parameters():
-            shards.update(local_shard_of(tensor).untyped_storage() for tensor in (param, param.grad))
+            shards.update(
+                local_shard_of(tensor).untyped_storage()
+                for tensor in (param, param.grad)
+                if local_shard_of(tensor).numel()
+            )
 
     shards = set()  # noted during the run, since its end moves them to the host
     strategy = ours(cpu_offload=offload, sharding_strategy="HYBRID_SHARD", device_mesh=mesh)
