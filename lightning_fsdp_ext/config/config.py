@@ -50,6 +50,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "ignored_modules": _selection,
     "forward_prefetch": options.flag,
     "step_in_backward": options.flag,
+    "expert_parallel": options.flag,
     "broadcast_buffers": partial(_flag_or, True),
     "forward_sync_buffers": partial(_flag_or, None),
     "sharding_strategy": partial(options.mode, allowed=fsdp1.SHARDING_STRATEGIES),
@@ -81,6 +82,7 @@ class Config:
     state_dict_type: str
     broadcast_buffers: bool = True
     forward_sync_buffers: bool | None = None
+    expert_parallel: bool = False
 
     def __post_init__(self) -> None:
         values = vars(self)  # a frozen dataclass refuses assignments
@@ -119,6 +121,7 @@ class Config:
             replicate=self.sharding_strategy == "NO_SHARD",
             shards=self._shard_group_size(node_size),
             node_size=node_size,
+            expert_parallel=self.expert_parallel,
             reshard_after_forward=self.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD"),
             forward_prefetch=self.forward_prefetch,
             backward_prefetch=_BACKWARD_PREFETCH[self.backward_prefetch],
@@ -153,6 +156,7 @@ class Config:
             "cpu_offload": self.cpu_offload,
             "gather_budget": self.gather_budget,
             "step_in_backward": self.step_in_backward,
+            "expert_parallel": self.expert_parallel,
         }
         for key, value in options_for_shards.items():
             if value:

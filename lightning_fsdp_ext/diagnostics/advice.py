@@ -13,7 +13,7 @@ import torch
 
 from lightning_fsdp_ext.engine import ShardedModel, backend_of, sync_points
 
-from .report import size
+from .report import expert_traffic, size
 
 _WARM_UP_STEPS = 3  # These learn the order of the units and choose the budget, so they are not typical.
 _MEASURED_STEPS = 3
@@ -57,6 +57,7 @@ class Adviser:
     def __init__(self) -> None:
         self._told_budget = False
         self._told_waiting = False
+        self._told_tokens = False
         self._accumulates = False  # whether the run has been seen to accumulate gradients
         self._step = -1  # the optimizer step of the batch before
         self._watch: Stopwatch | None = None
@@ -68,6 +69,9 @@ class Adviser:
         if budget and budget.is_measured and not self._told_budget:
             self._told_budget = True
             yield _budget(model)
+        if model.settings.expert_parallel and model.trains and model.steps and not self._told_tokens:
+            self._told_tokens = True
+            yield from _tokens(model)
         if self._told_waiting or model.world.size == 1 or model.steps == self._step:
             return
         self._step = model.steps
@@ -102,7 +106,7 @@ def _time_waits(model: ShardedModel, watch: Stopwatch | None) -> None:
 
 def _budget(model: ShardedModel) -> str:
     kept = model.runtime.keep.in_budget
-    units = model.runtime.units
+    units = model.runtime.routine_units
     kept_bytes = sum(unit.gathered_bytes for unit in kept)
     text = f"fsdp_ext: gather_budget='auto' keeps {len(kept)} of {len(units)} units gathered, in {size(kept_bytes)}."
     chose_local_accumulation = model.reducer.accumulates_locally and not model.settings.accumulate_locally
@@ -111,11 +115,23 @@ def _budget(model: ShardedModel) -> str:
     return text
 
 
+def _tokens(model: ShardedModel) -> Iterator[str]:
+    layers = [layer for layer in expert_traffic(model) if layer.latest]
+    if not layers:
+        return
+    tokens = sum(layer.latest for layer in layers)
+    weights = sum(layer.weights for layer in layers)
+    text = (
+        f"fsdp_ext: expert_parallel sent {size(tokens)} of tokens for a batch, in place of {size(weights)} of weights."
+    )
+    yield text if tokens < weights else f"{text} With batches of this size, the run sends less without it."
+
+
 def _remedy(model: ShardedModel, accumulates: bool) -> str:
     """The options that this run does not use yet, and that would reduce its communication."""
     settings = model.settings
     remedies = []
-    if settings.gather_budget != "auto" and len(model.runtime.keep.in_budget) < len(model.runtime.units):
+    if settings.gather_budget != "auto" and len(model.runtime.keep.in_budget) < len(model.runtime.routine_units):
         remedies.append("gather_budget='auto' gathers less often, if memory is to spare")
     if settings.node_size and 1 < settings.node_size < model.mesh.shard_group.size:
         remedies.append("sharding_strategy='HYBRID_SHARD' keeps gathers inside a node")

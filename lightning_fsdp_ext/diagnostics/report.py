@@ -2,7 +2,7 @@
 
 import itertools
 
-from lightning_fsdp_ext.engine import Bucket, Flat, ShardedModel, Unit
+from lightning_fsdp_ext.engine import Bucket, Flat, ShardedModel, Unit, experts
 
 _MAX_ROWS = 8
 _LARGE_BYTES = 64 * 2**20  # In a smaller model, a dominant unit costs too little to warn of.
@@ -12,11 +12,14 @@ _RANGE = " .. "  # between the first and the last module of a unit's name
 def table(model: ShardedModel, sharding_strategy: str) -> str:
     """The units, with equal neighbours in one row, and a rank's model state compared with DDP's."""
     units = _units(model)
+    in_place = [unit for unit in model.runtime.units if unit.is_on_demand]
     replicated = [bucket for bucket in model.runtime.buckets if not isinstance(bucket, Unit)]
     rows = [("modules", "units", "parameters each", "gathered"), *map(_row, _runs(units))]
+    if in_place:
+        rows.append(("(experts)", "-", f"{sum(map(_numel, in_place)):,}", "-"))
     if replicated:
         rows.append(("(replicated)", "-", f"{sum(map(_numel, replicated)):,}", "-"))
-    sharded_state = sum(_sharded_state_bytes(flat) for unit in units for flat in unit.flats)
+    sharded_state = sum(_sharded_state_bytes(flat) for unit in (*units, *in_place) for flat in unit.flats)
     replicated_state = sum(_ddp_state_bytes(flat) for bucket in replicated for flat in bucket.flats)
     state = sharded_state + replicated_state
     ddp_state = sum(_ddp_state_bytes(flat) for bucket in model.runtime.buckets for flat in bucket.flats)
@@ -25,9 +28,30 @@ def table(model: ShardedModel, sharding_strategy: str) -> str:
             f"fsdp_ext: {sharding_strategy}, {_count(len(units), 'unit')}, {_count(model.world.size, 'rank')}",
             *_aligned(rows),
             f"Model state per rank: {size(state)}, against {size(ddp_state)} under DDP (counting Adam's state)",
+            *_experts(model),
             *model.notices,
         ]
     )
+
+
+def expert_traffic(model: ShardedModel) -> list[experts.Traffic]:
+    root = model.root()
+    return experts.traffic_of(root) if model.settings.expert_parallel and root is not None else []
+
+
+def _experts(model: ShardedModel) -> list[str]:
+    """The number of tokens is not known yet, so their bytes are given for one."""
+    layers = expert_traffic(model)
+    if not layers:
+        return []
+    largest = max(layers, key=lambda layer: layer.experts)
+    weights = sum(layer.weights for layer in layers)
+    per_token = sum(layer.per_token for layer in layers)
+    return [
+        f"Experts: {_count(len(layers), 'layer')}, with up to {largest.on_a_rank} of {largest.experts} on each rank",
+        f"Sent per rank and batch: at most {size(per_token)} for each token, in place of {size(weights)} of weights. "
+        f"That is less for batches of up to {weights // per_token:,} tokens.",
+    ]
 
 
 def imbalance(model: ShardedModel) -> str | None:
@@ -74,7 +98,7 @@ def _module_of(weight_name: str) -> str:
 
 
 def _units(model: ShardedModel) -> list[Bucket]:
-    return [bucket for bucket in model.runtime.buckets if isinstance(bucket, Unit)]
+    return [unit for unit in model.runtime.reduced_units if not unit.is_on_demand]
 
 
 def _runs(units: list[Bucket]) -> list[list[Bucket]]:
@@ -118,7 +142,9 @@ def _ddp_state_bytes(flat: Flat) -> int:
 
 def _sharded_state_bytes(flat: Flat) -> int:
     on_all_ranks = _state_bytes(flat, gradient_itemsize=flat.dtypes.gradient.itemsize)
-    return on_all_ranks * flat.layout.shard_size // flat.layout.size
+    # The padding of experts is whole experts, all on the last ranks.
+    elements = _numel(flat.unit) if flat.unit.is_on_demand else flat.layout.size
+    return on_all_ranks * flat.layout.shard_size // elements
 
 
 def _state_bytes(flat: Flat, gradient_itemsize: int) -> int:

@@ -3,6 +3,7 @@
 Code outside the engine imports these names, and no others.
 """
 
+from . import experts
 from .comm import sync_points
 from .comm.control import ControlGroup
 from .comm.schedule import Schedule
@@ -71,6 +72,7 @@ __all__ = [
     "become",
     "check_supported",
     "compiler",
+    "experts",
     "extent",
     "full_tensor",
     "has_local_shard",

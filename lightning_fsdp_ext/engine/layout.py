@@ -36,13 +36,14 @@ class ShardSpec(NamedTuple):
 class Layout:
     """Non-empty tensors end to end, each aligned, padded to `ranks` equal shards."""
 
-    def __init__(self, numels: Iterable[int], ranks: int) -> None:
+    def __init__(self, numels: Iterable[int], ranks: int, alignment: int = ALIGNMENT) -> None:
+        """Each tensor and each shard starts at a multiple of `alignment`."""
         extents = []
         end = 0
         for numel in numels:
             extents.append((end, numel))
-            end += _round_up(numel, ALIGNMENT)
-        self.size = _round_up(end, ranks * ALIGNMENT)
+            end += _round_up(numel, alignment)
+        self.size = _round_up(end, ranks * alignment)
         self.shard_size = self.size // ranks
         self.specs = [ShardSpec(offset, numel, self.shard_size) for offset, numel in extents]
 

@@ -52,7 +52,7 @@ class ShardedModel:
         self.reducer = Reducer(self.runtime)
         self.arming = self.reducer.arming
         self.budget: AutoBudget | None = None
-        if self.settings.gather_budget == "auto" and self.runtime.units:
+        if self.settings.gather_budget == "auto" and self.runtime.routine_units:
             self.budget = AutoBudget(self.runtime, self.reducer, self.settings.node_size or self.world.size)
         self.forward = Forward(self.runtime, self.reducer, self.budget)
 

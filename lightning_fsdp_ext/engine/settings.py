@@ -15,6 +15,7 @@ class Settings:
     replicate: bool = False  # NO_SHARD: every parameter stays whole.
     shards: int | None = None  # The size of a shard group. None is the world.
     node_size: int | None = None  # The ranks on each node. None is the world.
+    expert_parallel: bool = False
 
     # What stays gathered, and what is prefetched.
     reshard_after_forward: bool = True

@@ -16,6 +16,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from . import experts
 from .comm import sync_points
 from .compat import compiler, patches, peft
 from .compat.device import HOST
@@ -56,16 +57,19 @@ def shard(
             earlier.detach()
 
     found = survey(root, settings, borrowed, linked(root, world, device))
+    expert_layers = experts.find(root, found.sharded, mesh) if settings.expert_parallel else []
     blank, common = materialize.prepare(root, world, tied_blanks)
     chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
     quantised_parts = {tensor: parts for tensor, (_, parts) in found.quantised.items()}
-    plans, hooked = policy.plan(root, found.sharded, chosen, quantised_parts)
+    expert_plans = experts.unit_plans(expert_layers)
+    others = found.sharded.difference(*(plan.params for plan in expert_plans))
+    plans, hooked = policy.plan(root, others, chosen, quantised_parts)
 
     patch_torch()
     assembly = Assembly(found, common, mesh, settings)
     with torch.inference_mode(False), mesh.backend.on_engine_stream(), world.failures.committed:
         with torch.no_grad():
-            assembly.add_units(root, plans)
+            assembly.add_units(root, plans + expert_plans)
             materialize.read_unsharded(root)
             assembly.add_replicated(root)
         if settings.compute_dtype:
@@ -74,6 +78,9 @@ def shard(
     model.notices = found.notices
     model.warnings = found.warnings
     _add_hooks(root, model, assembly, hooked)
+    for layer in expert_layers:
+        vars(layer.called)["forward"] = experts.ParallelForward(layer, model.forward)
+        _on_detach(model, layer.called, experts.restore_forward)
     _add_checkpointing(root, model, set(hooked))
     materialize.initialise(root, blank, world, device)
     return model

@@ -156,6 +156,7 @@ class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
         cpu_offload: bool | CPUOffload | None = False,
         state_dict_type: str = "full",
         ignored_modules: Policy | None = None,
+        expert_parallel: bool = False,
         start_method: str = "popen",
         activation_checkpointing: Policy | None = None,
         use_orig_params: bool = True,

@@ -67,6 +67,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         cpu_offload: Keep the shards, their gradients and the optimizer step in host memory.
         state_dict_type: "full" saves an ordinary Lightning file. "sharded" saves a directory, gathering nothing.
         ignored_modules: Modules that stay unsharded on every rank, with averaged gradients.
+        expert_parallel: In a mixture of experts, send the tokens to the ranks that hold their experts.
         start_method: How the processes start: popen, spawn, fork or forkserver.
         activation_checkpointing: The stock FSDPStrategy's older name for activation_checkpointing_policy.
         use_orig_params: For programs written for FSDPStrategy. It must be True.
@@ -111,6 +112,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         cpu_offload: bool | CPUOffload | None = False,
         state_dict_type: str = "full",
         ignored_modules: Policy | None = None,
+        expert_parallel: bool = False,
         start_method: str = "popen",
         activation_checkpointing: Policy | None = None,
         use_orig_params: bool = True,

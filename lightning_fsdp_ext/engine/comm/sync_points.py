@@ -15,6 +15,7 @@ from typing import NamedTuple
 class Patience(enum.IntEnum):
     """A rank yields to those with more."""
 
+    SHORTCUT = -1  # Meeting only saves work, so it must not shake any rank off another sync point.
     LEAST = 0  # Nothing is lost if the ranks do not meet.
     ORDINARY = 1  # A rank that is alone does the work by itself, or later.
     LASTING_READ = 2  # A rank that also logs something must not shake the others off a running average.

@@ -7,6 +7,7 @@ here, each behind a function that says what the planner wants to know. If transf
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -65,6 +66,30 @@ def holds_parents_weights(name: str, child: nn.Module) -> bool:
 def is_reparametrized(param_name: str) -> bool:
     """Whether `spectral_norm` or the like has replaced this parameter by a tensor that it makes anew in each call."""
     return param_name.endswith(REPARAMETRIZED)
+
+
+# Mixtures of experts.
+
+
+def has_transformers_experts_forward(module: nn.Module) -> bool:
+    """Whether it runs the forward of one of transformers' own experts classes.
+
+    transformers' expert parallelism calls that forward as ours does: on some of the experts, with `num_experts` set
+    to their number, and with one expert for each token. A wrong False only costs a trial.
+    """
+    forward = type(module).forward
+    moe = sys.modules.get("transformers.integrations.moe")
+    is_dispatcher = moe is not None and getattr(forward, "__globals__", None) is vars(moe)
+    return is_dispatcher and type(module).__module__.startswith("transformers.")
+
+
+def experts_token_shape(module: Any) -> tuple[int, int | None] | None:
+    """For transformers' experts, the width of a token and the number of experts that it chooses. Only for reports."""
+    if not has_transformers_experts_forward(module):
+        return None
+    width = module.down_proj.shape[2 if module.is_transposed else 1]
+    top_k = getattr(module.config, "num_experts_per_tok", None)
+    return width, top_k if isinstance(top_k, int) else None
 
 
 # What cannot be sharded.

@@ -1,4 +1,4 @@
-"""Spares LoRA two needless casts under autocast.
+"""What the engine knows of peft: how to spare LoRA two casts, and how LoRA adapts a stack of experts.
 
 peft casts a layer's input up to its adapter's fp32, and autocast casts it straight down again. The round trip changes
 no bit, but it costs two kernels in each direction, and autograd keeps its result. peft's quantised layers skip the cast
@@ -7,10 +7,10 @@ We set that switch while autocast is on. If a release of peft has no such switch
 """
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .torch_private import own_modules
 
@@ -50,3 +50,43 @@ def skip_cast_under_autocast(module: Any, device_type: str) -> bool:
 def cast_again(module: nn.Module) -> None:
     if isinstance(vars(module).get(_SWITCH), _UnlessAutocast):
         vars(module)[_SWITCH] = True
+
+
+# LoRA on a parameter. peft puts one wrapper around the module for each such parameter, and the wrapper's forward
+# replaces the parameter by `weight + scaling * left @ right`, where all three have one matrix for each expert.
+
+
+class Update(NamedTuple):
+    """What one adapter adds to one parameter."""
+
+    name: str  # of the parameter, in its module
+    left: Tensor
+    right: Tensor
+    scaling: float
+    params: list[Tensor]  # from which `left` and `right` are made
+
+
+def unwrap_parameter_adapters(module: Any) -> tuple[list[Any], nn.Module]:
+    """The wrappers from `module` inwards, and the module inside them. A wrapper that we do not know is not opened."""
+    kind = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", None)
+    wrappers = []
+    while type(module) is kind and hasattr(module, "get_delta_factors"):
+        wrappers.append(module)
+        module = module.base_layer
+    return wrappers, module
+
+
+def parameter_updates(wrappers: list[Any]) -> list[Update] | None:
+    """What a call of the wrappers would add now. None if it would first write to the parameter, to undo a merge."""
+    updates = []
+    for wrapper in wrappers:
+        if wrapper.merged and wrapper.disable_adapters:
+            return None
+        if wrapper.merged or wrapper.disable_adapters:
+            continue
+        for adapter in wrapper.active_adapters:
+            if adapter in wrapper.lora_A:
+                left, right, scaling = wrapper.get_delta_factors(adapter)
+                params = [wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight]
+                updates.append(Update(wrapper.parameter_name, left, right, scaling, params))
+    return updates

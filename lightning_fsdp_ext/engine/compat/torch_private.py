@@ -121,6 +121,7 @@ FunctionBase: Any = torch.autograd.function._SingleLevelFunction
 apply_function = vars(torch._C._FunctionBase)["apply"]  # torch's own `apply`, called as `(cls, *args)`
 saved_by = attrgetter("_raw_saved_tensors")  # the tensors that an autograd.Function's node has saved
 RUN_BACKWARD = "_engine_run_backward"  # the function of torch.autograd in which `grad` and `backward` both end
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 is_profiling = torch.autograd._profiler_enabled
 
 
@@ -156,6 +157,28 @@ EXTRA_STATE = "_extra_state"  # ends the key of what a module's `get_extra_state
 
 def forward_pre_hooks(module: nn.Module) -> Iterable[Any]:
     return module._forward_pre_hooks.values()
+
+
+def call_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that run around the module's forward or backward."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def bare_copy(module: nn.Module) -> nn.Module:
+    """A copy of a module tree that shares its tensors and attributes. A call runs just the forward of the class."""
+    copy = object.__new__(type(module))
+    attributes = vars(copy)
+    attributes.update(vars(module))
+    attributes.update(vars(nn.Module()))  # empty tables
+    attributes.pop("forward", None)
+    attributes.pop("_compiled_call_impl", None)
+    attributes["training"] = module.training
+    copy._parameters.update(module._parameters.items())
+    copy._buffers.update(module._buffers)
+    for name, child in module._modules.items():
+        copy._modules[name] = None if child is None else bare_copy(child)
+    return copy
 
 
 def ignored_by_ddp(root: nn.Module) -> set[str]:

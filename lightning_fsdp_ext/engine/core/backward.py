@@ -153,7 +153,7 @@ class Reducer:
         spread = schedule.sync(sync_points.BACKWARD_START, zlib.crc32(bytes(holders)))
         is_sharded = [holder is Holder.SHARDS for holder in holders]
         must_be_whole: Sequence[int]
-        if self._shows_own_gradients:
+        if self.shows_own_gradients:
             if spread.is_equal and not any(is_sharded):
                 return
             must_be_whole = is_sharded
@@ -168,7 +168,7 @@ class Reducer:
         schedule.sync(sync_points.WHOLE_GRADIENTS)
 
     @property
-    def _shows_own_gradients(self) -> bool:
+    def shows_own_gradients(self) -> bool:
         """Only where the user chose local accumulation does `.grad` show it. A gather budget's choice is hidden."""
         return self.runtime.settings.accumulate_locally and self._averaging is not Averaging.NOW
 
@@ -344,7 +344,7 @@ class Reducer:
 
     def _end_for(self, bucket: Bucket, have_gradients: Sequence[int]) -> None:
         bucket.expected_gradients = 0
-        if self._shows_own_gradients or (isinstance(bucket, ReplicatedBucket) and not self.ends_window):
+        if self.shows_own_gradients or (isinstance(bucket, ReplicatedBucket) and not self.ends_window):
             bucket.end_backward_unreduced()
             return
         bucket.publish(have_gradients)

@@ -67,7 +67,7 @@ class AutoBudget:
         self._runtime = runtime
         self._reducer = reducer
         self._spare = SpareMemory(runtime.mesh.device, node_size)
-        self._weight_bytes = sum(unit.gathered_bytes for unit in runtime.units)
+        self._weight_bytes = sum(unit.gathered_bytes for unit in runtime.routine_units)
         self._gradient_bytes = {unit: _whole_gradient_bytes(unit) for unit in runtime.reduced_units}
         self._interval = _GPU_INTERVAL if runtime.mesh.backend.is_gpu else _CPU_INTERVAL
         self._budget = 0

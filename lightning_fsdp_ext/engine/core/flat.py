@@ -27,7 +27,7 @@ from torch import Tensor
 
 from ..comm.transport import DONE
 from ..compat.torch_private import alias, foreach_copy_, foreach_zero_
-from ..layout import Layout
+from ..layout import ALIGNMENT, Layout
 from ..state import Lifecycle
 from ..tensor.local_shards import full_tensor, is_sharded, make_rank_local, matching_shard
 from .offload import ShardMemory
@@ -61,10 +61,12 @@ class Flat:
     unit: "Unit"
     shard: Tensor
 
-    def __init__(self, tensors: dict[str, Tensor], dtypes: Dtypes, ranks: int, lifecycle: Lifecycle) -> None:
+    def __init__(
+        self, tensors: dict[str, Tensor], dtypes: Dtypes, ranks: int, lifecycle: Lifecycle, alignment: int = ALIGNMENT
+    ) -> None:
         self.dtypes = dtypes
         self.is_cast = dtypes.compute != dtypes.master
-        self.layout = Layout((tensor.numel() for tensor in tensors.values()), ranks)
+        self.layout = Layout((tensor.numel() for tensor in tensors.values()), ranks, alignment)
         pairs = zip(tensors.items(), self.layout.specs, strict=True)
         self.params = [Param(name, tensor, spec, dtypes, lifecycle) for (name, tensor), spec in pairs]
         self._offsets = [spec.offset for spec in self.layout.specs]
@@ -218,6 +220,10 @@ class Flat:
         for param, geometry in self._local_geometries.items():
             param.point_gradient_at(alias(shard, *geometry))
         return shard, True
+
+    def note_reached(self, params: list[Param]) -> None:
+        """They have got a gradient in this backward, which went straight to the gradient shard."""
+        self._reached.update(params)
 
     def have_gradients(self) -> list[bool]:
         """For each parameter, whether it has a gradient on this rank."""

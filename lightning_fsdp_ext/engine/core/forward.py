@@ -9,7 +9,7 @@ example, `self.weight.data.clamp_(-1, 1)` writes to the parameter, so it reaches
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -99,10 +99,14 @@ class HookedModule:
         for module in modules:
             table = own_parameters(module)
             if isinstance(table, Parameters) and table.forward is forward:  # It may be another model's.
-                for param, flat in table.weights.values():
-                    self._weights[param] = flat
-                    if may_call_own_kernels(module) and not flat.is_cast:
-                        self._without_memory[param] = _hollow_like(param.tensor)
+                self.add_weights(module, table.weights.values())
+
+    def add_weights(self, module: nn.Module, weights: Iterable[tuple[Param, Flat]]) -> None:
+        """The call holds these weights of `module` too."""
+        for param, flat in weights:
+            self._weights[param] = flat
+            if may_call_own_kernels(module) and not flat.is_cast:
+                self._without_memory[param] = _hollow_like(param.tensor)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from ..comm.transport import DONE, Handle
 from ..compat.device import Backend
 
 _DOUBLINGS = 5  # A slab of 32 times the largest shard's rounded size has little left over.
+_ALIGNMENT = 64  # bytes, so that a shard of any dtype can follow another
 
 
 class Slabs:
@@ -55,13 +56,14 @@ class ShardMemory(NamedTuple):
         """The shards with these keys and bytes get lasting places, if they are pinned."""
         if not (self.offloaded and self.mesh.backend.is_gpu):
             return self
-        return self._replace(slabs=Slabs(self.mesh.backend, sizes))
+        aligned = {key: nbytes + -nbytes % _ALIGNMENT for key, nbytes in sizes.items()}
+        return self._replace(slabs=Slabs(self.mesh.backend, aligned))
 
     def new_shard(self, key: Hashable, numel: int, dtype: torch.dtype) -> Tensor:
         if not self.offloaded:
             return self.mesh.shard_group.empty(numel, dtype)
         if self.slabs is not None and key in self.slabs:
-            return self.slabs.shard(key, dtype)
+            return self.slabs.shard(key, dtype)[:numel]
         return self.mesh.backend.empty_on_host(numel, dtype)
 
     def can_send(self, shard: Tensor, dtype: torch.dtype) -> bool:

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-WORD = torch.int64  # rows are copied as words, which every backend takes and which divide any shard
+WORD = torch.int64  # rows are copied as words, which every backend takes and which divide most shards
 
 # Moving the heads one by one takes a kernel for each rank. Moving them at once takes two, which move four times the
 # bytes. The first is chosen for few ranks, if the longest head is more than 1/64 of a shard.
@@ -44,7 +44,10 @@ class Packing:
     def __init__(self, sizes: Sequence[int], dtypes: Sequence[torch.dtype], ranks: int, rank: int) -> None:
         self.dtypes = dtypes
         self._ranks = ranks
-        self._widths = [size * dtype.itemsize // WORD.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
+        nbytes = [size * dtype.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
+        # Only a flat buffer with an alignment of its own can have other shards, and it is alone in its unit.
+        self.word = dtypes[0] if nbytes[0] % WORD.itemsize else WORD
+        self._widths = [each // self.word.itemsize for each in nbytes]
         self.row = sum(self._widths)
 
         order = sorted(range(len(sizes)), key=self._widths.__getitem__, reverse=True)  # of the shards in a row
@@ -96,7 +99,7 @@ class Packing:
 
     def pack(self, fills: Sequence[Callable[[Tensor], None]], empty: Allocate) -> Tensor:
         """All ranks' rows. Each of `fills` writes one flat buffer into the tensor that it is given."""
-        rows = empty(self._ranks * self.row, WORD)
+        rows = empty(self._ranks * self.row, self.word)
         buffers = self._buffers(rows, empty)
         for fill, buffer, dtype in zip(fills, buffers, self.dtypes, strict=True):
             fill(buffer.view(dtype))

@@ -55,7 +55,9 @@ class Prefetcher:
         backward = in_backward()
         if backward:
             self._mesh.phases.after_backward(self.reshard_all)
-        if self._position is None or unit is not self._position.unit or backward != self._in_backward:
+        if unit.is_on_demand:  # It has no place in the order, or the next pass would prefetch it.
+            self._ask_for_gather(unit)
+        elif self._position is None or unit is not self._position.unit or backward != self._in_backward:
             upcoming = self._advance(unit, backward)
             self._ask_for_gather(unit)
             if self._settings.backward_prefetch == "pre" if backward else self._settings.forward_prefetch:
@@ -83,6 +85,8 @@ class Prefetcher:
 
     def after_gradients(self, finished: Unit) -> None:
         """The unit's backward is over, and its reduce is about to start. BACKWARD_POST prefetches here."""
+        if finished.is_on_demand:
+            finished.reshard()
         position = self._position
         if self._settings.backward_prefetch != "post" or position is None or not position.in_backward:
             return

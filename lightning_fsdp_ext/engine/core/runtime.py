@@ -29,8 +29,8 @@ class Runtime:
         self.mesh = mesh
         self.settings = settings
         self.lifecycle = lifecycle
-        self.keep = KeepPolicy(units, settings)
-        self.prefetcher = Prefetcher(units, self.keep, mesh, settings)
+        self.keep = KeepPolicy(self.routine_units, settings)
+        self.prefetcher = Prefetcher(self.routine_units, self.keep, mesh, settings)
         for bucket in buckets:
             for param in bucket.params:
                 param.prefetcher = self.prefetcher
@@ -38,6 +38,11 @@ class Runtime:
     def __del__(self) -> None:
         # After a run, a rank may drop its model while another still uses its own.
         self.dissolve(keep_serving=not self.lifecycle.is_in_run)
+
+    @property
+    def routine_units(self) -> list[Unit]:
+        """The units that an ordinary step gathers."""
+        return [unit for unit in self.units if not unit.is_on_demand]
 
     @property
     def reduced_units(self) -> list[Unit]:

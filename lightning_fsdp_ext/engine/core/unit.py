@@ -25,7 +25,8 @@ from ..comm.transport import DONE, named
 from .bucket import Bucket
 from .flat import Flat
 from .offload import ShardMemory
-from .packing import WORD, Packing
+from .packing import Packing
+from .param import Param
 
 _NARROW = 1  # the bit in a reduce's variant
 _MOST_BYTES = 15 / 16  # An all-to-all's sum is one more pass over the bytes, so it must save at least a sixteenth.
@@ -44,6 +45,9 @@ class _ReducePlan(NamedTuple):
 
 
 class Unit(Bucket):
+    # An ordinary step computes on the shards of such a unit. So no hook gathers it, and it is never prefetched or kept.
+    is_on_demand = False
+
     def __init__(self, name: str, flats: list[Flat], memory: ShardMemory, allows_all_to_all: bool) -> None:
         """`allows_all_to_all` says whether that collective suits the network between the shards."""
         mesh = memory.mesh
@@ -132,7 +136,7 @@ class Unit(Bucket):
             self._gather_plans[variant] = self._plan_gather(self._chosen(variant))
         plan = self._gather_plans[variant]
         with named("gather", self.name):
-            rows = group.empty(group.size * plan.packing.row, WORD)
+            rows = group.empty(group.size * plan.packing.row, plan.packing.word)
             own_row = self._own_row(plan, rows)
             handle = group.all_gather(rows, own_row, self.mesh.copier.stream if self._memory.offloaded else None)
         if not is_wanted:
@@ -155,7 +159,7 @@ class Unit(Bucket):
         """What this rank sends: the shard itself if that will do, and otherwise a copy in its own row of `rows`."""
         first = plan.flats[0]
         if len(plan.flats) == 1 and self._memory.can_send(first.shard, first.dtypes.compute):
-            return plan.parts[0].view(WORD)
+            return plan.parts[0].view(plan.packing.word)
         group = self.mesh.shard_group
         row = group.part(rows, group.rank)
         targets = plan.packing.in_rows(row)
@@ -257,14 +261,14 @@ class Unit(Bucket):
             shards, are_new = zip(*(flat.claim_gradient_shard() for flat in plan.flats), strict=True)
             store = partial(self._store, plan, shards, are_new)
             if plan.is_all_to_all:
-                received = group.empty(group.size * plan.packing.row, WORD)
+                received = group.empty(group.size * plan.packing.row, plan.packing.word)
                 self.reducing = group.all_to_all(
-                    received, rows.view(WORD), partial(store, received.view(group.size, -1))
+                    received, rows.view(plan.packing.word), partial(store, received.view(group.size, -1))
                 )
             elif is_single and are_new[0] and self._memory.can_send(shards[0], dtype):
                 self.reducing = group.reduce_scatter(shards[0], rows.view(dtype))
             else:
-                mean = group.empty(plan.packing.row, WORD)
+                mean = group.empty(plan.packing.row, plan.packing.word)
                 self.reducing = group.reduce_scatter(mean.view(dtype), rows.view(dtype), partial(store, mean))
 
     def _plan_reduce(self, flats: list[Flat], is_narrow: bool) -> _ReducePlan:
@@ -290,6 +294,17 @@ class Unit(Bucket):
                 values = values.mean(0, dtype=dtype)
             transfers.append(Transfer(target, values, adds=not are_new[index]))
         self._store_in_shards(transfers)
+
+    def add_reduced(self, flat: Flat, mean: Tensor, params: list[Param]) -> None:
+        """Add `mean`, this rank's shard of a gradient that needs no reduce, as the gradient of `params`.
+
+        All ranks must call this between the same two collectives, since each average assumes equal gradient shards.
+        """
+        self.wait()
+        self._replicas_differ = True
+        shard, is_new = flat.claim_gradient_shard()
+        self._store_in_shards([Transfer(shard, mean, adds=not is_new)])
+        flat.note_reached(params)
 
     def _store_in_shards(self, transfers: list[Transfer]) -> None:
         self.downloading = self._memory.store(transfers)

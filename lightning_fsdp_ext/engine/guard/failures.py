@@ -63,7 +63,7 @@ class Failures:
         self.has_raised = False  # The run has ended with an exception here, so the other ranks may never come.
         self.verdict: str | None = None  # what this rank is to raise when it next turns to the others
         self.caught = ""  # an error that may have taken this rank out of step, until the ranks meet again
-        self.committed = _Committed(self._end_run)
+        self.committed = _Committed(self.end_run)
         self._store = store
         self._run = 0
         self._first: str | None = None
@@ -140,7 +140,8 @@ class Failures:
                 self._store.add(f"told/{self._run}", 1)
         return self._first
 
-    def _end_run(self, error: BaseException) -> None:
+    def end_run(self, error: BaseException) -> None:
+        """This rank has left work that the others count on, so none can go on, even if the program catches `error`."""
         if self.verdict is None and dist.get_world_size() > 1:
             self.verdict = _described(error)
             self.announce(error)

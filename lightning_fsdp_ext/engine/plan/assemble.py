@@ -55,13 +55,16 @@ class Assembly:
     def weights_of(self, module: nn.Module) -> dict[str, tuple[Param, Flat]]:
         """The module's own sharded parameters, each with the flat buffer from which the module reads it.
 
-        Quantised ones are left out. Their kernels are operators, which read the sharded tensors from the unit.
+        Quantised ones are left out. Their kernels are operators, which read the sharded tensors from the unit. So
+        are those that are gathered on demand.
         """
         weights = {}
         for name, tensor in own_parameters(module).items():
             if tensor in self._params and tensor not in self._quantised_parts:
                 param = self._params[tensor]
-                weights[name] = param, param.flats[1 if (module, name) in self._heads else 0]
+                flat = param.flats[1 if (module, name) in self._heads else 0]
+                if not flat.unit.is_on_demand:
+                    weights[name] = param, flat
         return weights
 
     def _dtypes(self, tensor: Tensor) -> Dtypes:
@@ -77,7 +80,7 @@ class Assembly:
 
     def add_units(self, root: nn.Module, plans: list[policy.UnitPlan]) -> None:
         never_first = _never_first(root)
-        flats_of_units = [self._flats(sorted(plan.params, key=never_first.__contains__)) for plan in plans]
+        flats_of_units = [self._flats(sorted(p.params, key=never_first.__contains__), p.alignment) for p in plans]
         if self._allows_all_to_all and any(map(_may_use_all_to_all, flats_of_units)):
             self._mesh.shard_group.connect(all_to_all=True)
         flats = list(itertools.chain(*flats_of_units))
@@ -86,7 +89,7 @@ class Assembly:
         lasting = [flat for flat in flats if flat.is_trainable and not self._settings.step_in_backward]
         for_gradients = self._memory.with_slabs({f: f.layout.shard_size * f.dtypes.gradient.itemsize for f in lasting})
         for plan, own_flats in zip(plans, flats_of_units, strict=True):
-            self._add_unit(plan.name, own_flats, for_weights, for_gradients)
+            self._add_unit(plan, own_flats, for_weights, for_gradients)
 
     @property
     def _allows_all_to_all(self) -> bool:
@@ -96,16 +99,19 @@ class Assembly:
         is_within_a_node = node_size % shards == 0
         return is_within_a_node or (node_size == 1 and shards <= _MOST_PEERS)
 
-    def _flats(self, tensors: list[Tensor]) -> list[Flat]:
+    def _flats(self, tensors: list[Tensor], alignment: int) -> list[Flat]:
         """Frozen and trainable parameters lie apart, so that a reduce carries no zeros for the frozen ones."""
         groups: dict[tuple[Dtypes, bool], dict[str, Tensor]] = defaultdict(dict)
         for tensor in tensors:
             groups[self._dtypes(tensor), tensor.requires_grad][self._names[tensor]] = tensor
         ranks = self._mesh.shard_group.size
-        return [Flat(group, dtypes, ranks, self._lifecycle) for (dtypes, _), group in groups.items()]
+        return [Flat(group, dtypes, ranks, self._lifecycle, alignment) for (dtypes, _), group in groups.items()]
 
-    def _add_unit(self, name: str, flats: list[Flat], for_weights: ShardMemory, for_gradients: ShardMemory) -> None:
-        unit = Unit(name, flats, self._memory, self._allows_all_to_all)
+    def _add_unit(
+        self, plan: policy.UnitPlan, flats: list[Flat], for_weights: ShardMemory, for_gradients: ShardMemory
+    ) -> None:
+        unit = Unit(plan.name, flats, self._memory, self._allows_all_to_all)
+        unit.is_on_demand = plan.is_on_demand
         unit.adopt_params()
         for flat in flats:
             flat.allocate(for_weights, for_gradients)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..compat.libraries import holds_parents_weights, indivisible_modules
 from ..compat.torch_private import COMPILED_CHILD
+from ..layout import ALIGNMENT
 
 MERGE_BYTES = 10 * 2**20  # below this size, a collective's latency costs more than its bytes
 SEQUENCES = (nn.ModuleList, nn.Sequential)
@@ -33,6 +34,8 @@ class UnitPlan:
 
     names: list[str] = field(default_factory=list)
     params: list[Tensor] = field(default_factory=list)
+    alignment: int = ALIGNMENT  # Shards are cut at multiples of this many elements.
+    is_on_demand: bool = False  # See `Unit`.
 
     @property
     def nbytes(self) -> int:
