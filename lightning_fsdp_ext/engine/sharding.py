@@ -61,15 +61,14 @@ def shard(
     blank, common = materialize.prepare(root, world, tied_blanks)
     chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
     quantised_parts = {tensor: parts for tensor, (_, parts) in found.quantised.items()}
-    expert_plans = experts.unit_plans(expert_layers)
-    others = found.sharded.difference(*(plan.params for plan in expert_plans))
-    plans, hooked = policy.plan(root, others, chosen, quantised_parts)
+    plans, hooked = policy.plan(root, found.sharded, chosen, quantised_parts)
+    plans = experts.set_apart(expert_layers, plans)
 
     patch_torch()
     assembly = Assembly(found, common, mesh, settings)
     with torch.inference_mode(False), mesh.backend.on_engine_stream(), world.failures.committed:
         with torch.no_grad():
-            assembly.add_units(root, plans + expert_plans)
+            assembly.add_units(root, plans)
             materialize.read_unsharded(root)
             assembly.add_replicated(root)
         if settings.compute_dtype:

@@ -13,6 +13,6 @@ and optimizers see sharded tensors like any other. Only the module's forward is 
 """
 
 from .forward import ParallelForward, Traffic, restore_forward, traffic_of
-from .search import find, unit_plans
+from .search import find, set_apart
 
-__all__ = ["ParallelForward", "Traffic", "find", "restore_forward", "traffic_of", "unit_plans"]
+__all__ = ["ParallelForward", "Traffic", "find", "restore_forward", "set_apart", "traffic_of"]

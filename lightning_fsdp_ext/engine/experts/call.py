@@ -9,8 +9,8 @@ Backward decides again, since ranks that shared a forward may differ there. The 
 without the others' private graphs: it keeps its own tokens, and can run them again on gathered weights. It does so too
 when its gradient must stay its own, as in a backward that DDP would not average.
 
-For example, all ranks exchange in forward, but rank 1 uses the result in no loss. In backward rank 0 waits at this call,
-and rank 1 at the end. Rank 0 yields, gathers, recomputes, and hands whole gradients to an ordinary reduce.
+For example, all ranks exchange in forward, but rank 1 uses the result in no loss. In backward rank 0 waits at this
+call, and rank 1 at the end. Rank 0 yields, gathers, recomputes, and hands whole gradients to an ordinary reduce.
 
 [Note: one autograd node]
 An activation checkpoint demands that its recompute save the same tensors as its forward, though one of them may
@@ -32,6 +32,7 @@ from ..comm.schedule import Schedule
 from ..comm.sync_points import Patience, SyncPoint
 from ..comm.transport import named
 from ..compat.device import HOST
+from ..compat.libraries import has_transformers_experts_forward
 from ..compat.torch_private import apply_function, gradient_hooks, version
 from ..core.autograd import unshard
 from ..core.backward import will_accumulate
@@ -72,8 +73,11 @@ class Call:
         if not any(self._needs_gradient):
             with torch.no_grad():
                 return self.forward(index, hidden, scores, extras)
-        # The node saves copies. Under DDP the graph might not hold these, so the program may go on to overwrite them.
-        return _Node.apply(self, len(extras), index.clone(), hidden.clone(), scores.clone(), *extras, *weights)
+        arguments = [index, hidden, scores]
+        # Under DDP the graph might not hold these, so a program may overwrite them. transformers' models never do.
+        if not has_transformers_experts_forward(self._recipe.module):
+            arguments = [tensor.clone() for tensor in arguments]
+        return _Node.apply(self, len(extras), *arguments, *extras, *weights)
 
     # Forward.
 

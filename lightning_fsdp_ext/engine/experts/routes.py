@@ -32,9 +32,11 @@ class Fan:
     """Maps a few sources to many copies. Each of its two methods is the other's backward."""
 
     def __init__(self, source_of_copy: Tensor, sources: int) -> None:
-        self._source_of_copy = source_of_copy
-        in_order, self._copies_by_source = source_of_copy.sort(stable=True)
-        self._starts = torch.searchsorted(in_order, torch.arange(sources, device=in_order.device))
+        in_order, copies_by_source = source_of_copy.sort(stable=True)
+        # These last until backward, so they take 32 bits.
+        self._source_of_copy = source_of_copy.int()
+        self._copies_by_source = copies_by_source.int()
+        self._starts = torch.searchsorted(in_order, torch.arange(sources, device=in_order.device), out_int32=True)
 
     def spread(self, sources: Tensor) -> Tensor:
         return sources.index_select(0, self._source_of_copy)
@@ -72,14 +74,15 @@ class Route:
         experts = choices.clamp(0, count - 1)
 
         # Sort the pairs by rank. Those of one token and rank are then neighbours, and the first of them starts a row.
-        ranks, self._order = (experts // most).sort(stable=True)
-        self._local_experts = experts[self._order] % most
-        self._tokens = self._order // index.shape[1]
-        self._starts_row = torch.ones_like(ranks)
-        self._starts_row[1:] = (ranks[1:] != ranks[:-1]) | (self._tokens[1:] != self._tokens[:-1])
+        ranks, order = (experts // most).sort(stable=True)
+        tokens = order // index.shape[1]
+        starts_row = torch.ones_like(ranks)
+        starts_row[1:] = (ranks[1:] != ranks[:-1]) | (tokens[1:] != tokens[:-1])
+        self._order = order.int()
+        self._unsent = [tokens, experts[order] % most, starts_row]
 
         zeros = ranks.new_zeros(group.size)
-        rows = zeros.index_add(0, ranks, self._starts_row)
+        rows = zeros.index_add(0, ranks, starts_row)
         pairs = zeros.index_add(0, ranks, torch.ones_like(ranks))
         strays = (experts != choices).sum().expand(group.size)
         own = torch.stack([rows, pairs, strays], dim=1)
@@ -94,12 +97,14 @@ class Route:
     def send_pairs(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the pairs that this rank hosts, as two columns: the numbers of their local experts, and scores."""
         dtype = torch.promote_types(scores.dtype, torch.float32)  # It holds these small integers exactly too.
-        codes = 2 * self._local_experts + self._starts_row
+        tokens, local_experts, starts_row = self._unsent
+        self._unsent = []
+        codes = 2 * local_experts + starts_row
         sent = torch.stack([codes.to(dtype), scores.flatten()[self._order].to(dtype)], dim=1)
         arrival = self.to_experts(sent, self.pairs)
 
-        row_of_pair = self._starts_row.cumsum(0) - 1
-        token_of_row = self._tokens.new_empty(sum(self.rows.own)).scatter_(0, row_of_pair, self._tokens)
+        row_of_pair = starts_row.cumsum(0) - 1
+        token_of_row = tokens.new_empty(sum(self.rows.own)).scatter_(0, row_of_pair, tokens)
         self.rows_of_tokens = Fan(token_of_row, self._shape[0])
 
         hosted_codes, hosted_scores = arrival().split(1, dim=1)
@@ -110,7 +115,7 @@ class Route:
     def in_router_order(self, pairs: Tensor) -> Tensor:
         """A column with a value for each of this rank's own pairs, rearranged like the router's scores."""
         values = pairs.flatten()
-        return torch.empty_like(values).scatter_(0, self._order, values).view(self._shape)
+        return torch.empty_like(values).scatter_(0, self._order.long(), values).view(self._shape)
 
     def to_experts(self, values: Tensor, sizes: Sizes) -> Arrival:
         """Launch the all-to-all of a matrix with a line for each row or pair."""

@@ -48,14 +48,15 @@ def find(root: nn.Module, sharded: Set[Tensor], mesh: Mesh) -> list[Layer]:
     return list(layers.values()) if mesh.shard_group.size > 1 else []
 
 
-def unit_plans(layers: list[Layer]) -> list[UnitPlan]:
-    """One for each weight, since a flat buffer of several would be cut without regard to their experts."""
-    plans: dict[Tensor, UnitPlan] = {}
+def set_apart(layers: list[Layer], plans: list[UnitPlan]) -> list[UnitPlan]:
+    """The plans with a unit for each of the layers' weights. A flat buffer of several would be cut inside an expert."""
+    apart: dict[Tensor, UnitPlan] = {}
     for layer in layers:
         for key, param in layer.weights.items():
             plan = UnitPlan([f"{layer.name}.{key}"], [param], param.numel() // layer.count, is_on_demand=True)
-            plans.setdefault(param, plan)
-    return list(plans.values())
+            apart.setdefault(param, plan)
+    rest = [UnitPlan(plan.names, [param for param in plan.params if param not in apart]) for plan in plans]
+    return [plan for plan in (*rest, *apart.values()) if plan.params]
 
 
 def _count_experts(module: nn.Module) -> int:
