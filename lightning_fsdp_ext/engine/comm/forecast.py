@@ -7,7 +7,7 @@ For example, if the last two forward passes gathered A, B, C and A, B, D, then a
 """
 
 import itertools
-from collections import deque
+from collections import defaultdict
 from collections.abc import Hashable
 
 from .requests import unpack
@@ -20,7 +20,8 @@ _Place = tuple[list[int], int]  # a sequence of packed requests, and the index a
 
 class Forecaster:
     def __init__(self) -> None:
-        self._places: dict[int, dict[Hashable, deque[_Place]]] = {}  # by collective, and then by context
+        # The last two places of each request, by collective and then by context.
+        self._places: defaultdict[int, dict[Hashable, tuple[_Place, ...]]] = defaultdict(dict)
         self._sequence: list[int] = []  # the requests since the last interruption
         self._previous = 0
 
@@ -33,13 +34,12 @@ class Forecaster:
             self._sequence = []
         self._sequence.append(packed)
         number, _ = unpack(packed)
-        contexts = self._places.setdefault(number, {})
-        # The previous request tells apart the two visits to a unit that a pass needs twice.
-        places = contexts.setdefault((packed, context, self._previous), deque(maxlen=2))
+        contexts = self._places[number]
+        key = packed, context, self._previous  # The previous request tells apart two visits to a unit in one pass.
+        earlier = contexts.get(key, ())
+        contexts[key] = *earlier[-1:], (self._sequence, len(self._sequence))
         if len(contexts) > _CONTEXTS:
             del contexts[next(iter(contexts))]
-        earlier = tuple(places)
-        places.append((self._sequence, len(self._sequence)))
         self._previous = packed
         return earlier
 

@@ -27,6 +27,7 @@ from ..guard.stalls import StallMonitor
 from ..layout import ShardSpec
 
 _BROADCAST_BUCKET_BYTES = 250 * 2**20  # as in DDP's broadcast of a module's state
+_NOTHING = nullcontext()
 
 # One step of completing a collective: a wait for the backend, or work on the result.
 Finisher = Callable[[], object]
@@ -206,13 +207,13 @@ class Transport(Link):
         return [self._waiter(dist.broadcast(tensor, group=self.group, async_op=True, group_src=source))]
 
     def _on(self, stream: Any) -> AbstractContextManager[Any]:
-        return nullcontext() if stream is None else self._backend.streams.stream(stream)
+        return _NOTHING if stream is None else self._backend.streams.stream(stream)
 
     def _waiter(self, work: Any, timeout: timedelta | None = None) -> Finisher:
         return partial(self._timed, super()._waiter(work, timeout))
 
     def _timed(self, wait: Finisher) -> None:
-        with self.timer() if self.timer else nullcontext():
+        with self.timer() if self.timer else _NOTHING:
             wait()
 
     def _track(self, finishers: list[Finisher]) -> Handle:
@@ -302,4 +303,4 @@ def choose(group: dist.ProcessGroup, device: torch.device, monitor: StallMonitor
 
 def named(action: str, unit: str) -> AbstractContextManager[Any]:
     """A range in the profiler's trace, if the profiler is on."""
-    return record_function(f"fsdp_ext: {action} {unit}") if torch_private.is_profiling() else nullcontext()
+    return record_function(f"fsdp_ext: {action} {unit}") if torch_private.is_profiling() else _NOTHING

@@ -19,7 +19,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from .torch_private import current_raw_stream
+from .torch_private import raw_stream_getter
 
 HOST = torch.device("cpu")
 _NO_SWITCH = nullcontext()
@@ -134,9 +134,9 @@ class Cuda(Backend):
         super().__init__(device)
         torch.cuda.init()  # creates the default generators
         self._engine_stream = torch.cuda.default_stream(device)
-        self._index = self._engine_stream.device_index
+        self._current_raw_stream = raw_stream_getter(self._engine_stream.device_index)
         with torch.cuda.stream(self._engine_stream):
-            self._raw_engine_stream = current_raw_stream(self._index)
+            self._raw_engine_stream = self._current_raw_stream()
 
     @property
     def generator(self) -> torch.Generator:
@@ -163,11 +163,12 @@ class Cuda(Backend):
         torch.cuda.empty_cache()
 
     def on_engine_stream(self) -> AbstractContextManager[None]:
-        side_stream = self._side_stream()
-        return _NO_SWITCH if side_stream is None else self._switched_from(side_stream)
+        if self._current_raw_stream() == self._raw_engine_stream:
+            return _NO_SWITCH
+        return self._switched_from(torch.cuda.current_stream(self.device))
 
     def is_on_side_stream(self) -> bool:
-        return current_raw_stream(self._index) != self._raw_engine_stream
+        return self._current_raw_stream() != self._raw_engine_stream
 
     def share(self, buffer: Tensor) -> None:
         side_stream = self._side_stream()

@@ -28,6 +28,7 @@ class Takes(enum.Enum):
     CAST_VALUES = enum.auto()  # It computes with the values, which autocast first casts to the compute dtype.
 
 
+ITSELF, FLAG, TARGET, VALUES, CAST_VALUES = Takes
 CAST_FUNCTIONS = (
     *(F.linear, F.multi_head_attention_forward, torch.matmul, torch.mm, torch.addmm, Tensor.matmul, Tensor.__matmul__),
     *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),

@@ -109,12 +109,15 @@ def has_python_dispatch(tensor: Tensor) -> bool:
 
 # Autograd.
 
-backward_id = torch._C._current_graph_task_id  # of the innermost running backward, or -1
+backward_id = torch._C._current_graph_task_id  # of the innermost running backward
+NO_BACKWARD = -1
 call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 backward_will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 outside_custom_function = torch._C._is_fwd_grad_enabled  # an autograd.Function turns forward-mode gradients off
 in_functorch_transform = torch._C._are_functorch_transforms_active
 saved_tensors_hooks_in_force = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+push_saved_tensors_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensors_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 gradient_hooks = attrgetter("_backward_hooks")
 post_accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction
@@ -130,7 +133,7 @@ def is_checkpoint_hook(pack: Any) -> bool:
 
 
 def in_backward() -> bool:
-    return backward_id() != -1
+    return backward_id() != NO_BACKWARD
 
 
 # Modules and state dicts.
@@ -163,9 +166,9 @@ def ignored_by_ddp(root: nn.Module) -> set[str]:
     return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def current_raw_stream(device_index: int) -> int:
-    """The address of a GPU's current stream, without the cost of making a Stream object."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+def raw_stream_getter(device_index: int) -> Callable[[], int]:
+    """A function for the address of a GPU's current stream, without the cost of making a Stream object."""
+    return partial(torch._C._cuda_getCurrentRawStream, device_index)
 
 
 def shared_buffers(root: nn.Module) -> list[Tensor]:

@@ -19,6 +19,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -31,10 +32,12 @@ from ..comm.transport import DONE
 from ..compat.torch_private import backward_id, backward_will_run, post_accumulate_hooks
 from ..errors import Unsupported, warn
 from ..state import Averaging
+from ..tensor.storage import drop_pointers_to_gradients
 from .arming import Arming
+from .between_batches import Activations
 from .bucket import Bucket, ReplicatedBucket
 from .early_step import EarlyStep
-from .flat import Holder
+from .flat import Flat, Holder
 from .param import Param
 from .runtime import Runtime
 from .unit import Unit
@@ -86,6 +89,12 @@ class Reducer:
         """Whether the running backward is armed. If not, autograd stores this rank's own gradients as usual."""
         return self.runtime.lifecycle.is_in_run and self.arming.current is not None
 
+    def activations_to_count(self) -> Activations | None:
+        """Where a forward is to count what it saves, if its backward may keep weights in the memory that this frees."""
+        keep = self.runtime.keep
+        may_keep = not keep.keeps_all and keep.between_batches.may_keep_any(self.ends_window)
+        return keep.between_batches.activations if may_keep else None
+
     # Around an optimizer's step.
 
     @contextmanager
@@ -111,7 +120,10 @@ class Reducer:
         self._refuse_replaced_gradients()
         flats = (flat for unit in self.runtime.reduced_units for flat in unit.flats)
         cleared = [flat for flat in flats if flat.gradient_shard is not None and flat.are_gradients_cleared]
-        if cleared and self.mesh.schedule.try_sync(sync_points.FREEING_GRADIENTS.of(len(cleared))):
+        if not cleared:
+            return
+        which = zlib.crc32(repr([flat.params[0].name for flat in cleared]).encode())
+        if self.mesh.schedule.try_sync(sync_points.FREEING_GRADIENTS.of(f"{which:x}")):
             self.mesh.wait()
             for flat in cleared:
                 flat.clear_gradients()
@@ -126,7 +138,8 @@ class Reducer:
         self._averaging = self.arming.current or Averaging.NOW
         runtime.prefetcher.ends_window = self._averaging is Averaging.NOW
         self._refuse_replaced_gradients()
-        self._agree_on_holders()
+        trainable = self._agree_on_start()
+        drop_pointers_to_gradients(self.mesh.writes)
         self.mesh.phases.after_backward(runtime.prefetcher.reshard_all)
         self.mesh.phases.after_backward(self._end)
         self._reached = set()
@@ -136,7 +149,7 @@ class Reducer:
         self._finished = []
         with self.mesh.backend.on_engine_stream(), self.mesh.failures.committed:
             for bucket in runtime.buckets:
-                bucket.start_backward()
+                bucket.start_backward(trainable)
         runtime.keep.between_batches.stop_taking()  # The last backward may have raised.
         runtime.prefetcher.before_backward()
         runtime.keep.between_batches.start_backward(self.ends_window)
@@ -145,21 +158,27 @@ class Reducer:
         for unit in self.runtime.reduced_units:
             unit.refuse_replaced_gradients()
 
-    def _agree_on_holders(self) -> None:
-        """The sync point at the start of backward. Afterwards each `.grad` is sharded on all ranks, or on none."""
+    def _agree_on_start(self) -> set[Flat]:
+        """The sync point at the start of backward. It returns the flat buffers that are trainable on any rank."""
         schedule = self.mesh.schedule
         params = [param for unit in self.runtime.reduced_units for param in unit.params]
         holders = [Holder.NOWHERE if param.tensor.grad is None else Holder.of(param) for param in params]
-        spread = schedule.sync(sync_points.BACKWARD_START, zlib.crc32(bytes(holders)))
-        is_sharded = [holder is Holder.SHARDS for holder in holders]
-        must_be_whole: Sequence[int]
-        if self._shows_own_gradients:
-            if spread.is_equal and not any(is_sharded):
-                return
-            must_be_whole = is_sharded
-        elif spread.is_equal:
+        flats = [flat for bucket in self.runtime.buckets for flat in bucket.flats]
+        are_trainable: Sequence[int] = [flat.is_trainable for flat in flats]
+        are_equal = schedule.sync(sync_points.BACKWARD_START, zlib.crc32(bytes([*holders, *are_trainable]))).is_equal
+        if not are_equal:
+            are_trainable = schedule.control.all_reduce_max(are_trainable)
+        self._agree_on_holders(params, holders, are_equal)
+        return set(compress(flats, are_trainable))
+
+    def _agree_on_holders(self, params: list[Param], holders: list[Holder], are_equal: bool) -> None:
+        """Afterwards each `.grad` is sharded on all ranks, or on none."""
+        if are_equal and not (self._shows_own_gradients and Holder.SHARDS in holders):
             return
-        else:
+        schedule = self.mesh.schedule
+        is_sharded = [holder is Holder.SHARDS for holder in holders]
+        must_be_whole: Sequence[int] = is_sharded
+        if not self._shows_own_gradients and params:
             must_be_whole = schedule.control.all_reduce_max([not each for each in is_sharded])
             self._refuse_clearing_alone(params)
         for param, must in zip(params, must_be_whole, strict=True):

@@ -47,9 +47,9 @@ class Bucket(ABC):
             param.bucket = self
             param.window = self.window
 
-    def start_backward(self) -> None:
-        """All ranks are here."""
-        if self.state is not COMPLETE or any(flat.is_trainable for flat in self.flats):
+    def start_backward(self, trainable: set[Flat]) -> None:
+        """All ranks are here, and agree on the flat buffers that are `trainable`."""
+        if self.state is not COMPLETE or not trainable.isdisjoint(self.flats):
             self._move_to(COLLECTING)
 
     def end_backward(self, was_reduced: bool, ends_window: bool) -> None:
@@ -125,8 +125,8 @@ class ReplicatedBucket(Bucket):
         self.has_unreduced = False
         self._mean: Tensor | None = None
 
-    def start_backward(self) -> None:
-        super().start_backward()
+    def start_backward(self, trainable: set[Flat]) -> None:
+        super().start_backward(trainable)
         self._mean = None
 
     def reduce_request(self) -> Request | None:

@@ -48,8 +48,14 @@ class MasterValues:
         return self._tensor
 
 
+class Tracing:
+    # For the whole process, since a graph that was traced for one model also runs for any equal one.
+    has_met_weights = False
+
+
 def is_graph_input(tensor: Any) -> bool:
     """The compiler asks this of each unsharded parameter that it meets."""
+    Tracing.has_met_weights = True
     use = tensor._use
     if use.forward.backend.is_gpu:
         compiler.refuse_cuda_graphs()

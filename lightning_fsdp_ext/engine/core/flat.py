@@ -19,7 +19,8 @@ import copy
 import enum
 import weakref
 from collections.abc import Iterator
-from operator import attrgetter
+from functools import partial
+from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 _requires_grad = attrgetter("tensor.requires_grad")
 _grad = attrgetter("tensor.grad")
+_is_none = partial(is_, None)
 
 
 class Holder(enum.IntEnum):
@@ -64,6 +66,7 @@ class Flat:
     def __init__(self, tensors: dict[str, Tensor], dtypes: Dtypes, ranks: int, lifecycle: Lifecycle) -> None:
         self.dtypes = dtypes
         self.is_cast = dtypes.compute != dtypes.master
+        self.compute_itemsize = dtypes.compute.itemsize
         self.layout = Layout((tensor.numel() for tensor in tensors.values()), ranks)
         pairs = zip(tensors.items(), self.layout.specs, strict=True)
         self.params = [Param(name, tensor, spec, dtypes, lifecycle) for (name, tensor), spec in pairs]
@@ -113,6 +116,7 @@ class Flat:
         twin = copy.copy(self)
         twin.dtypes = self.dtypes._replace(compute=dtype)
         twin.is_cast = dtype != self.dtypes.master
+        twin.compute_itemsize = dtype.itemsize
         return twin
 
     def free(self) -> None:
@@ -248,7 +252,7 @@ class Flat:
 
     @property
     def are_gradients_cleared(self) -> bool:
-        return not [grad for grad in map(_grad, self.params) if grad is not None]
+        return all(map(_is_none, map(_grad, self.params)))
 
     def replaced_gradients(self) -> list[Param]:
         """The parameters whose `.grad` is no longer the one that backward gave them."""
@@ -309,6 +313,9 @@ class Flat:
                 param.disown_gradient_if_kept()
             for param in self._local_geometries:
                 param.point_gradient_at(self._no_gradient)
+
+
+Weights = dict[Param, Flat]  # the weights of a call, each with the flat buffer from which the call reads it
 
 
 def dense(param: Param, grad: Tensor) -> Tensor:

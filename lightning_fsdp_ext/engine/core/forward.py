@@ -33,9 +33,11 @@ from ..compat.torch_private import (
 from ..state import FORWARD, Stage
 from ..tensor.owner import write_refused
 from ..tensor.sharded import ShardedTensor
-from .autograd import Weights, saving_positions, unshard
-from .flat import Flat
+from .autograd import unshard
+from .compiled import Tracing
+from .flat import Flat, Weights
 from .param import Param
+from .positions import Saving
 from .unsharded import Forward, Unsharded, UnshardedParameter, Use, refuse_write_later, refuse_write_to_copy
 
 # torch chooses the fused inference kernels of these only for weights that override no function.
@@ -52,12 +54,12 @@ class Parameters(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         tensor = dict.__getitem__(self, name)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return tensor
         if type(tensor) is ShardedTensor and in_backward() and torch.is_grad_enabled() and name in self.weights:
             param, flat = self.weights[name]
             if param.flats and param.tensor is tensor:
-                _set_use(tensor, Use(self.forward, param, flat, None))
+                _set_use(tensor, Use(self.forward, param, flat, values=None, saving=None))
                 self.forward.runtime.mesh.phases.after_backward(partial(_end_use, tensor, None))
         return tensor
 
@@ -117,6 +119,8 @@ class HookedModule:
         forward.made_in_call = []
         copied_in_outer_call = forward.copied_in_call
         forward.copied_in_call = []
+        outer_saving = forward.saving
+        saving = None
         outer_uses: list[tuple[Tensor, Use | None]] = []
         given_memory: dict[Tensor, Param] = {}
         try:
@@ -124,25 +128,32 @@ class HookedModule:
                 for unit in units:
                     forward.need(unit)
                 values = unshard(forward.reducer, weights)
+                if weights and torch.is_grad_enabled():
+                    saving = Saving(forward.reducer, weights, outer_saving)
+                    forward.saving = saving
+                    if saving.must_hold or Tracing.has_met_weights:
+                        saving.hold()
                 for param, flat in self._overriding(weights).items():
-                    tensor = param.tensor
+                    tensor: Any = param.tensor
                     outer = tensor._use if type(tensor) is UnshardedParameter else None
                     outer_uses.append((tensor, outer))
                     if param in self._without_memory and (outer is None or outer.values is None):
                         given_memory[tensor] = param
-                    _set_use(tensor, Use(forward, param, flat, values[param]))
+                    _set_use(tensor, Use(forward, param, flat, values[param], saving))
                 _set_memory(given_memory, values)
-                with saving_positions(forward.reducer, weights):
-                    yield
+                yield
             if weights and forward.runtime.lifecycle.stage is not Stage.DETACHED:
                 self._refuse_writes(weights, values)
         finally:
+            if saving:
+                saving.end()
+            forward.saving = outer_saving
             forward.made_in_call = made_in_outer_call
             forward.copied_in_call = copied_in_outer_call
             for unit in units:
                 unit.running_calls -= 1
             _set_memory(given_memory, self._without_memory)
-            for tensor, outer in reversed(outer_uses):
+            for tensor, outer in outer_uses:
                 _end_use(tensor, outer)
 
     def note_output(self, output: Any) -> None:

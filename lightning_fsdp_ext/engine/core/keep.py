@@ -7,7 +7,13 @@ any gathered copy, and a rank that lacks a unit is served by those that have it.
 while a call is using it.
 
 For example, under FULL_SHARD forward moves from block A to block B, and expects C next. B and C are needed, so they
-stay. No rule keeps A, so it is resharded. To add a rule, add a test to `decide`, and say for how long it holds.
+stay. No rule keeps A, so it is resharded.
+
+To add a rule, put a condition into `decide`, below the one on `running_calls`, and return for how long it holds. This
+one would keep small units from their forward until backward is done with them:
+
+    if unit.gathered_bytes < 2**20 and moment.event in (Event.FORWARD, Event.BACKWARD_START):
+        return Keep.UNTIL_RELEASE
 """
 
 import enum
@@ -25,7 +31,9 @@ class Event(enum.Enum):
     FORWARD = enum.auto()  # Forward has come to another unit.
     BACKWARD_START = enum.auto()  # The loss is computed, and memory is at its peak.
     BACKWARD = enum.auto()  # Backward has come to another unit.
-    DONE = enum.auto()  # Nothing more is expected of the unit, as at the end of a backward.
+    # The unit is of no more use for now. All units are released when a backward, a validation or a run ends. One is
+    # released when it leaves the gather budget, or under BACKWARD_POST when its gradients are complete.
+    RELEASE = enum.auto()
 
 
 class Moment(NamedTuple):
@@ -36,16 +44,17 @@ class Moment(NamedTuple):
 
 
 class Keep(enum.Enum):
-    """For how long a unit stays. It is asked about again after that, or after its next use."""
+    """For how long a unit stays. It is asked about again after that, or at the first moment after its next use."""
 
     NO = enum.auto()
     FOR_NOW = enum.auto()  # until the next moment
-    UNTIL_DONE = enum.auto()  # until the next moment of the kind DONE
+    UNTIL_RELEASE = enum.auto()  # The moments in between do not ask about it, which saves the host that work.
     UNTIL_NEXT_USE = enum.auto()  # also across steps. A write, such as an update, still drops what it changes
 
 
 class KeepPolicy:
     def __init__(self, units: list[Unit], settings: Settings) -> None:
+        """`units` are in the order of the module tree, which need not be that of forward. Tied heads come last."""
         self.between_batches = BetweenBatches(units, held_at_peak=not settings.reshard_after_forward)
         self.in_budget = _within_budget(units, 0 if settings.gather_budget == "auto" else settings.gather_budget)
         self._units = units
@@ -59,7 +68,7 @@ class KeepPolicy:
         if unit.running_calls or unit is moment.current or unit in moment.upcoming:
             return Keep.FOR_NOW
         if self._waits_for_its_backward(unit, moment):
-            return Keep.UNTIL_DONE
+            return Keep.UNTIL_RELEASE
         if self._is_second_to_last(unit, moment):
             return Keep.FOR_NOW
         # This rule comes last, since it books memory, and drops those flat buffers of the unit that cannot stay.
@@ -69,7 +78,7 @@ class KeepPolicy:
 
     def _waits_for_its_backward(self, unit: Unit, moment: Moment) -> bool:
         """SHARD_GRAD_OP keeps a unit from its forward until backward has moved past it."""
-        if self._reshard_after_forward or moment.event is Event.DONE:
+        if self._reshard_after_forward or moment.event is Event.RELEASE:
             return False
         return not (moment.event is Event.BACKWARD and unit is moment.previous)
 
@@ -99,13 +108,13 @@ class KeepPolicy:
 
     def review(self, moment: Moment, only: Unit | None = None) -> None:
         """Ask about the units whose time is up, or about one, and reshard those that nothing keeps."""
-        is_done = moment.event is Event.DONE
-        due = [unit for unit, keep in self._pending.items() if is_done or keep is Keep.FOR_NOW]
+        is_release = moment.event is Event.RELEASE
+        due = [unit for unit, keep in self._pending.items() if is_release or keep is Keep.FOR_NOW]
         for unit in due:
             if only is not None and unit is not only:
                 continue
             keep = self.decide(unit, moment)
-            if keep is Keep.FOR_NOW or keep is Keep.UNTIL_DONE:
+            if keep is Keep.FOR_NOW or keep is Keep.UNTIL_RELEASE:
                 self._pending[unit] = keep
             else:
                 del self._pending[unit]
@@ -130,7 +139,7 @@ class KeepPolicy:
             self.between_batches.kept.pop(unit, None)
         for unit in before - self.in_budget:
             self._pending[unit] = Keep.FOR_NOW
-            self.review(Moment(Event.DONE), only=unit)
+            self.review(Moment(Event.RELEASE), only=unit)
 
 
 def _within_budget(units: list[Unit], budget: int) -> set[Unit]:

@@ -15,7 +15,7 @@ import torch
 
 from ..comm.mesh import Mesh
 from ..comm.transport import DONE
-from ..compat.torch_private import in_backward
+from ..compat.torch_private import NO_BACKWARD, backward_id, in_backward
 from ..settings import Settings
 from .keep import Event, KeepPolicy, Moment
 from .unit import Unit
@@ -46,14 +46,17 @@ class Prefetcher:
         # The present pass.
         self._position: _Position | None = None  # None between passes
         self._in_backward = False  # Between passes, this tells of the last one.
+        self._latest_backward = NO_BACKWARD  # the id of the one that needed a unit last
         self._units_passed = 0
         self._carried_over: set[Unit] = set()  # the units that were gathered already as this forward began
         self._state_at_start: Hashable = None  # What was gathered then decides the requests, and so their forecasts.
 
     def need(self, unit: Unit) -> None:
         """Have the unit's weights ready for the current stream."""
-        backward = in_backward()
-        if backward:
+        running_backward = backward_id()
+        backward = running_backward != NO_BACKWARD
+        if backward and running_backward != self._latest_backward:
+            self._latest_backward = running_backward
             self._mesh.phases.after_backward(self.reshard_all)
         if self._position is None or unit is not self._position.unit or backward != self._in_backward:
             upcoming = self._advance(unit, backward)
@@ -88,7 +91,7 @@ class Prefetcher:
             return
         if position.unit.flats[0].shard is not finished.flats[0].shard:  # A tied head has its embedding's shard.
             return
-        self._keep.review(Moment(Event.DONE), only=position.unit)
+        self._keep.review(Moment(Event.RELEASE), only=position.unit)
         if upcoming := self._next.get(position):
             self._ask_for_gather(upcoming)
 
@@ -102,7 +105,7 @@ class Prefetcher:
     def reshard_all(self) -> None:
         """End the pass, and reshard all units but those that the policy keeps for a later one."""
         self.end_pass()
-        self._keep.review(Moment(Event.DONE))
+        self._keep.review(Moment(Event.RELEASE))
 
     def _advance(self, unit: Unit, backward: bool) -> list[Unit]:
         """Record the order, reshard what is no longer wanted, and return the units to prefetch."""

@@ -65,13 +65,13 @@ class Unit(Bucket):
         self._average = mesh.registry.register(self._launch_average, f"the average of {name}")
         self._reduce_plans: dict[int, _ReducePlan] = {}  # by variant
         self._allows_all_to_all = allows_all_to_all
-        self._trainable = 0  # the bits of the flat buffers that are trainable in this backward
+        self._trainable = 0  # the bits of the flat buffers that are trainable on any rank in this backward
         self._ever_trainable = 0
         self._replicas_differ = False
 
     def retire(self, keep_serving: bool) -> None:
         """Its model is gone on this rank. With `keep_serving`, the other ranks may still run theirs."""
-        can_serve = keep_serving and self.mesh.shard_group.size > 1 and self.mesh.groups.are_open
+        can_serve = keep_serving and self.mesh.world_group.size > 1 and self.mesh.groups.are_open
         self.mesh.registry.retire(self._gather, self._launch_gather if can_serve else None)
         self._arriving = None
         self.params = []
@@ -170,15 +170,15 @@ class Unit(Bucket):
 
     # The course of a backward. `Bucket` describes these methods.
 
-    def start_backward(self) -> None:
+    def start_backward(self, trainable: set[Flat]) -> None:
         self.wait()
         self.window.was_read = False
         if all(flat.are_gradients_cleared for flat in self.flats):
             self.window.averaged_early = None
         self._replicas_differ = True
-        self._trainable = sum(bit for flat, bit in self._bits.items() if flat.is_trainable)
+        self._trainable = sum(bit for flat, bit in self._bits.items() if flat in trainable)
         self._ever_trainable |= self._trainable
-        super().start_backward()
+        super().start_backward(trainable)
         for flat in self.flats:
             flat.start_backward()
 

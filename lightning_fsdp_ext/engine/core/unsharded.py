@@ -12,6 +12,8 @@ autocast gets them. `w.norm()` in the same forward gets the sharded tensor, and 
 """
 
 from collections.abc import Iterable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +21,7 @@ from torch import Tensor
 
 from ..comm.mesh import Mesh
 from ..compat import guesses
-from ..compat.guesses import Takes
+from ..compat.guesses import CAST_VALUES, FLAG, ITSELF, TARGET, Takes
 from ..compat.torch_private import (
     apply_function,
     in_backward,
@@ -29,7 +31,6 @@ from ..compat.torch_private import (
     saved_tensors_hooks_in_force,
     share_memory,
     tree_leaves,
-    tree_map_only,
     version,
     without_torch_function,
 )
@@ -46,14 +47,18 @@ from ..tensor.local_shards import (
 )
 from ..tensor.owner import write_refused
 from ..tensor.sharded import ShardedTensor, stand_in_for, stands_for
-from .autograd import Position, Weights, parameter_of_unsharded, position_in_copies, unshard
+from .autograd import parameter_of_unsharded, unshard
 from .backward import Reducer
 from .budget import AutoBudget
 from .compiled import MasterValues, in_graph
-from .flat import Flat
+from .flat import Flat, Weights
 from .param import Param
+from .positions import Position, Saving, position_in_copies
+from .promotion import Promoting, call_promoting
 from .runtime import Runtime
 from .unit import Unit
+
+_NO_HOOKS = nullcontext()
 
 
 class Unsharded(NamedTuple):
@@ -73,6 +78,7 @@ class Forward:
         self.device_type = runtime.mesh.device.type
         self.cast_all = runtime.settings.cast_all
         self.calls: list[tuple[object, Any]] = []  # each hooked module that is running, with its context
+        self.saving: Saving | None = None  # of the innermost call that has weights and records gradients
         self.made_in_call: list[Unsharded] = []  # further unsharded parameters of the innermost call
         self.copied_in_call: list[tuple[Tensor, Tensor]] = []  # master values for its graphs, each with its weight
         self.exposed: set[Param] = set()  # weights whose gathered memory the user's code could write to
@@ -98,13 +104,16 @@ class Forward:
 class Use:
     """One weight in one call. Without `values`, it serves a recompute that runs outside its module's call."""
 
-    __slots__ = ("flat", "forward", "is_cast", "is_taken", "master", "param", "values")
+    __slots__ = ("flat", "forward", "is_cast", "is_taken", "master", "param", "saving", "values")
 
-    def __init__(self, forward: Forward, param: Param, flat: Flat, values: Tensor | None) -> None:
+    def __init__(
+        self, forward: Forward, param: Param, flat: Flat, values: Tensor | None, saving: Saving | None
+    ) -> None:
         self.forward = forward
         self.param = param
         self.flat = flat
         self.values = values
+        self.saving = saving
         self.is_cast = flat.is_cast
         self.master = MasterValues(forward, param) if flat.is_cast else None  # for compiled code
         self.is_taken = False  # An operator has had `values` in the compute dtype.
@@ -119,6 +128,7 @@ class Use:
         values, forward = self.values, self.forward
         is_autocast = self.is_cast and is_cast_function and self.autocast_would_cast()
         if self.is_cast and not (is_autocast or forward.cast_all):
+            self.hold_hooks()  # A later cast of the sharded tensor may come from the gathered buffer.
             return tensor
         if values is None:
             if not (in_backward() and forward.usable({self.param: self.flat})):
@@ -130,16 +140,21 @@ class Use:
             if self.is_taken and values.requires_grad and torch.is_grad_enabled() and not in_functorch_transform():
                 values = self._unshard_again()
             self.is_taken = True
-        if (
-            forward.backend.is_on_side_stream()
-        ):  # The module may have switched to another stream since its unit was gathered.
+        # The module may have switched to another stream since its unit was gathered.
+        if forward.backend.is_on_side_stream():
             forward.backend.share(values)
-        return values.as_subclass(Promoting) if self.is_cast and not is_autocast else values
+        return values
 
     def note_result(self, result: Any) -> None:
-        """An operator has had the values. If it returned a view or a pointer, a write may follow."""
+        """An operator has had the values. If it returned a view or a pointer, a write or a save may follow."""
         if self.values is not None and _may_point_into(result, self.values):
             self.forward.exposed.add(self.param)
+            self.hold_hooks()
+
+    def hold_hooks(self) -> None:
+        """See [Note: when the hooks are on]."""
+        if self.saving:
+            self.saving.hold()
 
     def follow_requires_grad(self, tensor: Tensor) -> None:
         if self.values is not None and self.values.requires_grad != tensor.requires_grad:
@@ -165,35 +180,22 @@ class UnshardedParameter(ShardedTensor):
         if torch.compiler.is_dynamo_compiling():
             return in_graph(cls, func, args, kwargs)
         takes = guesses.takes(func)
+        if takes is ITSELF or takes is FLAG:
+            return _on_parameter(func, takes, args, kwargs)
+        operator = _Operator(is_cast_function=takes is CAST_VALUES)
         with without_torch_function():
-            if takes is Takes.ITSELF or takes is Takes.FLAG:
-                result = func(*args, **kwargs)
-                if takes is Takes.FLAG and type(args[0]) is cls:
-                    args[0]._use.follow_requires_grad(args[0])
-                return result
-            is_cast_function = takes is Takes.CAST_VALUES
-            uses: list[Use] = []
-            if takes is Takes.TARGET:  # A write goes to the sharded tensor, and so reaches the shard.
-                args = [args[0], *_values_for(args[1:], False, uses)]
+            if takes is TARGET:  # A write goes to the sharded tensor, and so reaches the shard.
+                args = [args[0], *operator.replace(args[1:])]
             else:
-                args = _values_for(args, is_cast_function, uses)
+                args = operator.replace(args)
                 if kwargs:
                     inputs = {key: value for key, value in kwargs.items() if key != "out"}
-                    kwargs = kwargs | dict(
-                        zip(inputs, _values_for(inputs.values(), is_cast_function, uses), strict=True)
-                    )
+                    kwargs = kwargs | dict(zip(inputs, operator.replace(inputs.values()), strict=True))
             # Any other subclass among the arguments must still get its turn.
             others = len(types) > 1 and tuple([kind for kind in types if kind is not cls and kind is not Tensor])
-            if not others and Promoting in map(type, (*args, *kwargs.values())):
-                others = (Promoting,)
             if not others:
-                result = func(*args, **kwargs)
-        if others:
-            result = others[0].__torch_function__(func, others, tuple(args), kwargs)
-        if not is_cast_function:
-            for use in uses:
-                use.note_result(result)
-        return result
+                return operator.run(func, args, kwargs)
+        return operator.run(partial(_by_other_subclass, others, func), args, kwargs)
 
     # With `cast_all` the weight shows the compute dtype, and its pointer must lead to values of that dtype.
 
@@ -250,41 +252,56 @@ class UnshardedParameter(ShardedTensor):
         return self.t() if len(self.shape) == 2 else super().T
 
 
-class Promoting(Tensor):
-    """A weight in the compute dtype, for an operator that autocast does not look after. Results are plain tensors.
-
-    It takes the dtype of a wider operand where an operator refuses to mix the two. Under `cast_all`, that is a
-    normalization of fp32 values on the CPU, or a layer that runs with autocast off. Trying the mix first keeps whole
-    fp32 copies of weights out of the graph wherever torch does without.
-    """
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with without_torch_function():
-            try:
-                return func(*args, **(kwargs or {}))
-            except RuntimeError:
-                floats = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.is_floating_point()]
-                others = (tensor.dtype for tensor in floats if type(tensor) is not cls)
-                widest = max(others, key=lambda dtype: dtype.itemsize, default=None)
-                if widest is None or all(tensor.dtype == widest for tensor in floats):
-                    raise
-            args, kwargs = tree_map_only(cls, lambda weight: weight.to(widest), (args, kwargs or {}))
-            return func(*args, **kwargs)
+def _on_parameter(func: Any, takes: Takes, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a function that wants the parameter itself, and not its values."""
+    with without_torch_function():
+        result = func(*args, **kwargs)
+        if args and type(args[0]) is UnshardedParameter:
+            if takes is FLAG:
+                args[0]._use.follow_requires_grad(args[0])
+            elif type(result) is ShardedTensor:  # such as `weight.data`, whose cast may come from the gathered buffer
+                args[0]._use.hold_hooks()
+    return result
 
 
-def _values_for(arguments: Iterable[Any], is_cast_function: bool, uses: list[Use]) -> list[Any]:
-    """The arguments, with values in place of the weights among them. The uses of those are added to `uses`."""
-    replaced = []
-    for value in arguments:
-        kind = type(value)
-        if kind is UnshardedParameter:
-            uses.append(value._use)
-            value = value._use.take(value, is_cast_function)
-        elif kind is list or kind is tuple:
-            value = kind(_values_for(value, is_cast_function, uses))
-        replaced.append(value)
-    return replaced
+def _by_other_subclass(kinds: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return kinds[0].__torch_function__(func, kinds, args, kwargs)
+
+
+class _Operator:
+    """One call of a function of torch's that computes with weights."""
+
+    __slots__ = ("_is_cast_function", "_promotable", "_uses")
+
+    def __init__(self, is_cast_function: bool) -> None:
+        self._is_cast_function = is_cast_function
+        self._uses: list[Use] = []
+        self._promotable: list[Tensor] = []  # the values that only `cast_all` has left in the compute dtype
+
+    def replace(self, arguments: Iterable[Any]) -> list[Any]:
+        """The arguments, with values in place of the weights among them."""
+        replaced = []
+        for value in arguments:
+            kind = type(value)
+            if kind is UnshardedParameter:
+                use = value._use
+                self._uses.append(use)
+                value = use.take(value, self._is_cast_function)
+                if use.is_cast and use.forward.cast_all and type(value) is Tensor:
+                    self._promotable.append(value)
+            elif kind is list or kind is tuple:
+                value = kind(self.replace(value))
+            replaced.append(value)
+        return replaced
+
+    def run(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        saving = self._uses[0].saving if self._uses else None
+        with saving.hooks if saving else _NO_HOOKS:
+            result = call_promoting(func, args, kwargs, self._promotable)
+            if not self._is_cast_function:  # A product is new memory.
+                for use in self._uses:
+                    use.note_result(result)
+        return result
 
 
 def _may_point_into(result: Any, values: Tensor) -> bool:
@@ -346,6 +363,8 @@ def _plain_argument(value: Any, may_recompute: bool, copies: list[tuple[Tensor, 
     if type(value) is UnshardedParameter:
         plain = value._use.take(value, False)
         value._use.note_result(plain)
+        if value._use.is_cast and plain is not value:
+            plain = plain.as_subclass(Promoting)
     if isinstance(plain, ShardedTensor):
         plain = stand_in_for(value)
         if plain is not value and is_weight(value):

@@ -43,7 +43,7 @@ from ..errors import Unsupported, warn
 from ..guard.failures import Health
 from ..model import live_models
 from ..state import STEPPING
-from ..tensor.agreement import ONE_COPY, fingerprint, ranks_agree, rounded
+from ..tensor.agreement import ONE_COPY, combined, fingerprint, ranks_agree, rounded
 from ..tensor.local_shards import full_tensor, has_local_shard, is_sharded, local_shard_of, mesh_of
 from ..tensor.storage import update_followers
 from ..world import World
@@ -135,7 +135,7 @@ class _Step:
                 else:
                     self._paused_closure()
                     loss = self._own_step()
-            inputs = sum(writes.inputs)
+            inputs = combined(writes.inputs)
         finally:
             writes.inputs = outer_inputs
         self._compare_writes(inputs)

@@ -36,6 +36,8 @@ ONE_COPY = (
 # One over the relative difference that counts in a fingerprint.
 _PRECISE = 1e5  # in fp32 or wider
 _ROUGH = 1e3  # in 16 bits
+_CODES = 2**24  # An integer adds less than this, so that a sum of many still shows a difference of one.
+_GOLDEN_RATIO = 1.618033988749895  # The fractional parts of its multiples lie far apart.
 _ON_GPU = 2**61  # Stands for a fingerprint that the host does not know. It is above any real one.
 _NAN = 1.2345e300  # Stands for NaN, which a collective's maximum may drop.
 # Reading a value from the GPU makes the host wait. Once the ranks have agreed on an operation this many times, its
@@ -56,9 +58,8 @@ def is_alike(action: object, storages: list[ShardedStorage], inputs: Inputs, wri
     compares_later = mesh.writes.agreements.get(kind, 0) >= _TRIALS
     if compares_later:
         inputs = [value for value in inputs if not _is_gpu_scalar(value)]
-    operands = [each.number or each.label for each in storages]
-    described = repr((action, operands, [_exactly(value, mesh) for value in inputs], compares_later))
-    point = _point_for(storages, writes).of(f"{storages[0].label} #{zlib.crc32(described.encode()):x}")
+    code = code_of((action, operand_names(storages), [_exactly(value, mesh) for value in inputs], compares_later))
+    point = _point_for(storages, writes).of(f"{storages[0].label} #{code:x}")
     agreed = mesh.schedule.try_sync(point) is not None
     if gpu_scalars:
         _count_agreement(mesh, kind, agreed)
@@ -72,6 +73,11 @@ def is_alike(action: object, storages: list[ShardedStorage], inputs: Inputs, wri
     return agreed
 
 
+def operand_names(storages: list[ShardedStorage]) -> list[int | str]:
+    """The same on all ranks that bring the same sharded tensors."""
+    return [each.number or each.label for each in storages]
+
+
 def _point_for(storages: list[ShardedStorage], writes: bool) -> SyncPoint:
     if writes:
         return sync_points.DERIVED_WRITE
@@ -81,7 +87,7 @@ def _point_for(storages: list[ShardedStorage], writes: bool) -> SyncPoint:
 
 
 def ranks_agree(mesh: Mesh, point: SyncPoint, total: Any, kind: str | None, message: str) -> bool:
-    """The required sync point before a write. `total` is the fingerprint of what goes into that write.
+    """The required sync point before a write. `total` is the fingerprint of that write, and of what goes into it.
 
     Writes of one `kind` come to be compared on the GPU, and a difference then raises later, with this `message`.
     """
@@ -145,7 +151,8 @@ def before_writes(
         for each in targets:
             each.keep_for_backward(rebinding)
         if any(each.is_bound for each in targets):
-            _agree_on_bound(targets, fingerprint(inputs), action)
+            code = code_of((action, operand_names(targets + sources)))
+            _agree_on_bound(targets, fingerprint([*inputs, code]), action)
         elif not is_alike(action, targets + sources, inputs, writes=True):
             for each in targets:
                 whole(each, Lifetime.FOREVER)
@@ -206,16 +213,41 @@ def refuse_write_in_window(target: ShardedStorage, keeps_average: bool, has_inpu
 
 
 def fingerprint(inputs: Inputs) -> Any:
-    """A number that rounding errors change by under one, and other values by more. It stays on their device."""
+    """A number that rounding errors change by under one, and other values by more. It stays on their device.
+
+    Each input counts with a weight that depends on its position. In a plain sum, the bounds of `clamp_(-c, c)` would
+    cancel out, and so would two values that have changed places.
+    """
     total: Any = 0.0
-    for value in inputs:
+    for position, value in enumerate(inputs):
+        weight = _weight_of(position)
         if isinstance(value, int):
-            total += zlib.crc32(repr(value).encode())
+            total += code_of((position, value)) % _CODES
         elif not isinstance(value, Tensor):
-            total += _PRECISE * math.asinh(1e4 * value)  # asinh is a logarithm that also takes zero and signs.
+            total += weight * _PRECISE * _logarithm(value)
         elif not value.is_meta:
-            total = total + _tensor_fingerprint(value)
+            total = total + weight * _tensor_fingerprint(value)
     return total
+
+
+def combined(fingerprints: Iterable[Any]) -> Any:
+    """One fingerprint for those of a sequence of operations."""
+    return sum(_weight_of(position) * total for position, total in enumerate(fingerprints))
+
+
+def code_of(description: object) -> int:
+    """An input for `fingerprint` that stands for what must be exactly equal, such as an operator and its operands."""
+    return zlib.crc32(repr(description).encode())
+
+
+def _weight_of(position: int) -> float:
+    """Between a half and one."""
+    return 1 - (position * _GOLDEN_RATIO % 1) / 2
+
+
+def _logarithm(value: float) -> float:
+    """asinh is a logarithm that also takes zero and signs. An infinite term would hide all the others in a sum."""
+    return math.asinh(1e4 * value) if math.isfinite(1e4 * value) else code_of(value) % 1000
 
 
 def _tensor_fingerprint(tensor: Tensor) -> Tensor:

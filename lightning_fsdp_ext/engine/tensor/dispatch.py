@@ -37,7 +37,15 @@ from ..compat.device import HOST, backend_of
 from ..compat.torch_private import FOREACH, TO_COPY, UNSCALE, without_dispatch
 from ..errors import Unsupported
 from . import elementwise, ops
-from .agreement import before_writes, fingerprint, is_alike, refuse_write_in_recompute, refuse_write_in_window
+from .agreement import (
+    before_writes,
+    code_of,
+    fingerprint,
+    is_alike,
+    operand_names,
+    refuse_write_in_recompute,
+    refuse_write_in_window,
+)
 from .call import OpCall, replace_views, tensors_in, views_in
 from .local_shards import StorageView, full_tensor, is_sharded, shaped, source_of, view_of
 from .ops import Kind, Op
@@ -75,7 +83,9 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     _prepare_operands(call)
     if call.is_stepping and call.mesh.writes.inputs is not None:
         # A step has no sync point for each operator. The ranks compare these fingerprints once it has ended.
-        call.mesh.writes.inputs.append(fingerprint(_inputs_that_may_differ(call, only_scalars=not call.written)))
+        inputs = _inputs_that_may_differ(call, only_scalars=not call.written)
+        code = code_of((_signature(call), operand_names(call.sharded_storages())))
+        call.mesh.writes.inputs.append(fingerprint([*inputs, code]))
     if call.written:
         return _write(call)
 
@@ -289,6 +299,9 @@ def _try_reduction(call: OpCall) -> Any:
 def _can_reduce_local_shards(call: OpCall) -> bool:
     if not call.mesh.groups.are_open or not _reduces_all_dimensions(call):
         return False
+    result_dtype = call.arguments.get("dtype")
+    if result_dtype is not None and result_dtype.is_complex:
+        return False
     for operand in call.operands:
         if not operand._dense or operand._storage.is_rank_local or operand._storage.mesh is not call.mesh:
             return False
@@ -312,9 +325,9 @@ def _name_of_reduction(call: OpCall) -> str:
     name = f"{call.op.name} of {call.operands[0]._storage.label}"
     if call.op.on_lists:
         name += f" and {len(call.operands) - 1} more"
-    tensors = [operand._storage.number or operand._storage.label for operand in call.operands]
+    tensors = operand_names(call.sharded_storages())
     options = [value for key, value in call.arguments.items() if key != "self"]
-    return f"{name} #{zlib.crc32(repr((tensors, options)).encode()):x}"
+    return f"{name} #{code_of((tensors, options)):x}"
 
 
 def _placeholder(tensor: StorageView) -> Tensor:

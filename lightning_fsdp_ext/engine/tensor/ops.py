@@ -9,12 +9,14 @@ tags as pointwise need no entry. The kernel will be given flat ranges of the ten
 of its result must depend neither on other elements, nor on its position, nor on the shape: `tril` does not qualify.
 
 To add a reduction, give `_REDUCTIONS` a function from the call's arguments to a `Reduction`. The operator must reduce
-its argument `self` to one tensor. The entry is used when it reduces over all dimensions. For example:
+its argument `self` to one tensor. The entry is used when it reduces over all dimensions, unless the tensor is int64 or
+complex, which float64 cannot carry. It must follow the operator's other arguments, as `_sum` does `dtype`. An example:
 
-    "nansum": lambda arguments: _per_shard(lambda shard: shard.nansum(dtype=_accumulation_dtype(shard)), "sum"),
+    "count_nonzero": lambda _: _per_shard(torch.count_nonzero, "sum"),
 
 Then add a call of the operator to `READS` or `WRITES` in `tests/engine/tensor/test_operations.py`, which compares it
-with plain tensors. `tests.support.hostile.tracing` shows whether it still gathers.
+with plain tensors. Inside `tests.support.hostile.tracing()`, a reduction that gathers nothing leaves one entry, of the
+kind "combine". The tables in `docs/inspecting.md` tell users which operators are cheap.
 """
 
 import enum

@@ -65,7 +65,7 @@ class _Assignment:
             self.mesh.writes.inputs.append(fingerprint(inputs))
         is_alone = source is None and self._is_moved_alone()
         if not is_alone:
-            before_writes([old], inputs, "", [], rebinding=True)
+            before_writes([old], inputs, "data", [source] if source else [], rebinding=True)
         if old.is_rank_local:  # The ranks gave it different values.
             rebind(self.tensor, self.value)
             return

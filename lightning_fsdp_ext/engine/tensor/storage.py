@@ -318,6 +318,14 @@ def update_followers(writes: Writes) -> None:
         storage.after_write()
 
 
+def drop_pointers_to_gradients(writes: Writes) -> None:
+    """A backward is about to change the gradients, so the next pointer must lead to a new copy."""
+    for reference in writes.with_pointers:
+        storage = reference()
+        if storage and storage.gradient_of:
+            storage.drop_pointer_copies()
+
+
 def check_copies(mesh: Mesh, wait: bool = False) -> None:
     """Between steps: refuse any write to a whole copy of a weight, since it has not reached the weight."""
     writes = mesh.writes

@@ -73,3 +73,13 @@ def test_ranks_that_differ_launch_on_both_groups_in_one_order():
 @pytest.mark.parametrize("options", [{"device_mesh": (4, 1)}, {"cpu_offload": True}], ids=str)
 def test_without_clipping(options):
     assert_like_ddp(partial(Task, partial(Net, depth=6)), partial(hybrid, **options))
+
+
+class FrozenOnRankZero(Task):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net.blocks[1].requires_grad_(self.global_rank != 0 or batch_idx == 0)
+
+
+@distributed(ranks=4)
+def test_one_rank_freezes_a_unit():
+    assert_like_ddp(FrozenOnRankZero, hybrid, unused=True)

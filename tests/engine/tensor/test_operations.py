@@ -38,6 +38,7 @@ READS = [
     lambda p, g, t: ((p > g).any(), (p > 9).any(), g.isfinite().all(), (p > 0).all(), (g > 0).sum()),
     lambda p, g, t: (p.sum(0), p.amax(dim=-1), p.max(0).indices, p.argmax(), p.norm(dim=0)),
     lambda p, g, t: (p.sum(tuple(range(p.ndim)), keepdim=True), p.amin(), g.sum(dtype=torch.float64)),
+    lambda p, g, t: g.sum(dtype=torch.complex64),
     lambda p, g, t: (p + t, t[0] * g, p * t.flatten()[0], torch.where(t > 0, p, g), torch.where(g > 0, p, 1.0)),
     lambda p, g, t: (p.flatten() @ g.flatten(), p.flatten()[1], p.transpose(0, -1).contiguous(), p[..., :1]),
     lambda p, g, t: (torch.cat([p, g, t]), torch.stack([p, g]), p.chunk(2), p[t > 0], g.flatten().sort().values),

@@ -1,0 +1,99 @@
+"""The saved-tensor hooks are on wherever autograd can meet a gathered weight, and nowhere else."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from lightning_fsdp_ext.engine.compat.torch_private import saved_tensors_hooks_in_force
+from lightning_fsdp_ext.engine.core.compiled import Tracing
+from tests.support.harness import distributed
+from tests.support.internals import assert_like_replicas, twins
+from tests.support.parity import WIDTH, Block, Net, batch
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight, grad.T @ x
+
+
+def after_other_hooks(x, weight):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        x = x.sin()
+    return x @ weight.t()
+
+
+def before_other_hooks(x, weight):
+    transposed = weight.t()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        x = x.sin()
+    return x @ transposed
+
+
+PRODUCTS = {
+    "operator": F.linear,
+    "view": lambda x, weight: x @ weight.t(),
+    "parts": lambda x, weight: torch.cat([F.linear(x, part) for part in weight.chunk(2)], -1),
+    "no cast": lambda x, weight: F.linear(x, weight.float()),
+    "function": Product.apply,
+    "after other hooks": after_other_hooks,
+    "before other hooks": before_other_hooks,
+}
+
+
+class Multiplying(Block):
+    def __init__(self, product):
+        nn.Module.__init__(self)
+        self.weight = nn.Parameter(torch.randn(WIDTH, WIDTH) / WIDTH)
+        self.product = product
+
+    def forward(self, x):
+        x = self.product(x, self.weight)
+        self.were_hooks_on = saved_tensors_hooks_in_force() is not None
+        return x.tanh()
+
+
+def not_compiled():
+    """Another test may have compiled a model in this process, after which all calls hold the hooks."""
+    Tracing.has_met_weights = False
+    torch.compiler.reset()
+
+
+@distributed()
+def test_no_graph_holds_a_gathered_buffer():
+    not_compiled()
+    for name, product in PRODUCTS.items():
+
+        def run(module, step):
+            loss = module(batch(step)).square().mean()
+            assert saved_tensors_hooks_in_force() is None
+            for block in module.blocks if type(module.stem.weight) is not nn.Parameter else []:
+                assert not block.weight._storage.weight_of.escaped_buffers()
+            loss.backward()
+            return loss
+
+        module, _ = assert_like_replicas(run, partial(Net, partial(Multiplying, product)), steps=2)
+        assert module.blocks[0].were_hooks_on == (name != "operator"), name
+
+
+@distributed()
+@pytest.mark.parametrize("outer", [nullcontext, torch.autograd.graph.save_on_cpu])
+def test_an_error_leaves_the_hooks_as_they_were(outer):
+    not_compiled()
+    for product in (lambda x, weight: F.linear(x[:, 1:], weight), lambda x, weight: x[:, 1:] @ weight.t()):
+        module, _, _ = twins(partial(Net, partial(Multiplying, product)))
+        with outer():
+            before = saved_tensors_hooks_in_force()
+            with pytest.raises(RuntimeError, match="cannot be multiplied"):
+                module(batch())
+            assert saved_tensors_hooks_in_force() == before
