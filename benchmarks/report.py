@@ -41,6 +41,8 @@ def heading(workload: Workload) -> str:
         f"{workload.batch_size} x {workload.context} tokens per rank",
         f"{workload.parameter_count() / 1e6:.1f} M parameters",
     ]
+    if workload.experts:
+        facts.append(f"{workload.experts} experts in each block")
     if workload.lora_rank:
         facts.append(f"frozen but for adapters of rank {workload.lora_rank}")
     if workload.micro_batches > 1:

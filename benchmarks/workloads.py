@@ -33,6 +33,7 @@ class Workload:
     precision: Precision = "32-true"
     micro_batches: int = 1
     lora_rank: int = 0
+    experts: int = 0  # in each block, in place of its MLP
     new_tokens: int = 0  # a step decodes this many, and nothing is trained
     muon: bool = False  # it updates the blocks' matrices, and the other weights are frozen
     needs_gpu: bool = False
@@ -41,7 +42,7 @@ class Workload:
     compile_backend: str = "inductor"
 
     def network(self) -> GPT:
-        network = GPT(self.vocabulary, self.context, self.width, self.layers)
+        network = GPT(self.vocabulary, self.context, self.width, self.layers, self.experts)
         if self.lora_rank:
             add_adapters(network, self.lora_rank)
         for name, parameter in network.named_parameters() if self.muon else ():
@@ -87,6 +88,7 @@ WORKLOADS = {
         Workload("bf16", 128, 8, 512, 1, 16, ("floor", "ddp", *_BF16), precision="bf16-mixed"),
         Workload("generate", 256, 8, 512, 1, 16, _KEPT, new_tokens=8, steps=3, warmup=1),
         Workload("muon", 64, 4, 512, 1, 64, ("ddp", "fsdp2", "ours"), muon=True, unable=_NO_MATRICES),
+        Workload("experts", 256, 4, 512, 1, 128, ("ddp", *_SHARDED, "ours-experts"), experts=16),
         Workload("compile", 128, 12, 512, 1, 64, ("floor", "ddp", *_SHARDED, "ddp-compiled", *_COMPILED)),
         Workload("budget", 512, 8, 512, 1, 16, _BUDGETS, measure="both", micro_batches=4, steps=3, warmup=2),
         Workload(

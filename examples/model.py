@@ -21,6 +21,7 @@ class LanguageModel(LightningModule):
         layers: Number of transformer blocks.
         learning_rate: Peak rate, reached after a warm-up and followed by a cosine decay.
         weight_decay: Applies to matrices, not to biases and normalization weights.
+        experts: Replaces each block's MLP by a mixture of this many experts. 0 keeps the MLP.
     """
 
     def __init__(
@@ -30,12 +31,13 @@ class LanguageModel(LightningModule):
         layers: int = 4,
         learning_rate: float = 3e-3,
         weight_decay: float = 0.1,
+        experts: int = 0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
-        self.network = GPT(VOCABULARY, context, width, layers)
+        self.network = GPT(VOCABULARY, context, width, layers, experts)
         self.perplexity = Perplexity()
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from matplotlib.image import imread
 from torch._dynamo.testing import CompileCounter
 
-from benchmarks import plot, report, scale
+from benchmarks import moved, plot, report, scale
 from benchmarks.__main__ import main
 from benchmarks.contenders import CONTENDERS
 from benchmarks.launch import Machine
@@ -123,6 +123,16 @@ def test_every_compiled_contender_compiles_the_same_one_graph():
         assert counter.frame_count == 1, name
         operations.add(counter.op_count)
     assert len(operations) == 1
+
+
+@distributed(2, ["direct"])
+def test_the_bytes_of_experts_give_way_to_those_of_tokens():
+    workload = tiny("experts")
+    without, parallel = moved.count(CPU, workload, ["ours", "ours-experts"])
+    experts = sum(p.nbytes for name, p in workload.network().named_parameters() if ".experts." in name)
+    assert without.gradients - parallel.gradients == experts // 2
+    assert without.tokens == 0 < parallel.tokens < without.weights - parallel.weights
+    assert len(table_rows(moved.table([without, parallel]))) == 2
 
 
 def test_lora_trains_only_the_adapters():

@@ -16,6 +16,7 @@ class Settings:
     shards: int | None = None  # The size of a shard group. None is the world.
     node_size: int | None = None  # The ranks on each node. None is the world.
     expert_parallel: bool = False
+    needs_experts: bool = True  # Whether `expert_parallel` refuses a module that has none.
 
     # What stays gathered, and what is prefetched.
     reshard_after_forward: bool = True

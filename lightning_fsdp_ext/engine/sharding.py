@@ -57,7 +57,7 @@ def shard(
             earlier.detach()
 
     found = survey(root, settings, borrowed, linked(root, world, device))
-    expert_layers = experts.find(root, found.sharded, mesh) if settings.expert_parallel else []
+    expert_layers = experts.find(root, found.sharded, mesh, settings.needs_experts) if settings.expert_parallel else []
     blank, common = materialize.prepare(root, world, tied_blanks)
     chosen = None if settings.units is None else [root.get_submodule(name) for name in settings.units]
     quantised_parts = {tensor: parts for tensor, (_, parts) in found.quantised.items()}

@@ -8,6 +8,7 @@ GAN's `fabric.setup(generator)` and `fabric.setup(critic)` make two runs, which 
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -245,7 +246,9 @@ class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
 
     def _engine_settings(self, module: nn.Module) -> Settings:
         mode = precision_mode(self.precision, fabric_precision)
-        return self._config.settings(module, mode, self.num_processes, clip_value=None)
+        settings = self._config.settings(module, mode, self.num_processes, clip_value=None)
+        # A mixture of experts may be followed by a dense module, such as a reward model.
+        return replace(settings, needs_experts=self._times_sharded == 1)
 
     @contextmanager
     def _separate_random_stream(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from lightning_fsdp_ext import MixedPrecisionPolicy, Unsupported
 from lightning_fsdp_ext.engine import local_shard_of
@@ -20,7 +21,7 @@ from tests.support.harness import distributed, on_cpus_and_gpus, on_gpus
 from tests.support.lora import Tuning, tokens
 from tests.support.parity import WIDTH, Task, assert_close, build, ddp, fit, loader, trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(find_unused_parameters|target_parameters|eval mode)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(find_unused_parameters|target_parameters|eval mode|is deprecated)")
 
 
 def moved_experts(make, strategy, data=lambda: loader(3), **options):
@@ -43,7 +44,7 @@ def moved_experts(make, strategy, data=lambda: loader(3), **options):
 
 
 def assert_only_tokens_travel(make, strategy=parallel, data=lambda: loader(3), tolerance=1e-5, **options):
-    expected = fit(make, ddp(unused=True), data, **options)
+    expected = fit(make, ddp(), data, **options)
     actual, moved = moved_experts(make, strategy(), data, **options)
     assert moved == []
     assert_close(actual, expected, tolerance)
@@ -67,6 +68,17 @@ def test_any_number_of_experts_with_any_routing(options):
 )
 def test_options_with_accumulation(options):
     assert_only_tokens_travel(task(), partial(parallel, **options), accumulate_grad_batches=2)
+
+
+class Selective(Mixture):
+    def forward(self, x):
+        keeping_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        return checkpoint(super().forward, x, use_reentrant=False, context_fn=keeping_products)
+
+
+@distributed()
+def test_selective_checkpointing():
+    assert_only_tokens_travel(task(Selective))
 
 
 @distributed()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -34,7 +35,7 @@ from tests.support.parity import (
 )
 
 like_ddp = partial(assert_like_ddp, strategy=parallel, unused=True, data=partial(loader, 3))
-pytestmark = pytest.mark.filterwarnings("ignore:.*(find_unused_parameters|eval mode)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(find_unused_parameters|eval mode|broadcast_buffers)")
 
 
 # Ranks that differ.
@@ -183,6 +184,21 @@ def test_a_module_that_cannot_run_in_parts_gathers_and_says_why(experts, reason)
         like_ddp(task(experts=experts), strategy=partial(parallel, activation_checkpointing_policy={Mixture}))
 
 
+class Scaled(Experts):
+    def __init__(self, count):
+        super().__init__(count)
+        self.register_buffer("scale", torch.rand(count))
+
+    def expert(self, number, x):
+        return super().expert(number, x) * self.scale[number]
+
+
+@distributed()
+def test_buffers_that_differ_between_the_ranks():
+    expected = fit(task(experts=Scaled), DDPStrategy(broadcast_buffers=False))
+    assert_close(fit(task(experts=Scaled), parallel(broadcast_buffers=False)), expected)
+
+
 class Overwriting(Mixture):
     """It adds to the experts' input in place, passes keywords, and marks some choices with a number of no expert."""
 
@@ -239,6 +255,11 @@ def test_from_pretrained(tmp_path):
 def test_fabric():
     program = partial(fabric.program, net=partial(Net, Mixture, 2), steps=range(2), window=2, max_norm=0.1)
     fabric.assert_like_ddp(program, partial(FabricStrategy, expert_parallel=True), unused=True)
+    both = fabric.launched(FabricStrategy(expert_parallel=True))
+    with pytest.raises(ValueError, match="found no experts"):
+        fabric.launched(FabricStrategy(expert_parallel=True)).setup(build(Net))
+    models = [both.setup(build(partial(Net, Mixture))), both.setup(build(Net))]
+    assert [model(batch()).shape for model in models] == [(4, 3)] * 2
 
 
 @distributed()

@@ -6,7 +6,7 @@
 # ruff: noqa: F401
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
@@ -23,8 +23,10 @@ from torch.optim import optimizer as optimizers
 from torch.optim._muon import _adjust_lr as muon_learning_rate
 from torch.optim._muon import _zeropower_via_newtonschulz as orthogonalise
 from torch.serialization import _get_layout as layout_named  # type: ignore[attr-defined]
+from torch.utils import checkpoint
 from torch.utils._foreach_utils import _foreach_supported_types as types_with_foreach
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Tensors and their memory.
@@ -109,12 +111,15 @@ def has_python_dispatch(tensor: Tensor) -> bool:
 
 # Autograd.
 
-backward_id = torch._C._current_graph_task_id  # of the innermost running backward, or -1
+backward_id = torch._C._current_graph_task_id  # of the innermost running backward
+NO_BACKWARD = -1
 call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 backward_will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 outside_custom_function = torch._C._is_fwd_grad_enabled  # an autograd.Function turns forward-mode gradients off
 in_functorch_transform = torch._C._are_functorch_transforms_active
 saved_tensors_hooks_in_force = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+push_saved_tensors_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensors_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 gradient_hooks = attrgetter("_backward_hooks")
 post_accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction
@@ -130,8 +135,14 @@ def is_checkpoint_hook(pack: Any) -> bool:
     return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook")
 
 
+def outside_selective_checkpoint() -> AbstractContextManager[Any]:
+    """Hide operators from a selective checkpoint, which replays results by their order in the forward."""
+    kinds = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+    return _pop_mode_temporarily() if isinstance(_get_current_dispatch_mode(), kinds) else nullcontext()
+
+
 def in_backward() -> bool:
-    return backward_id() != -1
+    return backward_id() != NO_BACKWARD
 
 
 # Modules and state dicts.
@@ -186,9 +197,9 @@ def ignored_by_ddp(root: nn.Module) -> set[str]:
     return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def current_raw_stream(device_index: int) -> int:
-    """The address of a GPU's current stream, without the cost of making a Stream object."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+def raw_stream_getter(device_index: int) -> Callable[[], int]:
+    """A function for the address of a GPU's current stream, without the cost of making a Stream object."""
+    return partial(torch._C._cuda_getCurrentRawStream, device_index)
 
 
 def shared_buffers(root: nn.Module) -> list[Tensor]:

@@ -47,6 +47,7 @@ from .trial import Fit
 _FORWARD = SyncPoint("an exchange of tokens", Patience.SHORTCUT)
 _BACKWARD = SyncPoint("an exchange of the tokens' gradients", Patience.SHORTCUT)
 _CHECKSUMS = 2**32
+_TRAINS = 2**61  # Ranks that train count as ahead, so they wait for one that still generates.
 
 
 class Call:
@@ -85,11 +86,13 @@ class Call:
         mesh = self._mesh
         shapes = [(tensor.shape[1], tensor.dtype) for tensor in (hidden, index, scores)]
         facts = self._recipe.settings(), self._recipe.autocast_dtype, self._fit, self._needs_gradient, shapes
-        layer = self._params[0].bucket.number
-        if _meet(mesh.schedule, _FORWARD, layer * _CHECKSUMS + zlib.crc32(repr(facts).encode())):
+        place = self._params[0].bucket.number * _CHECKSUMS + zlib.crc32(repr(facts).encode())
+        if any(self._needs_gradient):
+            place += _TRAINS
+        if _meet(mesh.schedule, _FORWARD, place):
             with self._exchanging():
-                route = Route(mesh.shard_group, index, self._recipe.count)
-                if not route.has_strays:
+                route = Route(mesh.shard_group, index, self._recipe.count, self._recipe.buffers_checksum(mesh.device))
+                if route.is_usable:
                     self._exchange = Exchange(route, self._recipe, self._fit, self._params, self._needs_gradient, mesh)
                     output = self._exchange.forward(hidden, index, scores, extras)
             if self._exchange:

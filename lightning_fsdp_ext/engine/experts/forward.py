@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 
 from ..compat import peft
 from ..compat.compiler import outside_graphs
 from ..compat.libraries import experts_token_shape
-from ..compat.torch_private import call_hooks, own_parameters
+from ..compat.torch_private import call_hooks, outside_selective_checkpoint, own_parameters
 from ..core.forward import HookedModule, Inert
 from ..core.recompute import Checkpointed
 from ..core.unsharded import Forward
@@ -74,7 +75,8 @@ class ParallelForward:
 
     @outside_graphs
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = self._call_in_parallel(args, kwargs)
+        with outside_selective_checkpoint():  # A recompute may run other operators than its forward did.
+            output = self._call_in_parallel(args, kwargs)
         if output is not None:
             return output
         with self._gathering.running():
@@ -102,12 +104,13 @@ class ParallelForward:
         if updates is None:
             return None
 
-        named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-        others = {name: tensor for name, tensor in named if name not in self._cut}
-        used = [*(tensor for _, tensor in named), *(param for update in updates for param in update.params)]
-        trainable = [tensor for tensor in used if tensor.requires_grad]
-        if not all(tensor in self._params for tensor in trainable):  # This model would not average its gradient.
+        named = dict(module.named_parameters(remove_duplicate=False))
+        used = [*named.values(), *(param for update in updates for param in update.params)]
+        if not all(tensor in self._params for tensor in used):  # It may differ between the ranks.
             return None
+        trainable = [self._params[tensor] for tensor in used if tensor.requires_grad]
+        others: dict[str, Tensor] = {name: tensor for name, tensor in named.items() if name not in self._cut}
+        others.update(module.named_buffers(remove_duplicate=False))
         factors = [factor for update in updates for factor in (update.left, update.right)]
         # A copy of a sharded tensor is plain and whole here, and keeps no gathered buffer alive.
         extras = [tensor.clone() for tensor in (*others.values(), *factors)]
@@ -119,8 +122,7 @@ class ParallelForward:
             return None
 
         recipe.count_attributes = fit.count_attributes
-        params = list(self._cut.values())
-        call = Call(self._name, self._forward, recipe, fit, params, [self._params[tensor] for tensor in trainable])
+        call = Call(self._name, self._forward, recipe, fit, list(self._cut.values()), trainable)
         hidden, index, scores = inputs
         output = call(hidden, index, scores, extras)
         if output.requires_grad and call.sent_bytes:
@@ -138,6 +140,8 @@ class ParallelForward:
         if len(args) != 3:
             return None
         if not all(type(each) is Tensor and each.ndim == 2 and each.device == self._mesh.device for each in args):
+            return None
+        if any(unpack_dual(each).tangent is not None for each in args):
             return None
         hidden, index, scores = args
         has_dtypes = hidden.is_floating_point() and index.dtype in _INDEX_DTYPES and scores.is_floating_point()

@@ -53,6 +53,14 @@ class Recipe:
         attributes = (value for module in self.module.modules() for value in vars(module).values())
         return [*(value for value in attributes if type(value) in _SCALARS), *self._updates]
 
+    def buffers_checksum(self, device: torch.device) -> Tensor:
+        """Buffers are each rank's own, so ranks compare this too. It stays on the device."""
+        checksum = torch.zeros((), dtype=torch.int64, device=device)
+        for buffer in self.module.buffers():
+            values = buffer.detach().to(device).contiguous().view(-1).view(torch.uint8)
+            checksum += (values * torch.arange(1, len(values) + 1, device=device)).sum()
+        return checksum
+
     def bind(self, experts: range, weights: Sequence[Tensor], extras: Sequence[Tensor]) -> nn.Module:
         """A copy of the module that has only these experts."""
         extras = [each[experts.start : experts.stop] if each.shape[:1] == (self.count,) else each for each in extras]

@@ -65,8 +65,8 @@ class Route:
     rows_of_tokens: Fan  # this rank's tokens, and the rows that it sends
     pairs_of_rows: Fan  # the rows that it hosts, and their pairs
 
-    def __init__(self, group: Transport, index: Tensor, count: int) -> None:
-        """`index` has a row of experts for each of this rank's tokens, and `count` is the number of experts."""
+    def __init__(self, group: Transport, index: Tensor, count: int, checksum: Tensor) -> None:
+        """`index` has the choices of each of this rank's tokens, among `count` experts. Ranks compare `checksum`."""
         self._group = group
         self._shape = index.shape
         most = len(experts_of(0, count, group.size))
@@ -85,14 +85,15 @@ class Route:
         rows = zeros.index_add(0, ranks, starts_row)
         pairs = zeros.index_add(0, ranks, torch.ones_like(ranks))
         strays = (experts != choices).sum().expand(group.size)
-        own = torch.stack([rows, pairs, strays], dim=1)
+        own = torch.stack([rows, pairs, strays, checksum.expand(group.size)], dim=1)
         one_each = [1] * group.size
         hosted = self.to_experts(own, Sizes(one_each, one_each))()
-        own_rows, own_pairs, _, hosted_rows, hosted_pairs, all_strays = torch.cat([own, hosted], dim=1).T.tolist()
+        columns = torch.cat([own[:, :2], hosted], dim=1).T.tolist()
+        own_rows, own_pairs, hosted_rows, hosted_pairs, all_strays, checksums = columns
         self.rows = Sizes(own_rows, hosted_rows)
         self.pairs = Sizes(own_pairs, hosted_pairs)
         # Only the module knows what a number means that is no expert's. All ranks of the group get the same answer.
-        self.has_strays = any(all_strays)
+        self.is_usable = not any(all_strays) and len(set(checksums)) == 1
 
     def send_pairs(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the pairs that this rank hosts, as two columns: the numbers of their local experts, and scores."""

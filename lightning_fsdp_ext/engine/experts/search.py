@@ -31,7 +31,7 @@ class Layer(NamedTuple):
     weights: dict[str, Tensor]  # the module's parameters that are cut between experts
 
 
-def find(root: nn.Module, sharded: Set[Tensor], mesh: Mesh) -> list[Layer]:
+def find(root: nn.Module, sharded: Set[Tensor], mesh: Mesh, must_find: bool) -> list[Layer]:
     """The layers whose tokens will travel. With one shard, each rank has all experts already, and there are none."""
     layers: dict[nn.Module, Layer] = {}
     for name, called in root.named_modules():  # A wrapper comes before what it wraps.
@@ -43,7 +43,7 @@ def find(root: nn.Module, sharded: Set[Tensor], mesh: Mesh) -> list[Layer]:
         weights = {key: param for key, param in own if param in sharded and _can_cut(param, count)}
         if weights:
             layers[module] = Layer(name or "(root)", called, module, count, weights)
-    if not layers:
+    if must_find and not layers:
         raise ValueError(_NONE_FOUND)
     return list(layers.values()) if mesh.shard_group.size > 1 else []
 
