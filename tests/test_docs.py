@@ -26,6 +26,7 @@ from torch import nn
 
 import lightning_fsdp_ext
 from lightning_fsdp_ext import FSDPExtStrategy, callbacks
+from tests.support import experts
 from tests.support.commands import ENVIRONMENT, run_package
 from tests.support.harness import distributed, on_cpus_and_gpus
 from tests.support.parity import SGD, Task, assert_close, build, ddp, loader, ours, trainer, weights
@@ -89,6 +90,8 @@ def surroundings(code):
     """The names and files that a sample takes for granted."""
     names = {**PUBLIC, "torch": torch, "Callback": L.Callback, "MyModule": MyModule, "loader": loader()}
     names |= {"Trainer": small_trainer, "trainer": small_trainer(ours())}
+    if "expert_parallel" in code:
+        names["MyModule"] = experts.task()
     if "last.ckpt" in code:
         earlier = trainer(ours(state_dict_type="sharded"))
         earlier.fit(MyModule(), loader(1))
@@ -118,9 +121,9 @@ def shared_folder():
         dist.barrier()
 
 
-def use(thing):
+def use(thing, kind=MyModule):
     """Train with what a sample made, since a hook that nobody calls would pass with any mistake in it."""
-    module = MyModule()
+    module = kind()
     if isinstance(thing, L.Trainer):
         fitter = thing
     elif isinstance(thing, Strategy):
@@ -150,7 +153,7 @@ def test_python_runs(code):
             exec(ast.unparse(statement), names)
             if not isinstance(statement, (ast.Import, ast.ImportFrom)):
                 for made in [value for name, value in names.items() if before.get(name) is not value]:
-                    use(made)
+                    use(made, names["MyModule"])
 
 
 @on_cpus_and_gpus()

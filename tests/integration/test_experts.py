@@ -233,7 +233,7 @@ def test_a_checkpoint_resumes_with_or_without_the_option(form, tmp_path):
     expected = fit(make, ddp(unused=True), data, max_epochs=3)["weights"]
     path = None
     for epochs, is_on in enumerate([True, False, True], 1):
-        saver = ModelCheckpoint(tmp_path / str(epochs))
+        saver = ModelCheckpoint(tmp_path)
         strategy = parallel(expert_parallel=is_on, state_dict_type=form)
         options = {"max_epochs": epochs, "enable_checkpointing": True, "callbacks": lambda saver=saver: [saver]}
         actual = fit(make, strategy, data, ckpt_path=path, **options)["weights"]

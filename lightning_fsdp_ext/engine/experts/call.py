@@ -60,7 +60,7 @@ class Call:
         self._forward = forward
         self._mesh = forward.runtime.mesh
         self._recipe = recipe
-        self._fit = fit
+        self._trial = fit
         self._params = params
         self._trainable = trainable
         self._versions = [version(param.tensor) for param in params]
@@ -85,7 +85,7 @@ class Call:
     def forward(self, index: Tensor, hidden: Tensor, scores: Tensor, extras: Sequence[Tensor]) -> Tensor:
         mesh = self._mesh
         shapes = [(tensor.shape[1], tensor.dtype) for tensor in (hidden, index, scores)]
-        facts = self._recipe.settings(), self._recipe.autocast_dtype, self._fit, self._needs_gradient, shapes
+        facts = self._recipe.settings(), self._recipe.autocast_dtype, self._trial, self._needs_gradient, shapes
         place = self._params[0].bucket.number * _CHECKSUMS + zlib.crc32(repr(facts).encode())
         if any(self._needs_gradient):
             place += _TRAINS
@@ -93,7 +93,9 @@ class Call:
             with self._exchanging():
                 route = Route(mesh.shard_group, index, self._recipe.count, self._recipe.buffers_checksum(mesh.device))
                 if route.is_usable:
-                    self._exchange = Exchange(route, self._recipe, self._fit, self._params, self._needs_gradient, mesh)
+                    self._exchange = Exchange(
+                        route, self._recipe, self._trial, self._params, self._needs_gradient, mesh
+                    )
                     output = self._exchange.forward(hidden, index, scores, extras)
             if self._exchange:
                 self._count_bytes(route, hidden, output)

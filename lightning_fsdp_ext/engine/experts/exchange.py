@@ -102,7 +102,7 @@ class Exchange:
         self.number = mesh.schedule.rounds  # The ranks have just met, so it is the same on all.
         self._route = route
         self._recipe = recipe
-        self._fit = fit
+        self._trial = fit
         self._params = params
         self._needs_gradient = needs_gradient
         self._group = mesh.shard_group
@@ -120,7 +120,7 @@ class Exchange:
         if len(pairs):
             results = self._run(pair_experts.to(index.dtype), [pairs, pair_scores, *extras, *self._weights.tensors])
         else:
-            results = hidden.new_empty(0, self._fit.width, dtype=self._fit.dtype)
+            results = hidden.new_empty(0, self._trial.width, dtype=self._trial.dtype)
         self._weights.tensors = []
         returned = route.to_tokens(route.pairs_of_rows.sum(results), route.rows)
         return route.rows_of_tokens.sum(returned())
@@ -137,7 +137,7 @@ class Exchange:
             pairs, scores, *tensors = inputs
             first_weight = len(tensors) - len(self._params)
             bound = self._recipe.bind(self._experts, tensors[first_weight:], tensors[:first_weight])
-            results = self._recipe.run(bound, pairs, pair_experts, scores).to(self._fit.dtype)
+            results = self._recipe.run(bound, pairs, pair_experts, scores).to(self._trial.dtype)
             if results.requires_grad:
                 self._end = get_gradient_edge(results)
         return results.detach()

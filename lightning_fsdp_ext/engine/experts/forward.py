@@ -26,7 +26,7 @@ from ..errors import warn
 from .call import Call
 from .recipe import Recipe
 from .routes import experts_of
-from .search import Layer
+from .search import Layer, has_replaced_forward
 from .trial import Fit, try_module
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
@@ -116,7 +116,7 @@ class ParallelForward:
         extras = [tensor.clone() for tensor in (*others.values(), *factors)]
         cast_all = self._forward.cast_all
         recipe = Recipe(module, self._count, list(self._cut), list(others), updates, self._mesh.device.type, cast_all)
-        fit = self._fit(recipe, extras, inputs)
+        fit = self._tried(recipe, extras, inputs)
         if isinstance(fit, str):
             self._warn(fit)
             return None
@@ -148,7 +148,7 @@ class ParallelForward:
         has_shapes = index.shape == scores.shape and len(index) == len(hidden) and index.shape[1] > 0
         return list(args) if has_dtypes and has_shapes else None
 
-    def _fit(self, recipe: Recipe, extras: list[Tensor], inputs: list[Tensor]) -> Fit | str:
+    def _tried(self, recipe: Recipe, extras: list[Tensor], inputs: list[Tensor]) -> Fit | str:
         # A number that changes at each step, such as a temperature, needs no new trial unless it leaves zero.
         switches = tuple(map(bool, recipe.settings()))
         key = switches, recipe.autocast_dtype, *((tensor.shape[1], tensor.dtype) for tensor in inputs)
@@ -184,7 +184,7 @@ def _sees_tokens(wrappers: list[nn.Module], module: nn.Module) -> str | None:
     for each in below_called:
         if not all(isinstance(hook, Inert) for hook in call_hooks(each)):
             return "a module inside it has a hook"
-        if not isinstance(vars(each).get("forward"), Checkpointed | None):
+        if has_replaced_forward(each) and not isinstance(each.forward, Checkpointed):
             return "a module inside it has had its forward replaced"
     if any(isinstance(value, Tensor) for each in module.modules() for value in vars(each).values()):
         return "it holds a tensor that is neither a parameter nor a buffer, and may differ between the ranks"

@@ -37,7 +37,7 @@ def find(root: nn.Module, sharded: Set[Tensor], mesh: Mesh, must_find: bool) -> 
     for name, called in root.named_modules():  # A wrapper comes before what it wraps.
         _, module = peft.unwrap_parameter_adapters(called)
         count = _count_experts(module)
-        if not count or module in layers or "forward" in vars(called) or "forward" in vars(module):
+        if not count or module in layers or has_replaced_forward(called) or has_replaced_forward(module):
             continue
         own = module.named_parameters(recurse=False)
         weights = {key: param for key, param in own if param in sharded and _can_cut(param, count)}
@@ -57,6 +57,11 @@ def set_apart(layers: list[Layer], plans: list[UnitPlan]) -> list[UnitPlan]:
             apart.setdefault(param, plan)
     rest = [UnitPlan(plan.names, [param for param in plan.params if param not in apart]) for plan in plans]
     return [plan for plan in (*rest, *apart.values()) if plan.params]
+
+
+def has_replaced_forward(module: nn.Module) -> bool:
+    """A copy of a sharded module has its class's own forward set on the instance, which does not count."""
+    return "forward" in vars(module) and vars(module)["forward"] != type(module).forward.__get__(module)
 
 
 def _count_experts(module: nn.Module) -> int:

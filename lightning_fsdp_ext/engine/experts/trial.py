@@ -128,6 +128,8 @@ def _run_whole(recipe: Recipe, sample: _Sample, mesh: Mesh) -> Tensor:
         raise _Unfit(f"it fails on made-up tokens, with {error!r}") from error
     if type(output) is not Tensor or output.ndim != 2 or len(output) != len(sample.hidden):
         raise _Unfit("it does not return one tensor with a row for each token")
+    if not output.is_floating_point():
+        raise _Unfit(f"it returns {output.dtype}")
     if output.requires_grad or mesh.schedule.rounds != rounds:
         raise _Unfit("it uses another module's weights, or communicates")
     if not torch.equal(generator.get_state(), random_state):
@@ -142,9 +144,9 @@ def _run_in_parts(recipe: Recipe, sample: _Sample, like: Tensor, ranks: int) -> 
     total = torch.zeros_like(like, dtype=torch.float64)
     for rank in range(ranks):
         experts = experts_of(rank, recipe.count, ranks)
-        is_here = (sample.choices >= experts.start) & (sample.choices < experts.stop)
         if not experts:
             break
+        is_here = (sample.choices >= experts.start) & (sample.choices < experts.stop)
         tokens, _ = is_here.nonzero(as_tuple=True)
         bound = recipe.bind(experts, [each[experts.start : experts.stop] for each in sample.weights], sample.extras)
         choices = sample.choices[is_here] - experts.start
