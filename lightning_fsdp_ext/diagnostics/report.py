@@ -2,7 +2,7 @@
 
 import itertools
 
-from lightning_fsdp_ext.engine import Bucket, Flat, ShardedModel, Unit, experts
+from lightning_fsdp_ext.engine import Bucket, Flat, ShardedModel, Traffic, Unit, traffic_of
 
 _MAX_ROWS = 8
 _LARGE_BYTES = 64 * 2**20  # In a smaller model, a dominant unit costs too little to warn of.
@@ -34,9 +34,9 @@ def table(model: ShardedModel, sharding_strategy: str) -> str:
     )
 
 
-def expert_traffic(model: ShardedModel) -> list[experts.Traffic]:
+def expert_traffic(model: ShardedModel) -> list[Traffic]:
     root = model.root()
-    return experts.traffic_of(root) if model.settings.expert_parallel and root is not None else []
+    return traffic_of(root) if model.settings.expert_parallel and root is not None else []
 
 
 def _experts(model: ShardedModel) -> list[str]:

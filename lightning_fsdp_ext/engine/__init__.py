@@ -3,7 +3,6 @@
 Code outside the engine imports these names, and no others.
 """
 
-from . import experts
 from .comm import sync_points
 from .comm.control import ControlGroup
 from .comm.schedule import Schedule
@@ -17,6 +16,7 @@ from .core.flat import Flat
 from .core.forward import Inert
 from .core.unit import Unit
 from .errors import Unsupported
+from .experts import Traffic, traffic_of
 from .guard.failures import Health
 from .guard.signals import Alarms, Pause
 from .layout import extent, memory_order
@@ -63,6 +63,7 @@ __all__ = [
     "Settings",
     "ShardedModel",
     "ShardedTensor",
+    "Traffic",
     "Transport",
     "Unit",
     "Unsupported",
@@ -72,7 +73,6 @@ __all__ = [
     "become",
     "check_supported",
     "compiler",
-    "experts",
     "extent",
     "full_tensor",
     "has_local_shard",
@@ -103,6 +103,7 @@ __all__ = [
     "swap_contents",
     "sync_points",
     "torch_private",
+    "traffic_of",
     "transformers",
     "uncompiled",
     "unshard",

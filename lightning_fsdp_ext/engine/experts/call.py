@@ -168,8 +168,8 @@ class Call:
         for number, each in zip(needed, found, strict=True):
             grads[number] = each
         for number, param in enumerate(self._params, len(inputs)):
-            if (each := grads[number]) is not None:
-                grads[number] = each.to(param.dtypes.master)
+            if (whole := grads[number]) is not None:
+                grads[number] = whole.to(param.dtypes.master)
         return grads
 
     # What both share.

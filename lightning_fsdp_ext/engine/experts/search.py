@@ -5,7 +5,7 @@ For example, 5 experts on 3 ranks lie as (0, 1), (2, 3), (4), and 2 experts on 3
 """
 
 import inspect
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ class Layer(NamedTuple):
     called: nn.Module  # what the model calls: `module`, or the outermost of peft's wrappers around it
     module: nn.Module
     count: int  # type: ignore[assignment]  # of experts
-    weights: dict[str, Tensor]  # the module's parameters that are cut between experts
+    weights: Mapping[str, Tensor]  # the module's parameters that are cut between experts
 
 
 def find(root: nn.Module, sharded: Set[Tensor], mesh: Mesh, must_find: bool) -> list[Layer]:
