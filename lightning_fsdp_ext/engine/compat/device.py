@@ -36,6 +36,7 @@ class Backend(ABC):
     """One device's generator, memory and streams. The default methods suit a device that has no streams."""
 
     is_gpu: bool
+    counts_memory = False  # whether it has `usage()`
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -133,6 +134,7 @@ class Cuda(Backend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         torch.cuda.init()  # creates the default generators
+        self.counts_memory = torch.cuda.get_allocator_backend() != "pluggable"
         self._engine_stream = torch.cuda.default_stream(device)
         self._current_raw_stream = raw_stream_getter(self._engine_stream.device_index)
         with torch.cuda.stream(self._engine_stream):

@@ -33,8 +33,8 @@ from ..compat.torch_private import backward_id, backward_will_run, post_accumula
 from ..errors import Unsupported, warn
 from ..state import Averaging
 from ..tensor.storage import drop_pointers_to_gradients
+from .activations import SavedActivations
 from .arming import Arming
-from .between_batches import Activations
 from .bucket import Bucket, ReplicatedBucket
 from .early_step import EarlyStep
 from .flat import Flat, Holder
@@ -89,11 +89,13 @@ class Reducer:
         """Whether the running backward is armed. If not, autograd stores this rank's own gradients as usual."""
         return self.runtime.lifecycle.is_in_run and self.arming.current is not None
 
-    def activations_to_count(self) -> Activations | None:
-        """Where a forward is to count what it saves, if its backward may keep weights in the memory that this frees."""
+    def activations_to_count(self) -> SavedActivations | None:
+        """Where a forward is to note what it saves, if its backward may keep weights in the memory that this frees."""
         keep = self.runtime.keep
-        may_keep = not keep.keeps_all and keep.between_batches.may_keep_any(self.ends_window)
-        return keep.between_batches.activations if may_keep else None
+        activations = keep.between_batches.activations
+        if not isinstance(activations, SavedActivations) or keep.keeps_all:
+            return None
+        return activations if keep.between_batches.may_keep_any(self.ends_window) else None
 
     # Around an optimizer's step.
 

@@ -9,46 +9,30 @@ For example, with LoRA each block saves 300 MB of activations and has 100 MB of 
 block it has freed 300 MB, so the block's weights stay. They are gathered once a step, and not twice.
 """
 
-import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-import torch
 from torch import Tensor
 
+from ..compat.device import Backend
+from .activations import activations_on
 from .unit import Unit
 
 _UNITS_TO_PEAK = 2  # Backward may peak as late as after this many units, when gathers and reduces are all under way.
 
 
-class Activations:
-    """The memory that autograd has saved, followed until it is really freed."""
-
-    def __init__(self) -> None:
-        self.live_bytes = 0
-        self.bytes_at_last_save = 0
-        self.output_bytes = 0  # that the latest call returned
-        self._sizes: dict[weakref.ref[torch.UntypedStorage], int] = {}
-
-    def note(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        reference = weakref.ref(storage, self._forget)
-        if reference not in self._sizes:
-            self._sizes[reference] = storage.nbytes()
-            self.live_bytes += storage.nbytes()
-        self.bytes_at_last_save = self.live_bytes
-
-    def _forget(self, reference: "weakref.ref[torch.UntypedStorage]") -> None:
-        self.live_bytes -= self._sizes.pop(reference)
-
-
 class BetweenBatches:
-    def __init__(self, units: list[Unit], held_at_peak: bool) -> None:
-        """If weights are `held_at_peak` anyway, as under SHARD_GRAD_OP, keeping them costs no memory."""
-        self.kept: dict[Unit, int] = {}  # with the bytes that each is charged
-        self.activations = Activations()
+    def __init__(self, units: list[Unit], in_use: Collection[Unit], backend: Backend, held_at_peak: bool) -> None:
+        """`in_use` follows the other units that are gathered, apart from those in the gather budget.
+
+        If weights are `held_at_peak` anyway, as under SHARD_GRAD_OP, keeping them costs no memory.
+        """
+        self.kept: dict[Unit, int] = {}  # with their bytes
+        self.activations = activations_on(backend)
+        self.output_bytes = 0  # that the latest call returned
         self.loss_excess = 0  # by how many bytes the loss outweighs a unit's backward
         self.is_followed = True  # by another step's forward, with nothing between that needs the memory
         self._units = units
+        self._in_use = in_use
         self._reduced_units = [unit for unit in units if unit.params[0].bucket is unit]  # without tied heads
         self._held_at_peak = held_at_peak
         self._has_frozen = not all(flat.is_trainable for unit in units for flat in unit.flats)
@@ -58,11 +42,16 @@ class BetweenBatches:
         self._lasting_shards: set[Tensor] = set()  # No update will change these before the next forward.
         self._reserved_bytes = 0
         self._units_passed = 0
+        self._activations_at_start = 0
         self._activations_at_peak = 0
 
     def may_keep_any(self, ends_window: bool) -> bool:
         """Whether a forward should count its activations."""
         return self._has_frozen or self._accumulates_by_hand or not ends_window
+
+    def start_forward(self) -> None:
+        self.stop_taking()
+        self.activations.start_forward(self._weight_bytes())
 
     def start_backward(self, ends_window: bool) -> None:
         if ends_window:
@@ -78,9 +67,10 @@ class BetweenBatches:
         self._lasting_shards = {flat.shard for flat in flats} if is_in_window else frozen
         self._reserved_bytes = self._needed_after_peak(frozen, ends_window)
         self._units_passed = 0
+        self._activations_at_start = self.activations.live_bytes(self._weight_bytes())
         # A loss holds two tensors like its input. If those outweigh a unit's activations, as logits do, it is the peak.
-        per_unit = self.activations.bytes_at_last_save // max(1, len(self._units))
-        self.loss_excess = 2 * max(0, self.activations.output_bytes - per_unit)
+        per_unit = max(0, self._activations_at_start) // max(1, len(self._units))
+        self.loss_excess = 2 * max(0, self.output_bytes - per_unit)
 
     def _needed_after_peak(self, frozen: set[Tensor], ends_window: bool) -> int:
         """The bytes that the rest of the step needs beyond what its peak holds, which is the last unit's."""
@@ -106,19 +96,25 @@ class BetweenBatches:
             if flat.shard not in self._lasting_shards:
                 unit.reshard(only=flat)
         self._units_passed += 1
+        live_bytes = self.activations.live_bytes(self._weight_bytes())
         if self._units_passed <= _UNITS_TO_PEAK:
-            self._activations_at_peak = self.activations.live_bytes
-        cost = 0 if self._held_at_peak else unit.present_bytes
-        if not unit.present_bytes or cost > self._free_bytes():
+            # What backward has allocated since its start, such as the buffers of a reduce, is no activation.
+            self._activations_at_peak = min(live_bytes, self._activations_at_start)
+        nbytes = unit.present_bytes
+        cost = 0 if self._held_at_peak else nbytes + sum(self.kept.values())
+        if not nbytes or cost > self._free_bytes(live_bytes):
             return False
-        self.kept[unit] = cost
+        self.kept[unit] = nbytes
         return True
 
-    def _free_bytes(self) -> float:
+    def _free_bytes(self, live_bytes: int) -> float:
         peak = self.loss_excess + self._activations_at_peak
-        freed = peak - self.activations.live_bytes
-        progress = freed / peak if peak else 1  # Gradients grow as backward goes on.
-        return freed - progress * self._reserved_bytes - sum(self.kept.values())
+        freed = peak - live_bytes
+        progress = min(1, max(0, freed / peak)) if peak > 0 else 1  # Gradients grow as backward goes on.
+        return freed - progress * self._reserved_bytes
+
+    def _weight_bytes(self) -> int:
+        return sum(self.kept.values()) + sum(unit.allocated_bytes for unit in self._in_use)
 
     def stop_taking(self) -> None:
         self._lasting_shards = set()

@@ -159,7 +159,7 @@ class HookedModule:
     def note_output(self, output: Any) -> None:
         if self._weights and not in_backward():
             is_counted = type(output) is Tensor and output.requires_grad and output.layout is torch.strided
-            self.forward.runtime.keep.between_batches.activations.output_bytes = output.nbytes if is_counted else 0
+            self.forward.runtime.keep.between_batches.output_bytes = output.nbytes if is_counted else 0
 
     def _overriding(self, weights: Weights) -> Weights:
         """The weights that become `UnshardedParameter`s: all but those that DDP would give to a fused kernel."""

@@ -20,6 +20,7 @@ import enum
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ..compat.device import Backend
 from ..settings import Settings
 from .between_batches import BetweenBatches
 from .unit import Unit
@@ -53,13 +54,14 @@ class Keep(enum.Enum):
 
 
 class KeepPolicy:
-    def __init__(self, units: list[Unit], settings: Settings) -> None:
+    def __init__(self, units: list[Unit], backend: Backend, settings: Settings) -> None:
         """`units` are in the order of the module tree, which need not be that of forward. Tied heads come last."""
-        self.between_batches = BetweenBatches(units, held_at_peak=not settings.reshard_after_forward)
+        self._pending: dict[Unit, Keep] = {}  # the gathered units that are yet to be asked about again
+        held_at_peak = not settings.reshard_after_forward
+        self.between_batches = BetweenBatches(units, self._pending, backend, held_at_peak)
         self.in_budget = _within_budget(units, 0 if settings.gather_budget == "auto" else settings.gather_budget)
         self._units = units
         self._reshard_after_forward = settings.reshard_after_forward
-        self._pending: dict[Unit, Keep] = {}  # the gathered units that are yet to be asked about again
         self._has_spare_memory_at_loss = False
 
     def decide(self, unit: Unit, moment: Moment) -> Keep:
@@ -97,7 +99,7 @@ class KeepPolicy:
 
     def start_forward(self) -> None:
         between = self.between_batches
-        between.stop_taking()
+        between.start_forward()
         # That measure of the loss exists only where the last backward has kept weights.
         self._has_spare_memory_at_loss = bool(between.kept) and not between.loss_excess
 

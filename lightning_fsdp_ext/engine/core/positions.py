@@ -14,7 +14,7 @@ are on for that operator alone. Where the values go further, the call *holds* th
 - an operator returns a view of the weight, as `weight.t()` does, or an autograd.Function is given the weight;
 - compiled code may run, which takes the values without an operator of ours;
 - the call runs under other hooks, such as a checkpoint's, whose recompute must save the same tensors as its forward;
-- `BetweenBatches` counts the activations.
+- the hooks count the activations, since no allocator does.
 """
 
 from collections.abc import Callable
@@ -37,8 +37,8 @@ from ..compat.torch_private import (
 from ..state import Phases
 from ..tensor.local_shards import WeightSource
 from ..tensor.sharded import ShardedTensor
+from .activations import SavedActivations
 from .backward import Reducer
-from .between_batches import Activations
 from .flat import Flat, Weights
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack and unpack
@@ -103,7 +103,7 @@ class PositionHooks:
     As a context manager, it turns them on for one operator.
     """
 
-    def __init__(self, outer: Hooks | None, phases: Phases, activations: Activations | None) -> None:
+    def __init__(self, outer: Hooks | None, phases: Phases, activations: SavedActivations | None) -> None:
         self.outer = outer  # the user's hooks, which get all the tensors that are no weights
         self.buffers: list[_Buffer] = []  # those of the innermost call first
         self.holders = 0  # the running calls that hold the hooks
@@ -160,7 +160,9 @@ class Saving:
             self.hooks.__exit__()
 
 
-def _make_hooks(buffers: list[_Buffer], outer: Hooks | None, phases: Phases, activations: Activations | None) -> Hooks:
+def _make_hooks(
+    buffers: list[_Buffer], outer: Hooks | None, phases: Phases, activations: SavedActivations | None
+) -> Hooks:
     outer_pack, outer_unpack = outer or (None, None)
     is_recomputed = is_checkpoint_hook(outer_pack) or getattr(outer_pack, "is_recomputed", False)
 

@@ -29,7 +29,7 @@ class Runtime:
         self.mesh = mesh
         self.settings = settings
         self.lifecycle = lifecycle
-        self.keep = KeepPolicy(units, settings)
+        self.keep = KeepPolicy(units, mesh.backend, settings)
         self.prefetcher = Prefetcher(units, self.keep, mesh, settings)
         for bucket in buckets:
             for param in bucket.params:
@@ -72,5 +72,5 @@ class Runtime:
             unit.retire(keep_serving)
         self.units = []
         self.buckets = []
-        self.keep = KeepPolicy([], self.settings)
+        self.keep = KeepPolicy([], self.mesh.backend, self.settings)
         self.prefetcher = Prefetcher([], self.keep, self.mesh, self.settings)

@@ -94,6 +94,14 @@ class Unit(Bucket):
     def present_bytes(self) -> int:
         return sum(flat.buffer.nbytes for flat in self.flats if flat.buffer is not None)
 
+    @property
+    def allocated_bytes(self) -> int:
+        """Those that are present, and those on their way."""
+        if self._arriving is None:
+            return self.present_bytes
+        _, rows = self._arriving
+        return self.present_bytes + rows.nbytes
+
     def gather_request(self) -> Request | None:
         """What to ask the schedule for, if any flat buffer is absent. The frozen ones may be there already."""
         return Request(self._gather, self.absent) if self.absent else None

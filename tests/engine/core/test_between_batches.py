@@ -1,5 +1,6 @@
 """Weights that stay gathered from a backward to the next forward."""
 
+import itertools
 import weakref
 from contextlib import nullcontext
 from functools import partial
@@ -13,10 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_fsdp_ext.engine.core.between_batches import BetweenBatches
-from tests.support.harness import distributed, on_cpus_and_gpus
+from tests.support import gpu
+from tests.support.harness import distributed, on_cpus_and_gpus, on_gpus
 from tests.support.hostile import tracing
 from tests.support.internals import assert_like_replicas, engine_of, gathered, twins
-from tests.support.parity import Net, Task, assert_like_ddp, batch, build, loader, ours, trainer
+from tests.support.parity import WIDTH, Net, Task, assert_like_ddp, batch, build, loader, ours, trainer
 
 DEPTH, ROWS = 6, 256  # a block's activations then outweigh its weights many times
 
@@ -111,6 +113,37 @@ def test_the_peak_is_no_higher(rows, in_window):
         patch.setattr(BetweenBatches, "start_backward", lambda *args: None)
         expected, none = peak()
     assert actual <= expected and none == 0 and (kept > 0 or rows < 16), (actual, expected, kept, none)
+
+
+class Tagging(Net):
+    """Like a language model, it has an output that outweighs a block's activations."""
+
+    def __init__(self, outputs):
+        super().__init__(depth=DEPTH)
+        self.head = nn.Sequential(nn.Linear(WIDTH, outputs))
+        self.blocks[:-1].requires_grad_(False)
+
+
+@on_gpus()
+@gpu.simulated_only
+def test_nor_is_it_by_the_count_of_a_gpus_allocator():
+    def peak(make, rows, in_window):
+        module, engine, _ = twins(make)
+        before = torch.cuda.memory_allocated()
+        for step in range(4):
+            torch.cuda.reset_peak_memory_stats()
+            with engine.no_sync() if in_window else nullcontext():
+                backward(module, step, rows)
+        engine.mesh.wait()  # The buffers of a last reduce must not count towards the next case's start.
+        return torch.cuda.max_memory_allocated() - before, len(gathered(engine))
+
+    cases = [(Adapted, False), (partial(Net, depth=DEPTH), True), (partial(Tagging, 300), False)]
+    for (make, in_window), rows in itertools.product(cases, [2, 16, 32]):
+        actual, kept = peak(make, rows, in_window)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(BetweenBatches, "start_backward", lambda *args: None)
+            expected, none = peak(make, rows, in_window)
+        assert actual <= expected and none == 0 and (kept > 0 or rows < 32), (make, rows, actual, expected, kept)
 
 
 @distributed(ranks=2)
