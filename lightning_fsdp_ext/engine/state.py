@@ -37,27 +37,23 @@ class Lifecycle:
     """Holds a model's stage. Sharded tensors refer to it, since they can outlive their model."""
 
     def __init__(self) -> None:
-        self.stage = Stage.RUNNING
-
-    @property
-    def is_in_run(self) -> bool:
-        return self.stage is Stage.RUNNING or self.stage is Stage.STALE
-
-    @property
-    def can_gather(self) -> bool:
-        """Whether the flat buffers hold the parameters' present values."""
-        return self.stage is Stage.RUNNING or self.stage is Stage.RELEASED
+        self._move_to(Stage.RUNNING)
 
     def release(self) -> None:
         if self.is_in_run:
-            self.stage = Stage.RELEASED if self.can_gather else Stage.IDLE
+            self._move_to(Stage.RELEASED if self.can_gather else Stage.IDLE)
 
     def invalidate(self) -> None:
         if self.can_gather:
-            self.stage = Stage.STALE if self.is_in_run else Stage.IDLE
+            self._move_to(Stage.STALE if self.is_in_run else Stage.IDLE)
 
     def detach(self) -> None:
-        self.stage = Stage.DETACHED
+        self._move_to(Stage.DETACHED)
+
+    def _move_to(self, stage: Stage) -> None:
+        self.stage = stage
+        self.is_in_run = stage in (Stage.RUNNING, Stage.STALE)
+        self.can_gather = stage in (Stage.RUNNING, Stage.RELEASED)  # The flat buffers hold the present values.
 
 
 class Phase(Enum):

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 _requires_grad = attrgetter("tensor.requires_grad")
 _grad = attrgetter("tensor.grad")
+_dtype = attrgetter("dtype")
 _is_none = partial(is_, None)
 
 
@@ -178,7 +179,7 @@ class Flat:
         """Whether the unreduced gradients would lose nothing in `dtype` that the sum over the ranks would keep."""
         if dtype.itemsize >= self.dtypes.reduce.itemsize:
             return True
-        return all(grad.dtype == dtype for grad in self.unreduced.values())
+        return {dtype}.issuperset(map(_dtype, self.unreduced.values()))
 
     def take_gradient_as_buffer(self, dtype: torch.dtype) -> Tensor | None:
         """The unreduced gradient itself, if it is a full flat buffer in `dtype` already, as a large embedding's is."""

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ from .unsharded import Forward, Unsharded, UnshardedParameter, Use, refuse_write
 
 # torch chooses the fused inference kernels of these only for weights that override no function.
 _FUSED = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward}
+_unit_of = attrgetter("unit")
 
 
 class Parameters(dict[str, Any]):
@@ -54,7 +56,7 @@ class Parameters(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         tensor = dict.__getitem__(self, name)
-        if torch.compiler.is_dynamo_compiling():
+        if tensor is None or torch.compiler.is_dynamo_compiling():
             return tensor
         if type(tensor) is ShardedTensor and in_backward() and torch.is_grad_enabled() and name in self.weights:
             param, flat = self.weights[name]
@@ -110,7 +112,7 @@ class HookedModule:
     def running(self) -> Iterator[None]:
         forward, mesh = self.forward, self.forward.runtime.mesh
         weights = forward.usable(self._weights)
-        units = dict.fromkeys(flat.unit for flat in weights.values())
+        units = dict.fromkeys(map(_unit_of, weights.values()))
         if weights:
             mesh.threads.admit(next(iter(weights)).name)
         for unit in units:

@@ -94,7 +94,7 @@ class _Step:
         self._closure = closure
         self._world = world
         self._models = [model for model in live_models() if model.owns_any(params_of(optimizer))]
-        self._updated_early: set[Tensor] = set()
+        self._updated_early: set[int] = set()  # Sets here hold ids, since a tensor's hash runs Python.
         self._are_options_equal = True
 
     def run(self) -> Any:
@@ -109,14 +109,14 @@ class _Step:
         world = self._world
         # Only a fused update overlaps with the final reduce. The temporaries of any other would add to its buffers.
         loss = self._run_closure(overlaps_final_reduce=is_fused(self._optimizer))
-        params = [param for param in self._with_gradients() if param not in self._updated_early]
-        still_reducing = {param for model in self._models for param in model.reducer.still_reducing()}
+        params = [param for param in self._with_gradients() if id(param) not in self._updated_early]
+        still_reducing = {id(param) for model in self._models for param in model.reducer.still_reducing()}
         self._compare_inputs(params)
         world.failures.worsen(Health.HALF_WRITTEN)
         with world.phases.begin(STEPPING), world.failures.committed:
-            self._update([param for param in params if param not in still_reducing])
+            self._update([param for param in params if id(param) not in still_reducing])
             if still_reducing:
-                self._update([param for param in params if param in still_reducing])
+                self._update([param for param in params if id(param) in still_reducing])
         for model in self._models:
             model.mesh.wait()
         world.schedule.number_new_tensors()
@@ -195,7 +195,7 @@ class _Step:
         if clip_value:
             for param in params:
                 local_shard_of(param.grad).clamp_(-clip_value, clip_value)
-        self._updated_early.update(params)
+        self._updated_early.update(map(id, params))
         members = set(params_of(self._optimizer))
         self._update([param for param in params if param in members])
 

@@ -10,6 +10,8 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -79,7 +81,7 @@ def with_muon(optimizer: Optimizer, params: list[Tensor], mesh: Mesh) -> list[Te
 
 
 def params_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])
+    return chain.from_iterable(group["params"] for group in optimizer.param_groups)
 
 
 def upcast_gradients(params: Iterable[Tensor]) -> None:
@@ -100,7 +102,7 @@ def _without_empty_shards(optimizer: Optimizer, params: list[Tensor]) -> list[Te
     remaining, empty, step_counts = [], [], []
     for param in params:
         state = isinstance(param, ShardedTensor) and not local_shard_of(param).numel() and optimizer.state.get(param)
-        if state and all(type(value) is (Tensor if key == "step" else ShardedTensor) for key, value in state.items()):
+        if state and list(map(type, state.values())) == _kinds_of_state(*state):
             local_shard_to_write(param)  # type: ignore[arg-type]  # The other ranks' writes make gathered copies stale.
             empty.append(param)
             if "step" in state:
@@ -111,6 +113,12 @@ def _without_empty_shards(optimizer: Optimizer, params: list[Tensor]) -> list[Te
         foreach_add_(step_counts, 1)
     torch.autograd.graph.increment_version(empty)
     return remaining
+
+
+@cache
+def _kinds_of_state(*keys: str) -> list[type]:
+    """The classes of a state in which nothing but the step count can change on a rank with an empty local shard."""
+    return [Tensor if key == "step" else ShardedTensor for key in keys]
 
 
 def _batches(params: list[Tensor]) -> list[list[Tensor]]:
