@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ from .unsharded import Forward, Unsharded, UnshardedParameter, Use, refuse_write
 
 # torch chooses the fused inference kernels of these only for weights that override no function.
 _FUSED = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward}
+_unit_of = attrgetter("unit")
 
 
 class Parameters(dict[str, Any]):
@@ -54,7 +56,7 @@ class Parameters(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         tensor = dict.__getitem__(self, name)
-        if torch.compiler.is_dynamo_compiling():
+        if tensor is None or torch.compiler.is_dynamo_compiling():
             return tensor
         if type(tensor) is ShardedTensor and in_backward() and torch.is_grad_enabled() and name in self.weights:
             param, flat = self.weights[name]
@@ -114,7 +116,7 @@ class HookedModule:
     def running(self) -> Iterator[None]:
         forward, mesh = self.forward, self.forward.runtime.mesh
         weights = forward.usable(self._weights)
-        units = dict.fromkeys(flat.unit for flat in weights.values())
+        units = dict.fromkeys(map(_unit_of, weights.values()))
         if weights:
             mesh.threads.admit(next(iter(weights)).name)
         for unit in units:
@@ -163,7 +165,7 @@ class HookedModule:
     def note_output(self, output: Any) -> None:
         if self._weights and not in_backward():
             is_counted = type(output) is Tensor and output.requires_grad and output.layout is torch.strided
-            self.forward.runtime.keep.between_batches.activations.output_bytes = output.nbytes if is_counted else 0
+            self.forward.runtime.keep.between_batches.output_bytes = output.nbytes if is_counted else 0
 
     def _overriding(self, weights: Weights) -> Weights:
         """The weights that become `UnshardedParameter`s: all but those that DDP would give to a fused kernel."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..compat.peft import Update
 from ..compat.torch_private import bare_copy, own_buffers, own_parameters
-from ..core.unsharded import Promoting
+from ..core.promotion import Promoting
 
 _SCALARS = (bool, int, float, str)
 
