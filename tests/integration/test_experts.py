@@ -15,7 +15,7 @@ from lightning_fsdp_ext import FSDPExtStrategy, from_pretrained
 from lightning_fsdp_ext.fabric import FSDPExtStrategy as FabricStrategy
 from tests.support import fabric, pretrained
 from tests.support.experts import Experts, Mixture, parallel, task
-from tests.support.harness import distributed, on_cpus_and_gpus
+from tests.support.harness import distributed, on_gpus
 from tests.support.parity import (
     ADAMW,
     WIDTH,
@@ -96,9 +96,15 @@ DIFFERING = {
 }
 
 
-@on_cpus_and_gpus()
+@distributed()
 @pytest.mark.parametrize("case", DIFFERING)
 def test_ranks_that_differ(case):
+    like_ddp(DIFFERING[case])
+
+
+@on_gpus(ranks=3)
+@pytest.mark.parametrize("case", ["skips", "recomputes_alone"])
+def test_ranks_that_differ_on_gpus(case):
     like_ddp(DIFFERING[case])
 
 
