@@ -150,7 +150,7 @@ class Reducer:
         schedule = self.mesh.schedule
         params = [param for unit in self.runtime.reduced_units for param in unit.params]
         holders = [Holder.of(param) for param in params]
-        spread = schedule.sync(sync_points.BACKWARD_START, zlib.crc32(bytes(holders)))
+        spread = schedule.sync(sync_points.BACKWARD_START.by(self), zlib.crc32(bytes(holders)))
         is_sharded = [holder is Holder.SHARDS for holder in holders]
         must_be_whole: Sequence[int]
         if self._shows_own_gradients:

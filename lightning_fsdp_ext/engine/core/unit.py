@@ -309,7 +309,6 @@ class Unit(Bucket):
         group, memory = self.mesh.replicate_group, self._memory
         if not (group and self._replicas_differ):
             return
-        self._replicas_differ = False
         held = [(flat.gradient_shard, flat.dtypes.reduce) for flat in self.flats if flat.gradient_shard is not None]
         self.wait()
         if not all(memory.can_send(shard, dtype) for shard, dtype in held):
@@ -323,3 +322,4 @@ class Unit(Bucket):
                     stream = memory.load(staged, shard)
                     store = partial(self._store_in_shards, [Transfer(shard, staged)])
                     self.averaging = group.all_reduce_mean(staged, stream, store)
+        self._replicas_differ = False  # Only now, since a launch that ran out of memory may start again.
