@@ -41,6 +41,12 @@ def nccl_methods():
     return type("Names", (), dict.fromkeys(dist.distributed_c10d._abort_process_group.__code__.co_names))
 
 
+def joinable():
+    blank = type("Blank", (), {})()
+    load("torch.distributed.algorithms.join").Joinable.__init__(blank)
+    return blank
+
+
 def trainer(lightning):
     return lightning.Trainer(accelerator="cpu", logger=False)
 
@@ -92,6 +98,7 @@ TORCH = {
     "_step_supports_amp_scaling": lambda: torch.optim.SGD([torch.zeros(1)], fused=True),
     "_per_optimizer_states": lambda: torch.amp.GradScaler("cpu"),
     "_broadcast_coalesced": lambda: dist,
+    "_join_config": lambda: joinable(),
     "_world": lambda: dist.distributed_c10d,
     "_get_backend": lambda: dist.ProcessGroup,
     "_group_end _group_start": nccl_methods,
@@ -119,6 +126,15 @@ LIGHTNING = {
     ),
     "_combined_loader _combined_loader_states_to_load _load_combined_loader_states": lambda pl: trainer(pl).fit_loop,
     "_data_fetcher _last_train_dl_reload_epoch": lambda pl: trainer(pl).fit_loop,
+    "_data_source": lambda pl: trainer(pl).fit_loop,
+    "_results": lambda pl: trainer(pl).fit_loop.epoch_loop,
+    "_EvaluationLoop _FitLoop _PredictionLoop": lambda pl: pl.loops,
+    "_DataLoaderIterDataFetcher": lambda pl: pl.loops.fetchers,
+    "_lightning_optimizers": lambda pl: pl.strategies.DDPStrategy(),
+    "_current_fx_name": lambda pl: pl.LightningModule(),
+    "_batch_arg_name _init_val _margin _max_trials _max_val _mode _steps_per_trial": lambda pl: (
+        pl.callbacks.BatchSizeFinder()
+    ),
     "_logger_connector": trainer,
     "_callback_metrics": lambda pl: trainer(pl)._logger_connector,
     "_link_checkpoint": lambda pl: pl.callbacks.ModelCheckpoint,

@@ -3,8 +3,9 @@
 Code outside the engine imports these names, and no others.
 """
 
-from .comm import sync_points
+from .comm import cues, sync_points
 from .comm.control import ControlGroup
+from .comm.requests import Request
 from .comm.schedule import Schedule
 from .comm.transport import Transport
 from .compat import lightning as lightning_compat
@@ -43,6 +44,7 @@ from .tensor.local_shards import (
     weight_name,
 )
 from .tensor.sharded import ShardedTensor
+from .trial import HostCopy, fits
 from .world import World
 
 __all__ = [
@@ -56,8 +58,10 @@ __all__ = [
     "Deferred",
     "Flat",
     "Health",
+    "HostCopy",
     "Inert",
     "Pause",
+    "Request",
     "Schedule",
     "Settings",
     "ShardedModel",
@@ -70,7 +74,9 @@ __all__ = [
     "backend_of",
     "become",
     "check_supported",
+    "cues",
     "extent",
+    "fits",
     "full_tensor",
     "has_local_shard",
     "identity",

@@ -6,16 +6,19 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .comm import sync_points
 from .compat.torch_private import own_buffers, shared_buffers
 from .core.backward import Reducer
+from .core.bucket import ReplicatedBucket
 from .core.budget import AutoBudget
 from .core.runtime import Runtime
-from .core.unsharded import Forward
-from .state import FORWARD, Averaging, Stage
+from .core.unsharded import Forward, UnshardedParameter
+from .state import COMPLETE, FORWARD, Averaging, Stage
 from .tensor.contents import unshard_parameter
 from .tensor.local_shards import is_sharded
+from .tensor.sharded import ShardedTensor
 from .tensor.storage import check_copies
 from .world import World
 
@@ -31,6 +34,7 @@ class ShardedModel:
     def __init__(self, root: nn.Module, names: dict[Tensor, str], world: World, runtime: Runtime) -> None:
         self.root = weakref.ref(root)
         self.names = names  # of every parameter that this model manages
+        self.number = world.models_added  # the same on all ranks
         self.world = world
         self.runtime = runtime
         self.mesh = runtime.mesh
@@ -41,6 +45,7 @@ class ShardedModel:
         self.warnings: list[str] = []
         self.trains = False  # whether a batch has run with gradients on
         self.steps = 0  # that are complete: updates, or batches until one trains
+        self.last_updated: list[Tensor] | None = None  # the parameters that had gradients at the latest update
         self._has_step_ended = False
         # DDP never broadcasts the buffers of a module that began with none. A callback may add some later.
         self._had_buffers = bool(shared_buffers(root))
@@ -102,16 +107,32 @@ class ShardedModel:
             self.steps += 1
         self._has_step_ended = not self.trains
 
-    def sync_buffers(self) -> None:
-        """Give every rank the buffers of rank zero."""
+    def sync_buffers(self, source: int = 0) -> None:
+        """Give every rank the buffers of one rank: the greatest `source` that any of them names."""
         root = self.root()
         if root is None or not any(self._buffer_tables):
             return
         buffers = shared_buffers(root)
         for buffer in buffers:
             unshard_parameter(buffer)  # It may have been made from a weight, as a pruning mask is.
-        if buffers and self._had_buffers and self.mesh.schedule.try_sync(sync_points.BUFFERS):
-            self.mesh.world_group.broadcast(buffers)
+        if not (buffers and self._had_buffers):
+            return
+        if spread := self.mesh.schedule.try_sync(sync_points.BUFFERS.by(self), source):
+            self.mesh.world_group.broadcast(buffers, spread.greatest)
+
+    def sync_replicated(self, source: int, optimizers: Iterable[Optimizer]) -> None:
+        """Give every rank one rank's trainable replicated parameters, and their state. All ranks have just met."""
+        buckets = [bucket for bucket in self.runtime.buckets if isinstance(bucket, ReplicatedBucket)]
+        params = [param.tensor for bucket in buckets for param in bucket.params if param.tensor.requires_grad]
+        state = [
+            value
+            for optimizer in optimizers
+            for param in params
+            for value in optimizer.state.get(param, {}).values()
+            if isinstance(value, Tensor) and value.device == param.device
+        ]
+        self.mesh.wait()
+        self.mesh.world_group.broadcast([*params, *state], source)
 
     def no_sync(self, kind: Averaging = Averaging.ACCUMULATING) -> AbstractContextManager[None]:
         """Around the micro-batches before an accumulation window's last."""
@@ -125,6 +146,44 @@ class ShardedModel:
     def _join_backward(self, grad: Tensor) -> None:
         if self.reducer.takes_gradients:
             self.reducer.start()
+
+    def start_empty_backward(self, averaging: Averaging) -> None:
+        """From inside a backward that reaches no parameter: add zeros to the other ranks' backward."""
+        with self.arming.putting_off(averaging), self.arming.held():
+            self.reducer.start()
+
+    def ensure_gradients(self) -> None:
+        """No rank had a loss for this backward. If it ends a window that left no gradient at all, give zeros.
+
+        That is what `loss * 0` gives, and momentum and weight decay then still act. Which parameters such a loss would
+        have reached is not known, so they are those of the latest update.
+        """
+        if not self.reducer.ends_window or any(param.grad is not None for param in self.names):
+            return
+        expected = set(self.names if self.last_updated is None else self.last_updated)
+        with self.mesh.backend.on_engine_stream(), self.mesh.failures.committed_values:
+            for bucket in self.runtime.buckets:
+                bucket.publish([param.tensor.requires_grad and param.tensor in expected for param in bucket.params])
+
+    def forget_step(self) -> None:
+        """Drop all gradients, and all that a step which raised has left behind. All ranks have just met."""
+        self.runtime.reshard()
+        self.arming.after_backward()
+        self.runtime.keep.between_batches.before_update()
+        self.last_updated = None
+        for unit in self.runtime.reduced_units:
+            unit.expected_gradients = 0
+        for bucket in self.runtime.buckets:
+            bucket.state = COMPLETE
+            bucket.window.averaged_early = None
+            bucket.window.was_read = False
+            if isinstance(bucket, ReplicatedBucket):
+                bucket.has_unreduced = False
+            for param in bucket.params:
+                if type(param.tensor) is UnshardedParameter:  # A recompute leaves it so until its backward ends.
+                    param.tensor.__class__ = ShardedTensor  # type: ignore[assignment]
+            for flat in bucket.flats:
+                flat.clear_gradients()
 
     def finish_reduce(self) -> None:
         """Launch the reduces that an accumulation window has put off."""
@@ -176,6 +235,7 @@ class ShardedModel:
         self.world.models.pop(self, None)
         # Nothing here may refer to a unit any more, so that shards are freed one by one as their parameters move on.
         self.names = {}
+        self.last_updated = None
         self.runtime.dissolve(keep_serving)
         self._start_drivers()
 

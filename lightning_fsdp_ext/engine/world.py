@@ -48,6 +48,7 @@ class World:
         self.writes = Writes(self.schedule, self.phases, self.failures)
         self.meshes: dict[tuple[torch.device, int], Mesh] = {}
         self.models: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # those with hooks, in order
+        self.models_added = 0
         self._interceptor = Interceptor(self.monitor, self._before_collective, self._at_exit)
         self._swallowed: RuntimeError | None = None
 
@@ -78,6 +79,7 @@ class World:
     def add_model(self, model: object) -> None:
         """Its run begins, on this thread."""
         self.models[model] = None
+        self.models_added += 1
         self.threads.runs.add(model)
         self.threads.thread = threading.current_thread()
         if self.size > 1:
@@ -89,6 +91,13 @@ class World:
         self._swallowed = None
         if error:
             raise error
+
+    def forget_checks(self) -> None:
+        """The ranks have left a step at different points, so what each has noted about it is void."""
+        self._swallowed = None
+        self.writes.agreements.clear()
+        for mesh in self.meshes.values():
+            mesh.checks.forget()
 
     def unblock_device(self) -> bool:
         """After a failure, end the collectives that no other rank will join. False if the GPU is still blocked.

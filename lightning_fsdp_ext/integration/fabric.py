@@ -9,11 +9,14 @@ import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.join import Join, Joinable
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
@@ -35,7 +38,7 @@ from .._lightning import (
     default_pg_timeout,
     fabric_precision,
 )
-from . import building, launch, optimizers, placing
+from . import building, join, launch, optimizers, placing
 from .precision import mode as precision_mode
 from .run import Run, adapt_optimizer
 from .shared import SharedStrategy, parse_start_method
@@ -43,13 +46,15 @@ from .shared import SharedStrategy, parse_start_method
 _WRAPPERS: "weakref.WeakKeyDictionary[ShardedModule, None]" = weakref.WeakKeyDictionary()  # in the order of setup
 
 
-class ShardedModule(nn.Module):
+class ShardedModule(nn.Module, Joinable):
     """Stands where DDP's wrapper would, so that Fabric sends the module's marked methods through it too."""
 
     def __init__(self, module: nn.Module, strategy: "FSDPExtStrategy") -> None:
         super().__init__()
+        Joinable.__init__(self)
         self.module = module
         self._strategy = strategy
+        self._join_hook: join.Hook | None = None  # of the latest `Join`
         self._syncs_buffers = strategy._config.syncs_buffers
         # A parameter that two modules share stays with the one that was set up first, which averages its gradient.
         # This list keeps those wrappers alive, and so their runs.
@@ -72,6 +77,26 @@ class ShardedModule(nn.Module):
     def no_sync(self) -> AbstractContextManager[None]:
         return self.run.no_sync()
 
+    def join(
+        self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
+    ) -> Join:
+        return Join(
+            [self], enable, throw_on_early_termination, divide_by_initial_world_size=divide_by_initial_world_size
+        )
+
+    def join_hook(self, **kwargs: Any) -> "join.Hook":
+        following = self._strategy._start_following(self.run)
+        self._join_hook = join.Hook(self.run, following, self._syncs_buffers, kwargs)
+        return self._join_hook
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._strategy.root_device
+
+    @property
+    def join_process_group(self) -> Any:
+        return dist.group.WORLD
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy of a sharded module is an ordinary one."""
         return PlainModule, (self.module,)
@@ -85,9 +110,25 @@ class ShardedModule(nn.Module):
             self._finalizer = self.run.release_when_collected(self)
         batch = ExitStack()
         if not self.run.is_unsharded:
-            batch.enter_context(self.run.batch(self._syncs_buffers))
+            # Under `Join`, DDP broadcasts the buffers of the last rank that is still active.
+            source = self._strategy.global_rank if self._notify_join() else 0
+            batch.enter_context(self.run.batch(self._syncs_buffers, buffer_source=source))
         self.run.note_forward(through_wrapper=True)
         return batch
+
+    def _notify_join(self) -> bool:
+        """Tell the ranks that have joined that this one has not. Returns whether a `Join` is in force.
+
+        As under DDP it stays in force after its `with` block, which may be entered again. Only an evaluation is then
+        left alone, so that its batches need not be equal in number.
+        """
+        if self._join_hook is None or not torch_private.is_join_enabled(self):
+            return False
+        if torch.is_grad_enabled() or not self._join_hook.is_over:
+            self._strategy._start_following(self.run).lead()
+            if work := Join.notify_join_context(self):
+                work.wait()
+        return True
 
     @torch_private.never_compiled
     def _end_batch(self, batch: ExitStack) -> None:
@@ -125,7 +166,7 @@ class SyncControl(BackwardSyncControl):
 class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
     """Trains to DDP's numbers with 1/N of the model state on each rank. The arguments are the Trainer strategy's."""
 
-    _REBUILT = (*SharedStrategy._REBUILT, "_times_sharded")
+    _REBUILT = (*SharedStrategy._REBUILT, "_times_sharded", "_optimizers", "_optimizers_set_up", "_following")
 
     def __init__(
         self,
@@ -188,6 +229,9 @@ class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
     def _apply_arguments(self, arguments: dict[str, Any]) -> None:
         super()._apply_arguments(arguments)
         self._times_sharded = 0
+        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()  # by number
+        self._optimizers_set_up = 0
+        self._following: join.FabricFollowing | None = None  # from the first `Join` on
 
     def __getstate__(self) -> dict[str, Any]:
         return self._to_pickle(vars(self))
@@ -227,6 +271,8 @@ class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         adapt_optimizer(optimizer)
+        self._optimizers[self._optimizers_set_up] = optimizer
+        self._optimizers_set_up += 1
         params_with_state = [param for param in optimizer.state if isinstance(param, Tensor)]
         if all(param.device == self.root_device for param in params_with_state):
             optimizers.move_to_device(optimizer, self.root_device)
@@ -251,6 +297,34 @@ class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
             drawn = int(torch.randint(2**31, (), device="cpu"))
             torch.default_generator.manual_seed(drawn + self._times_sharded)
             yield
+
+    # What a rank that has joined must repeat.
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        step = partial(super().optimizer_step, optimizer, **kwargs)
+        if self._following is None:
+            return step()
+
+        def step_with(closure: Any) -> Any:
+            return step(closure=closure) if closure else step()
+
+        return self._following.step(optimizer, step_with, kwargs.get("closure"))
+
+    def clip_gradients_norm(self, module: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Tensor:
+        with self._clipping("clip_gradients_norm", optimizer, *args, **kwargs):
+            return super().clip_gradients_norm(module, optimizer, *args, **kwargs)
+
+    def clip_gradients_value(self, module: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        with self._clipping("clip_gradients_value", optimizer, *args, **kwargs):
+            super().clip_gradients_value(module, optimizer, *args, **kwargs)
+
+    def _clipping(self, method: str, optimizer: Optimizer, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+        return self._following.clipping(optimizer, method, *args, **kwargs) if self._following else nullcontext()
+
+    def _start_following(self, run: Run) -> join.FabricFollowing:
+        if self._following is None:
+            self._following = join.FabricFollowing(self, run.engine.world, self._optimizers)
+        return self._following
 
     # Checkpoints.
 

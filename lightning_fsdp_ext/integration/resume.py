@@ -346,7 +346,8 @@ class ExactResume(Callback):
             self._batch_loop.on_advance_end(fetcher)
 
     def _run_batch(self, run: Callable[[Any], None], fetcher: Any) -> None:
-        if fetcher.length is None:
+        # A loader that has run dry would start a new epoch from the state that it has by now.
+        if fetcher.length is None and not self._trainer.fit_loop._data_fetcher.done:
             self._behind = (places.loader_states(self._loaders), self._random_state())
         run(fetcher)
 

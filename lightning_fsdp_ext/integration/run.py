@@ -107,10 +107,10 @@ class Run:
     # Batches.
 
     @contextmanager
-    def batch(self, syncs_buffers: bool, advises: bool = True) -> Iterator[None]:
+    def batch(self, syncs_buffers: bool, advises: bool = True, buffer_source: int = 0) -> Iterator[None]:
         """Around a training or evaluation step, or a call of Fabric's module."""
         if self.buffers_are_due and syncs_buffers:
-            self.engine.sync_buffers()
+            self.engine.sync_buffers(buffer_source)
         with self.engine.batch():
             if advises:
                 for advice in self._adviser.in_batch(self.engine):

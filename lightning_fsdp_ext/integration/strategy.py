@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from lightning_fsdp_ext.config.fsdp1 import BackwardPrefetch, CPUOffload, MixedP
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics.advice import Adviser
-from lightning_fsdp_ext.engine import Settings, Unsupported, lightning_compat, models_of
+from lightning_fsdp_ext.engine import Settings, Unsupported, World, lightning_compat, models_of
 
 from .._lightning import (
     Accelerator,
@@ -39,6 +40,7 @@ from .checkpointing import CheckpointingStrategy, give_back_links, take_over_lin
 from .run import Run, adapt_optimizer, stop_watching_for_failures
 from .shared import parse_start_method
 from .signals import DeferredSignals
+from .uneven import UnevenBatches
 from .wrapper import Wrapper
 
 
@@ -86,7 +88,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
     """
 
     strategy_name = "fsdp_ext"
-    _REBUILT = (*CheckpointingStrategy._REBUILT, "_signals", "_adviser", "_has_reported", "_is_wrapped")
+    _REBUILT = (*CheckpointingStrategy._REBUILT, "_signals", "_uneven", "_adviser", "_has_reported", "_is_wrapped")
 
     def __init__(
         self,
@@ -143,6 +145,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
     def _apply_arguments(self, arguments: dict[str, Any]) -> None:
         super()._apply_arguments(arguments)
         self._signals: DeferredSignals | None = None
+        self._uneven: UnevenBatches | None = None  # during `fit` on several ranks
         self._adviser = Adviser()  # one for all Trainer calls, so that no advice is repeated
         self._has_reported = False
         self._is_wrapped = False  # whether `configure_ddp` has run in this Trainer call
@@ -176,6 +179,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
         launch.start_world(self, super().setup_distributed, lambda: trainer is not None and trainer.interrupted)
         if trainer:
             averaging.start_on_host(trainer)
+        if trainer and trainer.state.fn == TrainerFn.FITTING and self.world_size > 1 and not self._uneven:
+            self._uneven = UnevenBatches(trainer, World.get(), self._config.syncs_buffers)
 
     # The start of a run.
 
@@ -225,6 +230,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
             )
         self.setup_optimizers(trainer)
         clipping.allow(self.precision_plugin, trainer.lightning_module)
+        if self._uneven:
+            self._uneven.start()
 
     def configure_ddp(self) -> None:
         """A program calls this again after it has changed the module's layers."""
@@ -281,8 +288,9 @@ class FSDPExtStrategy(CheckpointingStrategy):
         if self._run.is_stale:
             self._run.shard_again()
         self._run.expect_next_batch(not self.lightning_module.trainer.is_last_batch)
+        step = partial(super().training_step, *args, **kwargs)
         with self._batch():
-            output = super().training_step(*args, **kwargs)
+            output = self._uneven.training_step(step) if self._uneven else step()
         self._refuse_unsharded()
         return output
 
@@ -331,6 +339,10 @@ class FSDPExtStrategy(CheckpointingStrategy):
             self.pre_backward(closure_loss)
             closure_loss = self.precision_plugin.pre_backward(closure_loss, module)
             self.precision_plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
+        if self._uneven:
+            self._uneven.has_run_backward = True
+            if self._uneven.has_no_rank_a_loss:
+                self._run.engine.ensure_gradients()
         closure_loss = self.precision_plugin.post_backward(closure_loss, module)
         self.post_backward(closure_loss)
         return closure_loss
@@ -345,7 +357,10 @@ class FSDPExtStrategy(CheckpointingStrategy):
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
         closure = clipping.unscaling(closure, optimizer, self.lightning_module)
-        return super().optimizer_step(optimizer, closure, model, **kwargs)
+        step = partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        if self._uneven is None or self.lightning_module.automatic_optimization:
+            return step(closure)
+        return self._uneven.step(optimizer, step, closure)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return self._run.no_sync() if self._run else nullcontext()
@@ -363,9 +378,12 @@ class FSDPExtStrategy(CheckpointingStrategy):
             must_stop = trainer.received_sigterm and not had_sigterm and trainer.state.fn != TrainerFn.PREDICTING
         if self._signals:
             self._signals.close()
+        if self._uneven:
+            self._uneven.close()
         is_device_usable = stop_watching_for_failures()
         self._run = None
         self._signals = None
+        self._uneven = None
         self._is_wrapped = False
         give_back_links(trainer)
         if run:

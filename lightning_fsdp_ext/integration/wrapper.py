@@ -5,8 +5,8 @@ attributes itself, since code that follows `.module` until there is none would n
 otherwise passes for the module: `isinstance(trainer.model, MyModule)` is true, and a copy is a copy of the module.
 """
 
-from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from lightning_fsdp_ext.config import stock
 from lightning_fsdp_ext.engine import Unsupported
 
 from . import run
+from .join import check_options
 
 
 def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -47,11 +48,18 @@ class Wrapper:
     def register_comm_hook(self, state: object, hook: object) -> None:
         stock.check_comm_hook(hook)
 
-    def join(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Unsupported(
-            "fsdp_ext has no join(): every rank must call backward the same number of times. Give the ranks equal "
-            "numbers of batches, as DistributedSampler or limit_train_batches does."
-        )
+    def join(
+        self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
+    ) -> AbstractContextManager[None]:
+        """Under the Trainer, a rank that runs dry always joins."""
+        if enable:
+            check_options(divide_by_initial_world_size)
+        if enable and throw_on_early_termination:
+            raise Unsupported(
+                "Under fsdp_ext, a rank that runs out of batches serves the others until the epoch ends, and never "
+                "throws. Remove throw_on_early_termination. To stop at the shortest rank, set limit_train_batches."
+            )
+        return nullcontext()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self.module(*args, **kwargs)

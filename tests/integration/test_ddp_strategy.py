@@ -118,8 +118,8 @@ def test_trainer_model_has_ddps_attributes_and_passes_for_the_module():
         assert type(copy.copy(model)) is Task
         with summon_full_params(model):
             assert not has_local_shard(module.net.stem.weight)
-        with pytest.raises(Unsupported, match="equal numbers of batches"):
-            model.join()
+        with model.join(), pytest.raises(Unsupported, match="Remove throw_on_early_termination"):
+            model.join(throw_on_early_termination=True)
         model(torch.full((1, 5), float(dist.get_rank()))).sum().backward()  # DDP's forward arms it
         assert has_local_shard(module.net.stem.weight.grad)
 

@@ -29,7 +29,7 @@ from ..errors import Unsupported
 from ..guard.failures import Health
 from ..guard.signals import Alarms, Pause, can_act
 from ..guard.stalls import StallMonitor, some_ranks
-from . import forecast, sync_points
+from . import cues, forecast, sync_points
 from .control import ControlGroup
 from .requests import Launcher, Registry, Request, unpack
 from .sync_points import Patience, SyncPoint
@@ -61,6 +61,7 @@ class _Message(NamedTuple):
 
     in_backward: int = 0
     impatience: int = 0  # 0 at a required sync point
+    follows: int = 0  # 1 on a rank that waits for a cue
     first_alarm: int = 0
     second_alarm: int = 0
     pause: int = 0
@@ -82,6 +83,9 @@ class Schedule:
         self.backend = backend_of(HOST)  # of the device on which requests run
         self.rounds = 0  # that this rank has begun
         self.busy = False  # whether a thread is inside `launch` or a sync point
+        self.leader = cues.NO_LEADER  # answers the ranks that follow this one
+        self.times_followed = 0  # how often some rank has finished a wait in `follow`. It is the same on all ranks
+        self._cue: cues.Cue | None = None  # that `follow` is about to return
         self._monitor = monitor
         self._failures = monitor.failures
         self._plan: deque[tuple[int, Launcher]] = deque()  # packed requests that this rank has yet to launch
@@ -118,6 +122,13 @@ class Schedule:
             self.alarms.handler([bool(outcome.first_alarm), bool(outcome.second_alarm)], Pause(outcome.pause))
         return outcome
 
+    def follow(self) -> cues.Cue | None:
+        """Serve the other ranks until they give a cue. None if all ranks follow."""
+        if self.try_sync(sync_points.FOLLOWING):
+            self.times_followed += 1
+            return None
+        return self._cue
+
     def number_new_tensors(self) -> None:
         """If all ranks have just made the same sharded tensors, let any one rank read those from now on."""
         if self.registry.changes().new_tensors:
@@ -144,16 +155,34 @@ class Schedule:
                         are_equal = answer.changes == -answer.minus_changes
                         self.registry.settle(changes, None if are_equal else self.control)
                     return Spread(-answer.minus_value, answer.value)
+                if answer.follows and self._exchange_cue(point):
+                    if message.follows:
+                        return None
+                    continue
                 if not answer.impatience:
                     own = point.name, self._failures.caught or point.remedy
                     raise RanksDisagree(_explain(self.control.all_gather_object(own)))
                 if message.impatience == answer.impatience:
                     return None
 
+    def _exchange_cue(self, point: SyncPoint) -> bool:
+        """Some ranks follow, and the others wait at sync points. Returns whether those have a cue in common."""
+        is_follower = point is sync_points.FOLLOWING
+        cue = self.control.all_reduce(None if is_follower else self.leader.cue(point), cues.merge)
+        if cue is None or cue.action == cues.NO_CUE.action:
+            return False
+        self.times_followed += 1
+        if is_follower:
+            self._cue = cue
+        else:
+            self.leader.note_given()
+        return True
+
     def _message(self, point: SyncPoint, value: int, pause: Pause, changes: int) -> _Message:
         name = zlib.crc32(point.name.encode())
         return _Message(
             impatience=Patience.REQUIRED - point.patience,
+            follows=point is sync_points.FOLLOWING,
             first_alarm=self.alarms.pending[0],
             second_alarm=self.alarms.pending[1],
             pause=pause,
@@ -210,6 +239,7 @@ class Schedule:
             if is_out_of_memory(error) and self._monitor.issued == issued_before:
                 self._plan.appendleft((packed, launcher))
                 self._failures.worsen(Health.OWES_COLLECTIVE)
+                self._failures.forgive_in_trial(error)
             raise
         self._monitor.launched += 1
         self._failures.recover_from(Health.OWES_COLLECTIVE)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 class Patience(enum.IntEnum):
     """A rank yields to those with more."""
 
+    NONE = -1  # A rank only asks whether all the others are here too, and must not shake them off anything.
     LEAST = 0  # Nothing is lost if the ranks do not meet.
     ORDINARY = 1  # A rank that is alone does the work by itself, or later.
     LASTING_READ = 2  # A rank that also logs something must not shake the others off a running average.
@@ -27,13 +28,29 @@ class SyncPoint(NamedTuple):
     name: str
     patience: Patience = Patience.REQUIRED
     remedy: str = ""  # for the error, if the ranks cannot meet
+    owner: object = None  # what waits here, for a rank that has to be told which of several models that is
+
+    def by(self, owner: object) -> "SyncPoint":
+        return SyncPoint(self.name, self.patience, self.remedy, owner)
 
     def of(self, subject: object) -> "SyncPoint":
         """With `subject` in the place of the braces in its name."""
         return SyncPoint(self.name.format(subject), self.patience, self.remedy)
 
 
-_EQUAL_COUNTS = "Every rank must call backward the same number of times; on a rank with nothing to learn, use loss * 0."
+_EQUAL_COUNTS = (
+    "Every rank must call backward the same number of times, and finish it. On a rank with nothing to learn, return "
+    "None from training_step or use loss * 0. Under Fabric, use torch's Join for unequal numbers of batches."
+)
+_FOLLOWABLE = (
+    "It has skipped this batch or run out of batches. It can join in a backward, in the step of an optimizer that "
+    "Lightning or Fabric gave you, in their clip_gradients() and in self.log(), but in no other collective or write. "
+    "Move that out of the step, or give this rank a batch and use loss * 0."
+)
+_SAME_END = (
+    "Ranks may have unequal numbers of batches only if training_step takes a batch, and not a dataloader_iter. To end "
+    "an epoch early, do so on all ranks."
+)
 _SAME_WRITE = "Every rank holds a part of it, so make the same write on all ranks, or call unshard(model) first."
 _WHOLE_COPY = "Not all ranks made it, or kept it. To work on some ranks only, start from a whole copy, as .cpu() gives."
 
@@ -61,6 +78,19 @@ STEP_GRADIENTS = SyncPoint("the gradients of an optimizer step", remedy=_SAME_WR
 MUON_STEP = SyncPoint("a step of Muon")
 STEP_END = SyncPoint("the end of an optimizer step")
 STEP_INPUTS = SyncPoint("the inputs of an optimizer step", remedy=_SAME_WRITE)
+
+# Ranks that skip a batch or run dry.
+BATCH_COUNT = SyncPoint("the count of an epoch's batches")
+SHORT_OF_BATCHES = SyncPoint("the question whether any rank has more batches", Patience.NONE)
+FOLLOWING = SyncPoint("the end of the other ranks' step", remedy=_FOLLOWABLE)
+SCALED_UPDATE = SyncPoint("unscaling replicated gradients", Patience.ORDINARY)
+CATCHING_UP = SyncPoint("catching up with the ranks that had a batch")
+FRESH_BUFFERS = SyncPoint("the choice of a rank with fresh buffers", Patience.NONE)
+EPOCH_END = SyncPoint("the end of an epoch's batches", remedy=_SAME_END)
+
+# The search for a batch size.
+TRIAL_END = SyncPoint("the end of a trial")
+TAKING_BACK = SyncPoint("taking back a trial's updates")
 
 # The user's operations on sharded tensors.
 READ = SyncPoint("an operation on {}", Patience.ORDINARY)

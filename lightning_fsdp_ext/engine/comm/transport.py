@@ -179,14 +179,14 @@ class Transport(Link):
             self._has_used_all_to_all = True
             self.all_to_all(torch.empty_like(sent), sent).wait()
 
-    def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        """Overwrite the tensors with those of the group's first rank."""
+    def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
+        """Overwrite the tensors with those of one rank of the group."""
         if tensors and self.size > 1:
             # The backends know few of the one-byte dtypes.
             known = [each.detach().view(torch.uint8) if each.itemsize == 1 else each.detach() for each in tensors]
             # This allocates between its collectives, and running out of memory there would leave the others waiting.
             with self._monitor.failures.committed:
-                torch_private.broadcast_coalesced(self.group, known, _BROADCAST_BUCKET_BYTES, 0)
+                torch_private.broadcast_coalesced(self.group, known, _BROADCAST_BUCKET_BYTES, source)
 
     def _all_gather(self, whole: Tensor, shard: Tensor) -> list[Finisher]:
         return [self._waiter(torch_private.all_gather(whole, shard, self.group, async_op=True))]
@@ -223,7 +223,7 @@ class Transport(Link):
 
     def _finish(self, finishers: list[Finisher]) -> None:
         """A handle completes only once. So the engine's stream must wait for it, even if a user's stream asks first."""
-        with self._backend.on_engine_stream(), self._monitor.failures.committed:
+        with self._backend.on_engine_stream(), self._monitor.failures.committed_values:
             for finish in finishers:
                 finish()
 

@@ -239,6 +239,7 @@ all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_te
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 broadcast_coalesced = dist._broadcast_coalesced
+is_join_enabled = attrgetter("_join_config.enable")  # of a Joinable
 default_store = dist.distributed_c10d._get_default_store
 # The methods of a process group in which all of its ranks must take part.
 GROUP_METHODS = vars(dist.ProcessGroup).keys() & {

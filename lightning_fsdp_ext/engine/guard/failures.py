@@ -64,6 +64,9 @@ class Failures:
         self.verdict: str | None = None  # what this rank is to raise when it next turns to the others
         self.caught = ""  # an error that may have taken this rank out of step, until the ranks meet again
         self.committed = _Committed(self._end_run)
+        # For work that launches nothing, so that leaving it out spoils only values. A trial throws those away.
+        self.committed_values = _Committed(self._end_run_outside_trial)
+        self._is_in_trial = False
         self._store = store
         self._run = 0
         self._first: str | None = None
@@ -93,6 +96,24 @@ class Failures:
             if is_out_of_memory(error):
                 self.caught = f"Before that, it caught {type(error).__name__}: {error}"
             raise
+
+    @contextmanager
+    def in_trial(self) -> Iterator[None]:
+        """Around steps whose results do not count. Only a missed collective then ends the run."""
+        self._is_in_trial = True
+        try:
+            yield
+        finally:
+            self._is_in_trial = False
+
+    def forgive_in_trial(self, error: BaseException) -> None:
+        """The collective that raised this will be launched after all, though perhaps with the wrong values."""
+        if self._is_in_trial and self.verdict == _described(error):
+            self.verdict = None
+
+    @property
+    def can_go_on(self) -> bool:
+        return self.verdict is None and self.health is not Health.OUT_OF_ORDER
 
     def uncaught(self) -> BaseException | None:
         """The exception that is ending this program. A notebook or a shell also keeps those from before the run."""
@@ -143,7 +164,12 @@ class Failures:
     def _end_run(self, error: BaseException) -> None:
         if self.verdict is None and dist.get_world_size() > 1:
             self.verdict = _described(error)
-            self.announce(error)
+            if not self._is_in_trial:  # There it may yet be forgiven. Otherwise it is announced as the run ends.
+                self.announce(error)
+
+    def _end_run_outside_trial(self, error: BaseException) -> None:
+        if not self._is_in_trial:
+            self._end_run(error)
 
     def _guard(self, stop: threading.Event, abort: Callable[[], None], is_ending: Callable[[], bool]) -> None:
         def ends_within(seconds: float) -> bool:

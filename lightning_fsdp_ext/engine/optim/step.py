@@ -108,10 +108,12 @@ class _Step:
         # Only a fused update overlaps with the final reduce. The temporaries of any other would add to its buffers.
         loss = self._run_closure(overlaps_final_reduce=is_fused(self._optimizer))
         params = [param for param in self._with_gradients() if param not in self._updated_early]
+        self._note_updated([*params, *self._updated_early])
         still_reducing = {param for model in self._models for param in model.reducer.still_reducing()}
         self._compare_inputs(params)
         world.failures.worsen(Health.HALF_WRITTEN)
-        with world.phases.begin(STEPPING), world.failures.committed:
+        committed = world.failures.committed_values if is_elementwise(self._optimizer) else world.failures.committed
+        with world.phases.begin(STEPPING), committed:
             self._update([param for param in params if param not in still_reducing])
             if still_reducing:
                 self._update([param for param in params if param in still_reducing])
@@ -169,6 +171,7 @@ class _Step:
             world.failures.recover_from(Health.HALF_WRITTEN)
         with world.writes.paused(sync_points.STEP):
             loss = self._run_closure(overlaps_final_reduce=False)
+        self._note_updated(self._with_gradients())
         self._are_options_equal = self._compare_inputs(params_of(self._optimizer))
         world.failures.worsen(Health.HALF_WRITTEN)
         if runs_torchs_kernels(self._optimizer):
@@ -179,6 +182,10 @@ class _Step:
 
     def _with_gradients(self) -> list[Tensor]:
         return [param for param in params_of(self._optimizer) if param.grad is not None]
+
+    def _note_updated(self, params: list[Tensor]) -> None:
+        for model in self._models:
+            model.last_updated = params
 
     def _update(self, params: list[Tensor]) -> None:
         if is_elementwise(self._optimizer):
