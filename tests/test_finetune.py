@@ -5,76 +5,29 @@ import re
 import runpy
 import shutil
 import sys
+from functools import partialmethod
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 from torch.utils.data import DistributedSampler
 
 from examples.data import Windows
-from lightning_fsdp_ext.__main__ import main as command
-from tests.support.commands import LINE, assert_printed_config_loads_again, configs, exit_of, metrics, run_here
+from tests.support.commands import (
+    assert_printed_config_loads_again,
+    configs,
+    exit_of,
+    metrics,
+    run_package,
+)
+from tests.support.finetune import EPOCHS, MODES, PROMPT, exported, fit, main, trained_tokenizer
 from tests.support.harness import distributed
 from tests.support.parity import assert_close
 from tests.support.quantised import cpu_with_avx512_bf16
 
-PROMPT = "Grüße"
-SHORT = ["--data.context=8", "--trainer.limit_val_batches=1", f"--model.prompt={PROMPT}", "--model.sample_tokens=3"]
-# Two epochs of two steps, with a validation after each.
-EPOCHS = ["--trainer.max_steps=4", "--trainer.limit_train_batches=4", "--trainer.val_check_interval=4"]
-MODES = pytest.mark.parametrize("mode", ["finetune", "lora"])
-
-
-def main():
-    from examples.finetune import cli  # late, since transformers takes seconds to import
-
-    cli.main()
-
-
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("text") / "mój text.txt"
-    lines = (f"{number} and {number} make {2 * number}. {LINE}" for number in range(40))
-    path.write_text("".join(lines), encoding="utf-8-sig", newline="\r\n")
-    return path
-
-
-def trained_tokenizer():
-    import transformers as hf
-
-    return hf.GPT2Tokenizer().train_new_from_iterator([LINE], vocab_size=280)
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    """Stored in bf16 with a tied head, like the default model."""
-    import transformers as hf
-
-    folder = tmp_path_factory.mktemp("tiny") / "мой model"
-    tokenizer = trained_tokenizer()
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = hf.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, initializer_range=0.3, **sizes)
-    torch.manual_seed(0)
-    hf.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
-def fit(mode, name, text, run, *args):
-    """Returns the samples that this rank printed."""
-    where = [f"--trainer.logger.{key}" for key in (f"save_dir={run.parent}", "name=null", f"version={run.name}")]
-    inputs = [f"--model.name={name}", f"--data.path={text}", f"--trainer.devices={dist.get_world_size()}"]
-    printed = run_here(main, "fit", *configs("finetune", mode), *SHORT, *inputs, *where, *args)
-    dist.barrier()
-    return re.findall(r"Sample at step \d+: (.*)", printed)
-
-
-def exported(run):
-    (path,) = (run / "model").glob("*.safetensors")
-    return load_file(path)
+pytest_plugins = ["tests.support.finetune"]
 
 
 @torch.no_grad()
@@ -147,7 +100,7 @@ def test_the_export_command_gives_the_same_model(tiny, text, tmp_path):
     run = tmp_path / "run"
     _fit(layout=(2, "direct"), args=("finetune", tiny, text, run, *EPOCHS, *configs("least_memory", "nodes")))
     folder = shutil.copytree(run / "model", run / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
-    command(["export", str(run / "checkpoints/last.ckpt"), str(folder / "model.safetensors"), "--strip-prefix=model"])
+    run_package("export", run / "checkpoints/last.ckpt", folder / "model.safetensors", "--strip-prefix=model")
     assert_from_pretrained_gives_the_last_validation(folder, run, text)
 
 
@@ -248,3 +201,17 @@ def test_printed_config_loads_again(mode, tmp_path):
         runpy.run_module("examples.finetune", run_name="__main__")
 
     assert_printed_config_loads_again(as_module, configs("finetune", mode), tmp_path)
+
+
+@distributed(ranks=2, transports=["direct"])
+def test_the_compile_switch_makes_one_graph_for_training_and_one_for_validation(tiny, text, tmp_path):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(torch.is_grad_enabled())
+        return graph
+
+    torch.compiler.reset()
+    with mock.patch.object(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend=backend)):
+        fit("finetune", tiny, text, tmp_path / "run", *EPOCHS, "--model.compile=true")
+    assert sorted(graphs) == [False, True]

@@ -9,7 +9,7 @@ from lightning_fsdp_ext import summon_full_params
 from lightning_fsdp_ext.engine.optim.step import adapt
 from lightning_fsdp_ext.engine.state import Phase, Phases
 from tests.support.harness import distributed
-from tests.support.parity import twins
+from tests.support.internals import twins
 from tests.support.steps import loss_of, run
 
 
@@ -82,7 +82,7 @@ def test_the_states_of_gradients_in_an_accumulation_window(settings, in_window):
         run(module, 0)
         note()
         module.head.weight.grad.cpu()  # a read finishes that bucket
-        assert engine.runtime.buckets[0].sync.state.value == "complete"
+        assert engine.runtime.buckets[0].state.value == "complete"
         run(module, 1)
         note()
     with module.stem.weight.register_hook(note):

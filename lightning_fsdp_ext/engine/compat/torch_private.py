@@ -1,6 +1,6 @@
 """Every private name of torch's that the package uses, each behind one that says what it is for.
 
-`tests/test_private_names.py` checks that torch still has them, and that no other module uses any.
+`tests/internal/test_private_names.py` checks that torch still has them, and that no other module uses any.
 """
 
 # ruff: noqa: F401
@@ -87,42 +87,6 @@ can_set_data = torch.ops.aten._has_compatible_shallow_copy_type.default  # `tens
 torch_can_set_data = partial(can_set_data._op_dk, torch.DispatchKey.CompositeImplicitAutograd)  # torch's kernel
 
 
-def break_graph() -> None:
-    torch._dynamo.graph_break(msg="a sharded weight is used in a way that needs its master values")
-
-
-@torch.compiler.assume_constant_result
-def in_traced_function() -> bool:
-    """Whether torch.compile is tracing a `forward` that takes no `self`, such as an autograd.Function's."""
-    frame: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
-    while frame:
-        code = frame.f_code
-        if code.co_name == "forward" and code.co_varnames[:1] != ("self",):
-            return True
-        frame = frame.parent
-    return False
-
-
-def compile_as(kind: type, path: Sequence[str], stand_in: Callable[[Any], Any]) -> None:
-    """Have torch.compile trace `stand_in(value)` for each `value` of this kind, unless that is None.
-
-    `path` names the attributes that lead from the value to its stand-in. The compiler's guards follow them.
-    """
-    from torch._dynamo.guards import GuardBuilder
-    from torch._dynamo.source import AttrSource
-    from torch._dynamo.variables.builder import VariableBuilder
-
-    def wrap(builder: Any, value: Any) -> Any:
-        shown = stand_in(value)
-        if shown is None:
-            return builder.wrap_user_defined(value)
-        builder.install_guards(GuardBuilder.TYPE_MATCH)
-        source = reduce(AttrSource, path, builder.source)
-        return VariableBuilder(builder.tx, source)(shown)
-
-    VariableBuilder._type_dispatch()[kind] = wrap
-
-
 def never_traced(function: Any) -> Any:
     """Keep torch.compile out of a function and its callees. Unlike `never_compiled`, this adds no cost to a call."""
     eval_frame.set_code_exec_strategy(function.__code__, _SKIPPED)
@@ -174,6 +138,7 @@ def in_backward() -> bool:
 PARAMETERS = "_parameters"  # the attribute that holds a module's own parameters
 own_parameters = attrgetter(PARAMETERS)
 own_buffers = attrgetter("_buffers")
+own_modules = attrgetter("_modules")
 NormBase = nn.modules.batchnorm._NormBase  # batch and instance normalization
 INITIALISERS = ("reset_parameters", "_reset_parameters")
 COMPILED_CHILD = "_orig_mod"  # the module inside torch.compile's wrapper
@@ -198,10 +163,27 @@ def ignored_by_ddp(root: nn.Module) -> set[str]:
     return set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def current_raw_stream(device_index: int) -> int:
+    """The address of a GPU's current stream, without the cost of making a Stream object."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
 def shared_buffers(root: nn.Module) -> list[Tensor]:
     """The buffers that DDP broadcasts."""
-    rank_local = ignored_by_ddp(root)
-    return [buffer for name, buffer in root.named_buffers() if name not in rank_local]
+    if rank_local := ignored_by_ddp(root):
+        return [buffer for name, buffer in root.named_buffers() if name not in rank_local]
+    # Each step asks, and `buffers()` would build the name of every module on its way.
+    found: dict[Tensor | None, None] = {}
+    modules: list[Any] = [root]
+    seen = {root, None}
+    for module in modules:
+        if module._buffers:
+            found.update(dict.fromkeys(module._buffers.values()))
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return [buffer for buffer in found if buffer is not None]
 
 
 def chosen_by(wrap_policy: Any, root: nn.Module) -> Iterable[nn.Module]:

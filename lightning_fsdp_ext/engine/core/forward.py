@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat.compiler import outside_graphs
 from ..compat.guesses import may_call_own_kernels
 from ..compat.torch_private import (
     in_backward,
@@ -35,7 +36,7 @@ from ..tensor.sharded import ShardedTensor
 from .autograd import Weights, saving_positions, unshard
 from .flat import Flat
 from .param import Param
-from .unsharded import Forward, Unsharded, UnshardedParameter, Use, refuse_write_later
+from .unsharded import Forward, Unsharded, UnshardedParameter, Use, refuse_write_later, refuse_write_to_copy
 
 # torch chooses the fused inference kernels of these only for weights that override no function.
 _FUSED = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward}
@@ -114,6 +115,8 @@ class HookedModule:
             unit.running_calls += 1
         made_in_outer_call = forward.made_in_call
         forward.made_in_call = []
+        copied_in_outer_call = forward.copied_in_call
+        forward.copied_in_call = []
         outer_uses: list[tuple[Tensor, Use | None]] = []
         given_memory: dict[Tensor, Param] = {}
         try:
@@ -132,9 +135,10 @@ class HookedModule:
                 with saving_positions(forward.reducer, weights):
                     yield
             if weights and forward.runtime.lifecycle.stage is not Stage.DETACHED:
-                self._refuse_writes([Unsharded(param, flat, values[param]) for param, flat in weights.items()])
+                self._refuse_writes(weights, values)
         finally:
             forward.made_in_call = made_in_outer_call
+            forward.copied_in_call = copied_in_outer_call
             for unit in units:
                 unit.running_calls -= 1
             _set_memory(given_memory, self._without_memory)
@@ -155,15 +159,22 @@ class HookedModule:
         fused = {tensor for tensor in tensors if not (tensor.requires_grad and torch.is_grad_enabled())}
         return {param: flat for param, flat in weights.items() if param.tensor not in fused}
 
-    def _refuse_writes(self, unsharded: list[Unsharded]) -> None:
+    def _refuse_writes(self, weights: Weights, values: dict[Param, Tensor]) -> None:
         """A write through `.data` or a pointer bumps no version, so the values are compared with the shard.
 
         The first call in each mode compares all weights, and waits for the result. Later calls compare only the weights
         whose memory the user's code has seen, and on a GPU they raise when the result has reached the host.
         """
         module, forward = self._module(), self.forward
+        for copy, weight in forward.copied_in_call:
+            with without_torch_function():
+                refuse_write_to_copy(copy, weight)
         mode = module is not None and module.training, torch.is_grad_enabled()
         is_first = mode not in self._compared_modes
+        has_suspects = is_first or forward.made_in_call or not forward.exposed.isdisjoint(weights)
+        if not (has_suspects or any(map(version, values.values()))):
+            return
+        unsharded = [Unsharded(param, flat, values[param]) for param, flat in weights.items()]
         for each in unsharded + forward.made_in_call:
             is_written = bool(version(each.values))
             if is_first or each.param in forward.exposed:
@@ -220,7 +231,7 @@ class Enter(Inert):
         self._hooked = hooked
         self._model = model  # Through this, the module keeps its engine alive.
 
-    @never_compiled
+    @outside_graphs
     def __call__(self, *args: Any) -> None:
         call = self._hooked.running()
         call.__enter__()
@@ -233,7 +244,7 @@ class Leave(Inert):
     def __init__(self, hooked: HookedModule) -> None:
         self._hooked = hooked
 
-    @never_compiled
+    @outside_graphs
     def __call__(self, *args: Any) -> None:
         calls = self._hooked.forward.calls
         if calls and calls[-1][0] is self._hooked:  # torch also calls this hook when `Enter` has failed.

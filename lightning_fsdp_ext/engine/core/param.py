@@ -34,10 +34,11 @@ from ..tensor.local_shards import (
     local_shard_of,
     matching_shard,
     moved_like,
+    storage_of,
     wrap,
 )
 from ..tensor.owner import Owner, write_refused
-from ..tensor.sharded import ShardedTensor, new_gradient, new_weight
+from ..tensor.sharded import ShardedTensor, new_gradient, new_weight, take_place_of
 
 if TYPE_CHECKING:
     from .bucket import Bucket
@@ -67,13 +68,14 @@ class Param(Owner):
         self.flats: list[Flat] = []  # Its own flat buffer, and then perhaps that of a tied head.
         self.node: torch.autograd.graph.Node | None = None  # where autograd delivers its gradient
         self.is_updated = False  # by step_in_backward, in the step that is still running
+        self._sources: dict[Flat, WeightSource] = {}
         self._refusing_backward: RemovableHandle | None = None
 
     @property
     def is_sharded(self) -> bool:
         """Whether the tensor still shows this parameter's shard. It may have become whole, for a while or for good."""
         tensor = self.tensor
-        return isinstance(tensor, ShardedTensor) and tensor._storage.weight_of is self
+        return isinstance(tensor, ShardedTensor) and storage_of(tensor).weight_of is self
 
     # Birth and death.
 
@@ -86,13 +88,9 @@ class Param(Owner):
         shape, strides, _ = self.geometry
         local_shard = flat.shard.data[self.spec.in_shard(mesh.shard_group.rank)]
         sharded = new_weight(self, local_shard, self.spec, mesh, torch.empty_strided(shape, strides, device="meta"))
-        sharded._storage.anchor = id(tensor)
         local_shard.copy_(matching_shard(self._initial_values(mesh, is_common), sharded))
         grad = tensor.grad
-        # If it was sharded before, its views go on following it. A move to another device ends that under DDP too.
-        if isinstance(tensor, ShardedTensor) and tensor.device == mesh.device:
-            tensor._storage.become(sharded._storage)
-            sharded._storage = tensor._storage
+        take_place_of(tensor, sharded)
         swap_contents(tensor, sharded)
         tensor.grad_dtype = None  # type: ignore[attr-defined]  # Whole gradients and stored ones may differ in dtype.
         # A parameter that was resized through `.data` still has the gradient of its old shape.
@@ -113,6 +111,7 @@ class Param(Owner):
     def leave_flat_buffers(self) -> None:
         """From now on, each use of the tensor gathers it alone."""
         self.flats = []
+        self._sources = {}
         if self._refusing_backward:
             self._refusing_backward.remove()
 
@@ -138,7 +137,8 @@ class Param(Owner):
             return None
         for flat in reversed(self.flats):
             if flat.dtypes.compute in (dtype, self.dtypes.master):
-                return self._gather_in(flat)
+                self._gathered_buffer(flat)
+                return self._within(flat)
         return None
 
     def gathered_copies(self) -> list[Tensor]:
@@ -172,21 +172,27 @@ class Param(Owner):
 
     def source_in(self, flat: "Flat") -> WeightSource:
         """For autograd, which saves a position in this flat buffer and reads it in backward."""
-        return WeightSource(self, self._counter, flat.dtypes.compute, flat.is_cast, partial(self._gather_in, flat))
+        source = self._sources.get(flat)
+        if source is None:
+            read = partial(self._gathered_buffer, flat)
+            source = WeightSource(self, self._counter, flat.dtypes.compute, flat.is_cast, read, self.spec.offset)
+            self._sources[flat] = source
+        return source
 
     def is_overwritten_in(self, flat: "Flat") -> Tensor:
         """Whether the gathered buffer differs from this rank's shard. The answer stays on the device."""
-        return local_shard_differs(self.tensor, self._within(flat)[self.tensor._storage.span])  # type: ignore[attr-defined]
+        return local_shard_differs(self.tensor, self._within(flat)[storage_of(self.tensor).span])
 
-    def _gather_in(self, flat: "Flat") -> Tensor:
+    def _gathered_buffer(self, flat: "Flat") -> Tensor:
         if flat not in self.flats:
             raise RuntimeError(
                 f"Backward needs {self.name} as its forward saw it, but since then unshard() was called inside a "
                 "training step, or another Trainer call began. Run that backward first."
             )
-        self.note_use()
+        if self.is_updated:
+            raise used_after_update(self.name)
         self.prefetcher.need(flat.unit)
-        return self._within(flat)
+        return flat.buffer
 
     def _within(self, flat: "Flat") -> Tensor:
         return alias(flat.buffer, (self.spec.numel,), (1,), self.spec.offset)
@@ -198,7 +204,7 @@ class Param(Owner):
         self._own_references = self._references()
 
     def point_gradient_at(self, local_shard: Tensor) -> None:
-        self.gradient._storage.local_shard = local_shard
+        storage_of(self.gradient).local_shard = local_shard
 
     def gradient_shard(self) -> Tensor:
         return local_shard_of(self.gradient)
@@ -211,7 +217,7 @@ class Param(Owner):
     def disown_gradient(self) -> None:
         if not self.flats:
             return
-        old = self.gradient._storage
+        old = storage_of(self.gradient)
         new = old.derive(old.local_shard)
         old.pass_on_role_and_memory(new)
         self._show_as_gradient(wrap(ShardedTensor, new, self.gradient))
@@ -223,10 +229,10 @@ class Param(Owner):
 
     def _show_as_gradient(self, gradient: Any) -> None:
         self.gradient = gradient
-        gradient._storage.anchor = id(gradient)
+        storage_of(gradient).anchor = id(gradient)
 
     def _references(self) -> list[int]:
-        return references(self.gradient, self.gradient._storage)
+        return references(self.gradient, storage_of(self.gradient))
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ autocast gets them. `w.norm()` in the same forward gets the sharded tensor, and 
 `cast_all`, every operator gets the compute dtype.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +22,8 @@ from ..compat import guesses
 from ..compat.guesses import Takes
 from ..compat.torch_private import (
     apply_function,
-    break_graph,
     in_backward,
     in_functorch_transform,
-    in_traced_function,
     never_traced,
     saved_by,
     saved_tensors_hooks_in_force,
@@ -36,12 +35,21 @@ from ..compat.torch_private import (
 )
 from ..guard.late_checks import refusal
 from ..tensor.contents import user_attributes
-from ..tensor.local_shards import has_local_shard, local_shard_differs, matching_shard, mesh_of, source_of
+from ..tensor.local_shards import (
+    has_local_shard,
+    is_weight,
+    local_shard_differs,
+    matching_shard,
+    mesh_of,
+    source_of,
+    weight_name,
+)
 from ..tensor.owner import write_refused
 from ..tensor.sharded import ShardedTensor, stand_in_for, stands_for
 from .autograd import Position, Weights, parameter_of_unsharded, position_in_copies, unshard
 from .backward import Reducer
 from .budget import AutoBudget
+from .compiled import MasterValues, in_graph
 from .flat import Flat
 from .param import Param
 from .runtime import Runtime
@@ -66,6 +74,7 @@ class Forward:
         self.cast_all = runtime.settings.cast_all
         self.calls: list[tuple[object, Any]] = []  # each hooked module that is running, with its context
         self.made_in_call: list[Unsharded] = []  # further unsharded parameters of the innermost call
+        self.copied_in_call: list[tuple[Tensor, Tensor]] = []  # master values for its graphs, each with its weight
         self.exposed: set[Param] = set()  # weights whose gathered memory the user's code could write to
         self.is_batch_new = False  # No unit has been needed since the batch began.
 
@@ -89,7 +98,7 @@ class Forward:
 class Use:
     """One weight in one call. Without `values`, it serves a recompute that runs outside its module's call."""
 
-    __slots__ = ("flat", "forward", "is_cast", "is_taken", "param", "values")
+    __slots__ = ("flat", "forward", "is_cast", "is_taken", "master", "param", "values")
 
     def __init__(self, forward: Forward, param: Param, flat: Flat, values: Tensor | None) -> None:
         self.forward = forward
@@ -97,6 +106,7 @@ class Use:
         self.flat = flat
         self.values = values
         self.is_cast = flat.is_cast
+        self.master = MasterValues(forward, param) if flat.is_cast else None  # for compiled code
         self.is_taken = False  # An operator has had `values` in the compute dtype.
 
     def autocast_would_cast(self) -> bool:
@@ -120,7 +130,9 @@ class Use:
             if self.is_taken and values.requires_grad and torch.is_grad_enabled() and not in_functorch_transform():
                 values = self._unshard_again()
             self.is_taken = True
-        if forward.backend.is_gpu:  # The module may have switched to another stream since its unit was gathered.
+        if (
+            forward.backend.is_on_side_stream()
+        ):  # The module may have switched to another stream since its unit was gathered.
             forward.backend.share(values)
         return values.as_subclass(Promoting) if self.is_cast and not is_autocast else values
 
@@ -150,10 +162,9 @@ class UnshardedParameter(ShardedTensor):
     @never_traced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return _in_graph(func, args, kwargs, func in guesses.CAST_FUNCTIONS)
+        if torch.compiler.is_dynamo_compiling():
+            return in_graph(cls, func, args, kwargs)
         takes = guesses.takes(func)
-        uses: list[Use] = []
         with without_torch_function():
             if takes is Takes.ITSELF or takes is Takes.FLAG:
                 result = func(*args, **kwargs)
@@ -161,19 +172,24 @@ class UnshardedParameter(ShardedTensor):
                     args[0]._use.follow_requires_grad(args[0])
                 return result
             is_cast_function = takes is Takes.CAST_VALUES
+            uses: list[Use] = []
             if takes is Takes.TARGET:  # A write goes to the sharded tensor, and so reaches the shard.
-                args = (args[0], *[_values_for(value, False, uses) for value in args[1:]])
+                args = [args[0], *_values_for(args[1:], False, uses)]
             else:
-                args = tuple([_values_for(value, is_cast_function, uses) for value in args])
-                kwargs = {k: v if k == "out" else _values_for(v, is_cast_function, uses) for k, v in kwargs.items()}
+                args = _values_for(args, is_cast_function, uses)
+                if kwargs:
+                    inputs = {key: value for key, value in kwargs.items() if key != "out"}
+                    kwargs = kwargs | dict(
+                        zip(inputs, _values_for(inputs.values(), is_cast_function, uses), strict=True)
+                    )
             # Any other subclass among the arguments must still get its turn.
-            others = [kind for kind in types if kind is not cls and kind is not Tensor]
+            others = len(types) > 1 and tuple([kind for kind in types if kind is not cls and kind is not Tensor])
             if not others and Promoting in map(type, (*args, *kwargs.values())):
-                others = [Promoting]
+                others = (Promoting,)
             if not others:
                 result = func(*args, **kwargs)
         if others:
-            result = others[0].__torch_function__(func, tuple(others), args, kwargs)
+            result = others[0].__torch_function__(func, others, tuple(args), kwargs)
         if not is_cast_function:
             for use in uses:
                 use.note_result(result)
@@ -225,8 +241,9 @@ class UnshardedParameter(ShardedTensor):
         return self.shape if dim is None else self.shape[dim]
 
     def t(self) -> Tensor:
-        """In a graph, the transpose is in the compute dtype, as it would be in the product that usually follows."""
-        return _in_graph(Tensor.t, [self], {}, True) if torch.compiler.is_compiling() else super().t()
+        return (
+            in_graph(UnshardedParameter, Tensor.t, [self], {}) if torch.compiler.is_dynamo_compiling() else super().t()
+        )
 
     @property
     def T(self) -> Tensor:  # type: ignore[override]
@@ -256,15 +273,18 @@ class Promoting(Tensor):
             return func(*args, **kwargs)
 
 
-def _values_for(value: Any, is_cast_function: bool, uses: list[Use]) -> Any:
-    """An argument, with values in place of its weights. Their uses are added to `uses`."""
-    kind = type(value)
-    if kind is UnshardedParameter:
-        uses.append(value._use)
-        return value._use.take(value, is_cast_function)
-    if kind is list or kind is tuple:
-        return kind(_values_for(item, is_cast_function, uses) for item in value)
-    return value
+def _values_for(arguments: Iterable[Any], is_cast_function: bool, uses: list[Use]) -> list[Any]:
+    """The arguments, with values in place of the weights among them. The uses of those are added to `uses`."""
+    replaced = []
+    for value in arguments:
+        kind = type(value)
+        if kind is UnshardedParameter:
+            uses.append(value._use)
+            value = value._use.take(value, is_cast_function)
+        elif kind is list or kind is tuple:
+            value = kind(_values_for(value, is_cast_function, uses))
+        replaced.append(value)
+    return replaced
 
 
 def _may_point_into(result: Any, values: Tensor) -> bool:
@@ -277,31 +297,6 @@ def _may_point_into(result: Any, values: Tensor) -> bool:
 
 def refuse_write_later(mesh: Mesh, is_written: Tensor, name: str) -> None:
     mesh.checks.add(is_written, refusal(str(write_refused(name))))
-
-
-# torch.compile.
-
-
-def shown_to_compiler(tensor: UnshardedParameter) -> Tensor | None:
-    """A compiled graph takes the gathered values for the parameter, unless their use depends on the operator."""
-    use = tensor._use
-    return None if use.is_cast and not use.forward.cast_all else use.values
-
-
-def _in_graph(func: Any, args: Any, kwargs: dict[str, Any], is_cast_function: bool) -> Any:
-    """What torch.compile traces of a weight in the compute dtype. Any use but autocast's breaks the graph."""
-    # In a traced autograd.Function, the gradient of an argument that is not a plain tensor would be dropped.
-    if in_traced_function() or not is_cast_function:
-        break_graph()
-
-    def traced(value: Any) -> Any:
-        if type(value) is not UnshardedParameter:
-            return value
-        if value._use.values is None or not value._use.autocast_would_cast():
-            break_graph()
-        return value._use.values
-
-    return func(*map(traced, args), **{key: traced(value) for key, value in kwargs.items()})
 
 
 # The user's own autograd. torch shows neither of these calls to a tensor subclass, so `compat/patches.py` does.
@@ -336,7 +331,7 @@ def apply_to_plain_weights(function: Any, *args: Any, **kwargs: Any) -> Any:
     with mesh_of(copies[0][1]).phases.keeping(*sources):
         result = apply_function(function, *plain, **kwargs)
     for values, weight in copies:
-        _refuse_write_to_copy(values, weight)
+        refuse_write_to_copy(values, weight)
     if not has_saved_tensor_hooks:
         _save_as_positions(result, sources)
     return result
@@ -353,15 +348,15 @@ def _plain_argument(value: Any, may_recompute: bool, copies: list[tuple[Tensor, 
         value._use.note_result(plain)
     if isinstance(plain, ShardedTensor):
         plain = stand_in_for(value)
-        if plain is not value and value._storage.weight_of:
+        if plain is not value and is_weight(value):
             copies.append((plain, value))
     if plain is not value:
         vars(plain).update(user_attributes(value))
     return plain
 
 
-def _refuse_write_to_copy(values: Tensor, weight: Any) -> None:
-    name = weight._storage.label
+def refuse_write_to_copy(values: Tensor, weight: Any) -> None:
+    name = weight_name(weight)
     if not values.is_inference() and version(values):
         raise write_refused(name)
     if has_local_shard(weight):  # A write through `.data` or a pointer bumps no version.

@@ -47,6 +47,11 @@ def joinable():
     return blank
 
 
+def names_in(module):
+    """For names that only torch's CUDA build has, a module of torch's that uses them."""
+    return type("Names", (), dict.fromkeys(PRIVATE.findall(inspect.getsource(module))))
+
+
 def trainer(lightning):
     return lightning.Trainer(accelerator="cpu", logger=False)
 
@@ -54,6 +59,10 @@ def trainer(lightning):
 # The names that the package uses, and what must have them. Of names joined by "|", one is enough.
 TORCH = {
     "_C _disable_dynamo _foreach_add_ _foreach_copy_ _foreach_norm _foreach_zero_": lambda: torch,
+    "_cuda_getCurrentRawStream": lambda: names_in(load("torch._dynamo.device_interface")),
+    "_disable_side_effect_safety_checks_for_current_subtracer": lambda: load("torch._dynamo.utils"),
+    "_torchdynamo_orig_backend": lambda: names_in(load("torch._dynamo.repro.after_dynamo")),
+    "_inductor": lambda: torch,
     "_dynamo": lambda: torch._C,
     "_reinterpret_tensor": lambda: torch._C._dynamo.guards,
     "_are_functorch_transforms_active _autograd _current_graph_task_id _dispatch_keys": lambda: torch._C,
@@ -78,7 +87,7 @@ TORCH = {
     "_has_compatible_shallow_copy_type": lambda: torch.ops.aten,
     "_foreach_utils _python_dispatch _pytree": lambda: torch.utils,
     "_foreach_supported_types": lambda: torch.utils._foreach_utils,
-    "_buffers _forward_pre_hooks _parameters": nn.Module,
+    "_buffers _forward_pre_hooks _modules _parameters": nn.Module,
     "_metadata": lambda: nn.Module().state_dict(),
     "_extra_state": lambda: type("Keys", (), WithExtraState().state_dict()),
     "_NormBase": lambda: nn.modules.batchnorm,
@@ -217,12 +226,13 @@ def test_the_search_tells_their_names_from_ours(source, names):
 
 
 def test_only_torch_private_uses_torchs_private_names():
-    others = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py") if path.name != "torch_private.py"]
+    allowed = ("torch_private.py", "compiler.py")
+    others = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py") if path.name not in allowed]
     # Users write this one, as the name of a sharding strategy.
     assert borrowed("\n".join(others)) & set(PRIVATE.findall(" ".join(TORCH))) == {"_HYBRID_SHARD_ZERO2"}
 
 
-def test_only_the_tensor_room_reaches_into_a_sharded_tensor():
+def test_only_the_tensor_package_reaches_into_a_sharded_tensor():
     users = {path.parent.name for path in PACKAGE.rglob("*.py") if re.search(r"\._(storage|dense)\b", path.read_text())}
     assert users == {"tensor"}
 

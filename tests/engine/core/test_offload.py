@@ -13,6 +13,7 @@ from lightning_fsdp_ext.engine.tensor.local_shards import local_shard_of
 from tests.support import gpu
 from tests.support.harness import on_cpus_and_gpus, on_gpus
 from tests.support.hostile import live_buffers
+from tests.support.internals import twins
 from tests.support.models import Odd
 from tests.support.parity import (
     ADAMW,
@@ -27,7 +28,6 @@ from tests.support.parity import (
     loader,
     ours,
     trainer,
-    twins,
     weights,
 )
 from tests.support.steps import steady_trace
@@ -55,7 +55,11 @@ def test_offloaded_shards_take_no_device_memory_and_reach_no_collective(mesh, of
 
     def note_shards(*args):
         for param in module.parameters():
-            shards.update(local_shard_of(tensor).untyped_storage() for tensor in (param, param.grad))
+            shards.update(
+                local_shard_of(tensor).untyped_storage()
+                for tensor in (param, param.grad)
+                if local_shard_of(tensor).numel()
+            )
 
     shards = set()  # noted during the run, since its end moves them to the host
     strategy = ours(cpu_offload=offload, sharding_strategy="HYBRID_SHARD", device_mesh=mesh)
