@@ -117,8 +117,8 @@ class BatchSizeFinder(callbacks.BatchSizeFinder):
                 size = (largest_fit + smallest_failure) // 2
         if not largest_fit:
             raise torch.OutOfMemoryError(
-                f"Even with {self._batch_arg_name}=1, some rank runs out of memory or gets no batch. Use more ranks, "
-                "activation_checkpointing_policy or cpu_offload."
+                f"Even with {self._batch_arg_name}=1, some rank runs out of memory or skips half of its batches, or "
+                "no rank gets a batch. To save memory, use more ranks, activation_checkpointing_policy or cpu_offload."
             )
         return max(1, int(largest_fit * (1 - self._margin))) if self._mode == "binsearch" else largest_fit
 
@@ -154,16 +154,17 @@ class _Trials:
                 has_fitted = fits(self._world, lambda: self._run_steps(loop), _is_out_of_memory)
                 lengths = _lengths(loop)
                 # A `training_step` that catches the error and skips its batch hides the failure.
-                is_skipping = uneven and 2 * (uneven.skipped - skipped_before) > loop.total_batch_idx + 1
+                skipped = uneven.skipped - skipped_before if uneven else 0
+                is_skipping = skipped > 0 and 2 * skipped >= loop.total_batch_idx + 1
         except BaseException:
             self._world.failures.worsen(Health.HALF_WRITTEN)  # No checkpoint may hold a trial's weights.
             raise
-        flags = [bool(is_skipping), lengths != {0}, lengths == {1}]
-        any_skipping, any_batches, any_single_batch = self._world.control.all_reduce_max(flags)
+        flags = [is_skipping, lengths != {0}, not lengths <= {0, 1}]
+        any_skipping, any_batches, any_more_batches = self._world.control.all_reduce_max(flags)
         self._take_back()
         if not has_fitted or any_skipping or not any_batches:
             return _Verdict.TOO_LARGE
-        return _Verdict.FITS_ALL_DATA if any_single_batch else _Verdict.FITS
+        return _Verdict.FITS if any_more_batches else _Verdict.FITS_ALL_DATA
 
     def settle_on(self, size: int) -> None:
         """Set the size, and make again the loaders that the Trainer has made with the old one."""
@@ -220,6 +221,8 @@ class _Trials:
             trainer.profiler = PassThroughProfiler()
             trainer._logger_connector = type(trainer._logger_connector)(trainer)
             trainer.val_check_interval = 1.0
+            if isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches:
+                trainer.limit_train_batches = 1.0  # Lightning refuses a share that comes to less than one batch.
             for limit in ("limit_val_batches", "limit_test_batches", "limit_predict_batches"):
                 setattr(trainer, limit, self._steps if getattr(trainer, limit) else 0)
             yield loop
@@ -234,10 +237,11 @@ class _Trials:
     def _new_fit_loop(self, overrides: Overrides) -> Any:
         trainer = self._trainer
         epoch = trainer.current_epoch  # The module may train other layers, or on longer samples, in a later epoch.
-        loop = loops._FitLoop(trainer, max_epochs=epoch + self._steps)
+        steps = max(self._steps, 2)  # Only from the second step on does an optimizer's state add to the peak.
+        loop = loops._FitLoop(trainer, max_epochs=epoch + steps)
         counts = loop.epoch_progress.current
         counts.load_state_dict(dict.fromkeys(counts.state_dict(), epoch))
-        loop.epoch_loop.max_steps = self._steps * len(trainer.optimizers)
+        loop.epoch_loop.max_steps = steps * len(trainer.optimizers)
         loop.epoch_loop.val_loop._data_source = trainer.fit_loop.epoch_loop.val_loop._data_source
         # A scheduler may have too few steps for a trial, or follow a metric that a callback logs.
         overrides.add(loop.epoch_loop, "update_lr_schedulers", lambda *args, **kwargs: None)

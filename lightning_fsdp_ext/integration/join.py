@@ -69,6 +69,7 @@ class Hook(JoinHook):
     def post_hook(self, is_last_joiner: bool) -> None:
         """As under DDP, all ranks end with the buffers of the last rank that was active."""
         self.is_over = True
+        self._following.stop_leading()
         source = self._following.catch_up(is_last_joiner)
         if source is not None and self._syncs_buffers:
             self._run.engine.sync_buffers(source)

@@ -27,6 +27,9 @@ def agree_on_length(schedule: Schedule, loop: Any, set_up_data: Callable[[], Non
     """Wraps the fit loop's `setup_data`. What Lightning derives from the loader's length is the longest rank's."""
     trainer = loop.trainer
     earlier_fetcher = loop._data_fetcher
+    module = trainer.lightning_module
+    allows_empty = module.allow_zero_length_dataloader_with_multiple_devices
+    module.allow_zero_length_dataloader_with_multiple_devices = True  # Lightning then only warns of an empty loader.
     refusal = None
     try:
         set_up_data()
@@ -35,6 +38,8 @@ def agree_on_length(schedule: Schedule, loop: Any, set_up_data: Callable[[], Non
         if loop._data_fetcher is earlier_fetcher or not is_too_long:
             raise
         refusal = error
+    finally:
+        module.allow_zero_length_dataloader_with_multiple_devices = allows_empty
     if loop._data_fetcher is earlier_fetcher or math.isinf(loop.max_batches):
         return
     spread = schedule.sync(sync_points.BATCH_COUNT, loop.max_batches)

@@ -24,6 +24,16 @@ from .overrides import Overrides
 from .padding import PaddedFetcher, agree_on_length
 
 
+class _NoOutputs(dict[str, Any]):
+    """What the batch hooks get as `outputs` on a rank that had no loss."""
+
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(
+            f"The outputs have no {key!r}, since this rank has skipped the batch or run out of batches. They hold only "
+            f"a loss of 0. Let the hook check `{key!r} in outputs`."
+        )
+
+
 class UnevenBatches(Following):
     """Lasts for one `fit` on several ranks."""
 
@@ -32,7 +42,9 @@ class UnevenBatches(Following):
         self.skipped = 0  # batches for which this rank's `training_step` has returned no loss
         self.has_run_backward = False  # in the latest `training_step`
         self.has_no_rank_a_loss = False  # from the latest `training_step`
+        self._has_trained = False  # in the latest `training_step`
         self._trainer = trainer
+        self._logs = logs.TrainingLogs(trainer, world.control)
         self._schedule = world.schedule
         self._syncs_buffers = syncs_buffers
         self._fetcher = PaddedFetcher(world.schedule)
@@ -78,12 +90,12 @@ class UnevenBatches(Following):
         try:
             output = None if self._fetcher.is_filler else step()
             # A manual step often returns None after it has trained.
-            has_trained = output is not None or (self.has_run_backward and not self._is_automatic)
-            if not (has_trained or self._fetcher.is_filler):
+            self._has_trained = output is not None or (self.has_run_backward and not self._is_automatic)
+            if not (self._has_trained or self._fetcher.is_filler):
                 self.skipped += 1
             if self._is_automatic:
-                return output if has_trained else self._stand_in_loss()
-            if (self.has_led or not has_trained) and self._follow_in_step():
+                return output if self._has_trained else self._stand_in_loss()
+            if (self.has_led or not self._has_trained) and self._follow_in_step():
                 self.catch_up(is_source=self.has_led)
             return output
         finally:
@@ -101,17 +113,19 @@ class UnevenBatches(Following):
 
     def _run_epoch(self, run: Callable[[Any], None], fetcher: Any) -> None:
         followed = self._schedule.times_followed
+        self._logs.start_epoch()
         try:
             run(fetcher)
         finally:
             self._fetcher.forget()
         self._schedule.sync(sync_points.EPOCH_END, pause=Pause.IF_ASKED)
         if self._schedule.times_followed != followed:
-            logs.align_epoch(self._trainer, self._world.control)
+            self._logs.align_epoch()
 
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         if not isinstance(fetcher, DataLoaderIterFetcher):  # With that one, `training_step` does its own fetching.
             fetcher = self._fetcher.stand_in_for(fetcher, self._trainer.num_training_batches)
+        self._logs.start_batch()
         self.lead()  # A follower may be waiting while this rank is still in a hook before `training_step`.
         try:
             advance(fetcher)
@@ -121,20 +135,28 @@ class UnevenBatches(Following):
     def _optimize(self, optimize: Callable[..., Any], *args: Any) -> Any:
         followed = self._schedule.times_followed
         output = optimize(*args)
-        if self._syncs_buffers and self._schedule.times_followed != followed:
-            self._share_fresh_buffers()
-        return output
+        if self._schedule.times_followed == followed:
+            return output
+        self._share_results()
+        return output if self._has_trained else _NoOutputs(output)
 
-    def _share_fresh_buffers(self) -> None:
-        """Rank zero's buffers are the ones that last. While dry, it takes those of the first rank with a batch."""
-        offer = self._world.size if self._fetcher.is_filler else self._world.control.rank
-        spread = self._schedule.try_sync(sync_points.FRESH_BUFFERS, offer)
-        if spread and 0 < spread.least < self._world.size:
+    def _share_results(self) -> None:
+        """After a step in which some rank followed, the first rank that has trained stands in for it."""
+        control = self._world.control
+        nobody = control.size
+        source = self._schedule.sync(sync_points.UNEVEN_STEP_END, control.rank if self._has_trained else nobody).least
+        if source == nobody:
+            return
+        self._logs.share_step(source, self._has_trained)
+        # The next broadcast spreads rank zero's buffers, so they would never change again once it has run dry.
+        is_rank_zero_dry = control.broadcast(self._fetcher.is_filler)
+        if is_rank_zero_dry and self._syncs_buffers:
             for model in models_of(self._trainer.lightning_module):
-                model.sync_buffers(spread.least)
+                model.sync_buffers(source)
 
     @torch_private.never_compiled
     def _log(self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
+        self._logs.note(hook, name)
         if not logs.reduces_now(value, options):
             log(hook, name, value, **options)
             return
@@ -150,7 +172,7 @@ class UnevenBatches(Following):
 
     def _take(self, cue: cues.Cue) -> None:
         if cue.action == logs.ACTION:
-            logs.log_neutral(self._trainer, cue.details, cue.values)
+            self._logs.log_neutral(cue.details, cue.values)
         else:
             super()._take(cue)
 

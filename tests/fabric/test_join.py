@@ -16,7 +16,7 @@ from tests.support.parity import SGD, Net, assert_close, batch, build, weights
 COUNTS = (2, 6, 4)
 
 
-@on_cpus_and_gpus()
+@distributed(ranks=3)  # On the simulated GPU, DDP's own Join frees a tensor too early.
 def test_weights_and_buffers_are_those_of_ddps_join():
     def run(fabric):
         module = build(lambda: nn.Sequential(Net(), nn.BatchNorm1d(3)))

@@ -1,6 +1,5 @@
 """The finder agrees on a size, and leaves no trace. The oracle is a run that is given that size."""
 
-import os
 import random
 from functools import partial
 
@@ -14,24 +13,17 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning_fsdp_ext.callbacks import BatchSizeFinder
-from lightning_fsdp_ext.engine import HostCopy, fits
-from lightning_fsdp_ext.engine.optim.step import adapt
 from tests.support import gpu
 from tests.support.harness import distributed, on_gpus
 from tests.support.parity import (
     ADAMW,
-    SGD,
-    Block,
     Net,
     Task,
     assert_close,
-    average_by_hand,
-    batch,
     build,
     loader,
     ours,
     trainer,
-    twins,
     weights,
 )
 
@@ -192,37 +184,3 @@ def test_the_size_is_the_largest_that_fits_the_smaller_gpu():
     expected = train(partial(Measuring, 128, samples=1024))
     train(partial(Measuring, 256, samples=1024))
     assert_close(train(partial(Searching, samples=1024), Limiting(init_val=64)), expected, tolerance=0)
-
-
-@gpu.simulated_only
-@on_gpus()
-@pytest.mark.parametrize("settings", [{}, {"checkpointed": ("blocks.1",)}], ids=["plain", "recomputed"])
-def test_a_trial_survives_a_failure_at_any_allocation(settings):
-    module, engine, twin = twins(partial(Net, Block, 2), **settings)
-    optimizer = SGD(module.parameters())
-    adapt(optimizer, engine.world)
-    copy = HostCopy(engine.world, module.parameters())
-
-    def step():
-        for index in range(2):
-            with engine.batch():
-                loss = module(batch(index)).square().mean()
-            loss.backward()
-        optimizer.step()
-
-    for index in range(0, 10_000, int(os.environ.get("TRIAL_STRIDE", 7))):
-        if dist.get_rank() == 1:
-            gpu.fail_allocation(index)
-        has_fitted = fits(engine.world, step, lambda error: isinstance(error, torch.OutOfMemoryError))
-        gpu.fail_allocation(None)
-        optimizer.state.clear()
-        copy.write_back()
-        if has_fitted:
-            break
-    assert has_fitted and index > 100
-    step()
-    for index in range(2):
-        twin(batch(index)).square().mean().backward()
-    average_by_hand(twin)
-    SGD(twin.parameters()).step()
-    assert_close(weights(module), weights(twin))

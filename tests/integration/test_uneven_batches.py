@@ -182,7 +182,6 @@ def unsized(items):
 class Weighted(Task):
     def __init__(self, net=Net):
         super().__init__(net)
-        self.allow_zero_length_dataloader_with_multiple_devices = True
         self.losses = []
         self.seen = []
 

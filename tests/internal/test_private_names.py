@@ -137,6 +137,7 @@ LIGHTNING = {
     "_data_fetcher _last_train_dl_reload_epoch": lambda pl: trainer(pl).fit_loop,
     "_data_source": lambda pl: trainer(pl).fit_loop,
     "_results": lambda pl: trainer(pl).fit_loop.epoch_loop,
+    "_forward_cache": lambda pl: load("torchmetrics").MeanMetric(),
     "_EvaluationLoop _FitLoop _PredictionLoop": lambda pl: pl.loops,
     "_DataLoaderIterDataFetcher": lambda pl: pl.loops.fetchers,
     "_lightning_optimizers": lambda pl: pl.strategies.DDPStrategy(),

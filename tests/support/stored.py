@@ -32,6 +32,7 @@ STABLE_NAMES = {
         for package in PACKAGES
         for name in (
             "FSDPExtStrategy",
+            "callbacks.BatchSizeFinder",
             "callbacks.ExactResume",
             "callbacks.GradientMonitor",
             "fabric.FSDPExtStrategy",

@@ -85,7 +85,7 @@ SHORT_OF_BATCHES = SyncPoint("the question whether any rank has more batches", P
 FOLLOWING = SyncPoint("the end of the other ranks' step", remedy=_FOLLOWABLE)
 SCALED_UPDATE = SyncPoint("unscaling replicated gradients", Patience.ORDINARY)
 CATCHING_UP = SyncPoint("catching up with the ranks that had a batch")
-FRESH_BUFFERS = SyncPoint("the choice of a rank with fresh buffers", Patience.NONE)
+UNEVEN_STEP_END = SyncPoint("the end of a step for which some rank had no batch")
 EPOCH_END = SyncPoint("the end of an epoch's batches", remedy=_SAME_END)
 
 # The search for a batch size.
