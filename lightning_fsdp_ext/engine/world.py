@@ -171,6 +171,9 @@ class World:
         with self.threads.lock:  # Another thread's read ends first.
             if self.schedule.busy:
                 return args
+        # NCCL's barrier allocates one element, and a failure there ends the run. A trial may have filled the GPU, so it
+        # takes that memory now, while it can still fail alone, and frees it for the barrier.
+        reserved = torch.empty(1, device=self.groups.gpu) if method == "barrier" and self.failures.is_in_trial else None
         try:
             args, is_needed_anywhere = self._sync_before_collective(method, args)
         except RuntimeError as error:
@@ -184,6 +187,7 @@ class World:
         # Ranks collect garbage at different times, so they stop intercepting only by agreement.
         if not is_needed_anywhere:
             self._interceptor.stop()
+        del reserved
         return args
 
     def _sync_before_collective(self, method: str, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:

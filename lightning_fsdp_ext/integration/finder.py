@@ -197,11 +197,15 @@ class _Trials:
 
     def _run_steps(self, loop: Any) -> None:
         trainer = self._trainer
-        loop.run()
-        if trainer.state.fn == TrainerFn.FITTING and trainer.enable_validation and loop.max_batches:
-            trainer.lightning_module.on_validation_model_zero_grad()
-            trainer.validating = True
-            loop.epoch_loop.val_loop.run()
+        try:
+            loop.run()
+            if trainer.state.fn == TrainerFn.FITTING and trainer.enable_validation and loop.max_batches:
+                trainer.lightning_module.on_validation_model_zero_grad()
+                trainer.validating = True
+                loop.epoch_loop.val_loop.run()
+        finally:
+            if trainer._results is not None:  # A rank that has failed needs the batch's memory to serve the others.
+                trainer._results.batch = None
 
     @contextmanager
     def _on_new_loop(self) -> Iterator[Any]:

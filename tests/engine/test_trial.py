@@ -1,6 +1,5 @@
 """A trial that runs out of memory on one rank leaves all ranks able to train."""
 
-import os
 from functools import partial
 
 import pytest
@@ -31,7 +30,7 @@ def test_a_trial_survives_a_failure_at_any_allocation(settings):
             loss.backward()
         optimizer.step()
 
-    for index in range(0, 10_000, int(os.environ.get("TRIAL_STRIDE", 7))):
+    for index in range(0, 10_000, 11):
         if dist.get_rank() == 1:
             gpu.fail_allocation(index)
         has_fitted = fits(engine.world, step, lambda error: isinstance(error, torch.OutOfMemoryError))

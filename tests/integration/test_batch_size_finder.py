@@ -3,6 +3,7 @@
 import random
 from functools import partial
 
+import lightning as L
 import numpy as np
 import pytest
 import torch
@@ -137,6 +138,21 @@ def test_a_step_that_skips_what_does_not_fit_does_not_hide_it():
                 return None
 
     assert train(partial(Catching, limit=5), BatchSizeFinder(init_val=4))[0] == 4
+
+
+@distributed()
+def test_a_datamodule_whose_ranks_have_unequal_data():
+    class Data(L.LightningDataModule):
+        def __init__(self, batch_size=1):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def train_dataloader(self):
+            return DataLoader(loader(samples=(2, 16)[dist.get_rank()]).dataset, self.hparams.batch_size)
+
+    data = Data()
+    trainer(ours(), callbacks=BatchSizeFinder(init_val=8), use_distributed_sampler=False).fit(build(Task), data)
+    assert data.hparams.batch_size == 16
 
 
 @distributed()

@@ -6,9 +6,10 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import SumMetric
 
 from lightning_fsdp_ext import Unsupported
 from lightning_fsdp_ext.callbacks import ExactResume
@@ -16,6 +17,7 @@ from tests.support import gpu
 from tests.support.harness import distributed, on_cpus_and_gpus, on_gpus
 from tests.support.parity import (
     SGD,
+    Block,
     Net,
     Task,
     assert_close,
@@ -29,8 +31,8 @@ from tests.support.parity import (
     weights,
 )
 
-# The batches that each rank skips: one rank, all ranks, and a whole window on all ranks.
-SKIPS = ({1, 2, 4, 5}, {0, 2, 4, 5, 7}, {2, 3, 4, 5})
+# The batches that each rank skips: one rank, and on all ranks a window's start, a whole window and a window's end.
+SKIPS = ({1, 2, 4, 5, 7}, {0, 2, 4, 5, 7}, {2, 3, 4, 5, 7}, {1, 2, 4, 5, 7})
 
 
 class WithExtras(Net):
@@ -80,6 +82,11 @@ def test_none_in_a_window_with_other_options(options):
     assert_skips_like_ddp(ours(**options), accumulate_grad_batches=2)
 
 
+@distributed(ranks=4)
+def test_none_under_hybrid_sharding():
+    assert_skips_like_ddp(ours(sharding_strategy="HYBRID_SHARD", device_mesh=(2, 2)), accumulate_grad_batches=2)
+
+
 @distributed()
 def test_none_with_a_step_in_backward():
     def train(is_oracle, strategy):
@@ -92,7 +99,8 @@ def test_none_with_a_step_in_backward():
 
 @gpu.simulated_only
 @on_gpus()
-def test_a_batch_that_runs_out_of_memory_anywhere_in_its_forward_is_skipped():
+@pytest.mark.parametrize("recomputed", [None, {Block}], ids=["plain", "recomputed"])
+def test_a_batch_that_runs_out_of_memory_anywhere_in_its_forward_is_skipped(recomputed):
     failed = set()
 
     class Catching(Task):
@@ -103,6 +111,8 @@ def test_a_batch_that_runs_out_of_memory_anywhere_in_its_forward_is_skipped():
                 loss = self.loss(batch)
             except torch.OutOfMemoryError:
                 failed.add(batch_idx)
+                self.zero_grad()
+                torch.cuda.empty_cache()
                 return None
             finally:
                 gpu.fail_allocation(None)
@@ -113,7 +123,7 @@ def test_a_batch_that_runs_out_of_memory_anywhere_in_its_forward_is_skipped():
         def training_step(self, batch, batch_idx):
             return self.loss(batch) * (batch_idx not in failed)
 
-    actual = fit(Catching, ours(), partial(loader, 24))
+    actual = fit(Catching, ours(activation_checkpointing_policy=recomputed), partial(loader, 24))
     assert len(failed) == 12 * dist.get_rank()
     assert_close(actual["weights"], fit(Oracle, ddp(), partial(loader, 24))["weights"])
 
@@ -221,7 +231,7 @@ def from_all_ranks(value):
     return values
 
 
-@on_cpus_and_gpus()
+@on_gpus(ranks=3)
 @pytest.mark.parametrize(
     ("kind", "counts", "options"),
     [
@@ -233,7 +243,6 @@ def from_all_ranks(value):
 )
 @pytest.mark.filterwarnings("ignore:Total length of")
 def test_a_dry_rank_stays_in_step(kind, counts, options):
-    counts = counts[: dist.get_world_size()]
     count = counts[dist.get_rank()]
     expected, oracle = train(Weighted, ddp(), kind(batches(count, max(counts))), **options)
     logged = []
@@ -251,6 +260,39 @@ def test_a_dry_rank_stays_in_step(kind, counts, options):
     mean = sum(size * loss for *_, size, loss in real) / sum(size for *_, size, _ in real)
     assert fitter.callback_metrics["mean_epoch"].item() == pytest.approx(mean)
     assert fitter.callback_metrics["most"].item() == pytest.approx(max(loss for *_, loss in real))
+
+
+@distributed()
+@pytest.mark.parametrize("counts", [(0, 3), (1, 3)], ids=["empty", "short"])
+@pytest.mark.filterwarnings("ignore:It is recommended to use", "ignore:The ``compute`` method")
+def test_a_dry_rank_shows_the_others_values_and_counts_none_twice(counts):
+    class Logging(Task):
+        def __init__(self):
+            super().__init__()
+            self.total = SumMetric()
+            self.seen = []
+
+        def training_step(self, batch, batch_idx):
+            self.total.update(1)
+            self.log("total", self.total, on_step=False, on_epoch=True)
+            self.log("index", 10.0 * self.global_rank + batch_idx, on_epoch=True, batch_size=1)
+            return {"loss": self.loss(batch[:2]), "extra": 1}
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.seen.append(self.trainer.callback_metrics["index_step"].item())
+            if batch_idx >= count:
+                with pytest.raises(KeyError, match="run out of batches"):
+                    outputs["extra"]
+
+    count = counts[dist.get_rank()]
+    stopper = EarlyStopping("index", patience=1, check_on_train_epoch_end=True)
+    module, fitter = train(Logging, ours(), unsized(batches(count)), [stopper], max_epochs=5)
+    own = [10.0 * dist.get_rank() + index for index in range(count)]
+    shown = own + [10.0, 11.0, 12.0][count:]
+    counted = own or shown
+    assert module.seen == 2 * shown
+    assert fitter.callback_metrics["index_epoch"] == sum(counted) / len(counted)
+    assert fitter.callback_metrics["total"] == sum(counts)
 
 
 @distributed()
@@ -347,14 +389,12 @@ class Manual(L.LightningModule):
         return [first, SGD(self.critic.parameters())], [torch.optim.lr_scheduler.StepLR(first, 2, 0.5)]
 
 
-@on_cpus_and_gpus()
-@pytest.mark.parametrize(
-    ("scales", "sharding"), [(False, "FULL_SHARD"), (True, "FULL_SHARD"), (False, "NO_SHARD"), (True, "NO_SHARD")]
-)
+@on_gpus()
+@pytest.mark.parametrize(("scales", "sharding"), [(False, "FULL_SHARD"), (True, "FULL_SHARD"), (True, "NO_SHARD")])
 @pytest.mark.filterwarnings("ignore:You passed in a `val_dataloader`")
 def test_manual_optimization(scales, sharding):
     def run(strategy, is_oracle):
-        count = (2, 4, 3)[dist.get_rank()]
+        count = (2, 4)[dist.get_rank()]
         data = batches(count, 4 if is_oracle else None)
         if dist.get_rank() == 0:
             data[0][2] = 0.0

@@ -42,6 +42,7 @@ _EQUAL_COUNTS = (
     "Every rank must call backward the same number of times, and finish it. On a rank with nothing to learn, return "
     "None from training_step or use loss * 0. Under Fabric, use torch's Join for unequal numbers of batches."
 )
+_SAME_BACKWARD = f"{_EQUAL_COUNTS} Only loss * 0 takes part in a collective inside backward, such as SyncBatchNorm's."
 _FOLLOWABLE = (
     "It has skipped this batch or run out of batches. It can join in a backward, in the step of an optimizer that "
     "Lightning or Fabric gave you, in their clip_gradients() and in self.log(), but in no other collective or write. "
@@ -72,7 +73,7 @@ FREEING_GRADIENTS = SyncPoint("freeing the gradients of {} flat buffers", Patien
 BACKWARD_START = SyncPoint("the start of backward", remedy=_EQUAL_COUNTS)
 WHOLE_GRADIENTS = SyncPoint("the start of backward, with whole gradients")
 EARLY_STEP = SyncPoint("the update of {}", Patience.ORDINARY)
-BACKWARD_END = SyncPoint("the end of backward", remedy=_EQUAL_COUNTS)
+BACKWARD_END = SyncPoint("the end of backward", remedy=_SAME_BACKWARD)
 STEP = SyncPoint("an optimizer step", remedy=_SAME_WRITE)
 STEP_GRADIENTS = SyncPoint("the gradients of an optimizer step", remedy=_SAME_WRITE)
 MUON_STEP = SyncPoint("a step of Muon")

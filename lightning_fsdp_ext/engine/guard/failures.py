@@ -66,7 +66,7 @@ class Failures:
         self.committed = _Committed(self._end_run)
         # For work that launches nothing, so that leaving it out spoils only values. A trial throws those away.
         self.committed_values = _Committed(self._end_run_outside_trial)
-        self._is_in_trial = False
+        self.is_in_trial = False
         self._store = store
         self._run = 0
         self._first: str | None = None
@@ -100,15 +100,15 @@ class Failures:
     @contextmanager
     def in_trial(self) -> Iterator[None]:
         """Around steps whose results do not count. Only a missed collective then ends the run."""
-        self._is_in_trial = True
+        self.is_in_trial = True
         try:
             yield
         finally:
-            self._is_in_trial = False
+            self.is_in_trial = False
 
     def forgive_in_trial(self, error: BaseException) -> None:
         """The collective that raised this will be launched after all, though perhaps with the wrong values."""
-        if self._is_in_trial and self.verdict == _described(error):
+        if self.is_in_trial and self.verdict == _described(error):
             self.verdict = None
 
     @property
@@ -164,11 +164,11 @@ class Failures:
     def _end_run(self, error: BaseException) -> None:
         if self.verdict is None and dist.get_world_size() > 1:
             self.verdict = _described(error)
-            if not self._is_in_trial:  # There it may yet be forgiven. Otherwise it is announced as the run ends.
+            if not self.is_in_trial:  # There it may yet be forgiven. Otherwise it is announced as the run ends.
                 self.announce(error)
 
     def _end_run_outside_trial(self, error: BaseException) -> None:
-        if not self._is_in_trial:
+        if not self.is_in_trial:
             self._end_run(error)
 
     def _guard(self, stop: threading.Event, abort: Callable[[], None], is_ending: Callable[[], bool]) -> None:
