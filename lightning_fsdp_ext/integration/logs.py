@@ -1,7 +1,7 @@
 """`self.log` where some ranks have no batch, and so do not make the call.
 
-With `sync_dist=True`, Lightning reduces a value over all ranks: at once if it is logged `on_step`, and at the end of the
-epoch if it is logged `on_epoch`. A rank that lacks the value logs a *neutral* one, which changes no result. Without
+With `sync_dist=True`, Lightning reduces a value over all ranks: at once if it is logged `on_step`, and at the end of
+the epoch if it is logged `on_epoch`. A rank that lacks the value logs a *neutral* one, which changes no result. Without
 `sync_dist`, a rank that lacks the value shows another rank's, since loggers and callbacks on any rank may read it.
 Invariant: all ranks know the same names, and a rank's result for an epoch counts no batch twice.
 

@@ -46,3 +46,23 @@ def test_a_trial_survives_a_failure_at_any_allocation(settings):
     average_by_hand(twin)
     SGD(twin.parameters()).step()
     assert_close(weights(module), weights(twin))
+
+
+@gpu.simulated_only
+@on_gpus()
+def test_a_trial_survives_a_barrier_on_a_full_gpu():
+    _, engine, _ = twins(partial(Net, Block, 1))
+
+    def wait_on_full_gpu():
+        try:
+            if dist.get_rank() == 1:
+                torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_allocated() / torch.cuda.mem_get_info()[1])
+            dist.barrier()
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+    def is_out_of_memory(error):
+        return isinstance(error, torch.OutOfMemoryError)
+
+    assert not fits(engine.world, wait_on_full_gpu, is_out_of_memory)
+    assert fits(engine.world, dist.barrier, is_out_of_memory)

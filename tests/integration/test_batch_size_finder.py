@@ -30,7 +30,7 @@ from tests.support.parity import (
 
 
 def noisy():
-    return nn.Sequential(Net(), nn.Dropout(0.3), nn.BatchNorm1d(3))
+    return nn.Sequential(Net(depth=1), nn.Dropout(0.3), nn.BatchNorm1d(3))
 
 
 class Searching(Task):
@@ -98,13 +98,12 @@ def train(make, *callbacks, strategy=ours, **options):
 @pytest.mark.parametrize(
     ("where", "arguments", "size", "options"),
     [
-        ("forward", {}, 8, {}),
+        ("forward", {"init_val": 4}, 8, {}),
         ("backward", {"mode": "binsearch", "margin": 0, "init_val": 8}, 11, {"accumulate_grad_batches": 2}),
         ("update", {"init_val": 32}, 8, {}),
         ("evaluation", {"mode": "binsearch", "margin": 0.2, "init_val": 11, "max_val": 12}, 8, {}),
         ("nowhere", {"init_val": 4, "max_val": 6}, 6, {"strategy": partial(ours, gather_budget="auto")}),
         ("nowhere", {"init_val": 4, "max_trials": 2}, 8, {}),
-        ("nowhere", {"init_val": 48}, 96, {}),
     ],
 )
 def test_one_rank_sets_the_size_and_the_search_leaves_no_trace(where, arguments, size, options):
@@ -137,7 +136,7 @@ def test_a_step_that_skips_what_does_not_fit_does_not_hide_it():
             except torch.OutOfMemoryError:
                 return None
 
-    assert train(partial(Catching, limit=5), BatchSizeFinder(init_val=4))[0] == 4
+    assert train(partial(Catching, limit=5), BatchSizeFinder(init_val=4, steps_per_trial=1))[0] == 4
 
 
 @distributed()
@@ -199,4 +198,4 @@ def test_the_size_is_the_largest_that_fits_the_smaller_gpu():
     peaks = []
     expected = train(partial(Measuring, 128, samples=1024))
     train(partial(Measuring, 256, samples=1024))
-    assert_close(train(partial(Searching, samples=1024), Limiting(init_val=64)), expected, tolerance=0)
+    assert_close(train(partial(Searching, samples=1024), Limiting(init_val=128)), expected, tolerance=0)

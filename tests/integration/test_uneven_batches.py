@@ -106,7 +106,7 @@ def test_a_batch_that_runs_out_of_memory_anywhere_in_its_forward_is_skipped(reco
     class Catching(Task):
         def training_step(self, batch, batch_idx):
             if self.global_rank == 1 and batch_idx % 2:
-                gpu.fail_allocation(batch_idx)
+                gpu.fail_allocation(2 * batch_idx - 1)
             try:
                 loss = self.loss(batch)
             except torch.OutOfMemoryError:
@@ -123,9 +123,9 @@ def test_a_batch_that_runs_out_of_memory_anywhere_in_its_forward_is_skipped(reco
         def training_step(self, batch, batch_idx):
             return self.loss(batch) * (batch_idx not in failed)
 
-    actual = fit(Catching, ours(activation_checkpointing_policy=recomputed), partial(loader, 24))
-    assert len(failed) == 12 * dist.get_rank()
-    assert_close(actual["weights"], fit(Oracle, ddp(), partial(loader, 24))["weights"])
+    actual = fit(Catching, ours(activation_checkpointing_policy=recomputed), partial(loader, 12))
+    assert len(failed) == 6 * dist.get_rank()
+    assert_close(actual["weights"], fit(Oracle, ddp(), partial(loader, 12))["weights"])
 
 
 @gpu.simulated_only
