@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.join import Join, Joinable
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
@@ -74,6 +74,7 @@ class ShardedModule(nn.Module, Joinable):
         """Under `torch.compile`, the module is compiled and the steps around it are not. So each step is a method."""
         batch = self._begin_batch()
         try:
+            args, kwargs = self._move_inputs(args, kwargs)
             output = self.module(*args, **kwargs)
         finally:
             self._end_batch(batch)
@@ -90,7 +91,7 @@ class ShardedModule(nn.Module, Joinable):
             [self], enable, throw_on_early_termination, divide_by_initial_world_size=divide_by_initial_world_size
         )
 
-    def join_hook(self, **kwargs: Any) -> "join.Hook":
+    def join_hook(self, **kwargs: Any) -> JoinHook:
         following = self._strategy._start_following(self.run)
         self._join_hook = join.Hook(self.run, following, self._syncs_buffers, kwargs)
         return self._join_hook
@@ -135,6 +136,13 @@ class ShardedModule(nn.Module, Joinable):
             if work := Join.notify_join_context(self):
                 work.wait()
         return True
+
+    @torch_private.never_compiled
+    def _move_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """DDP's wrapper moves its inputs to the GPU. A module that is no longer sharded may be anywhere."""
+        if self.run.is_on_gpu and not self.run.is_stale:
+            return torch_private.move_like_ddp((args, kwargs), self._strategy.root_device)
+        return args, kwargs
 
     @torch_private.never_compiled
     def _end_batch(self, batch: ExitStack) -> None:

@@ -13,7 +13,7 @@ import enum
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -84,7 +84,7 @@ class BatchSizeFinder(callbacks.BatchSizeFinder):
         if not isinstance(trainer.strategy, FSDPExtStrategy):
             super().scale_batch_size(trainer, pl_module)
             return
-        if trainer.fast_dev_run:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
             rank_zero_warn("BatchSizeFinder does not search, since fast_dev_run is on.")
             self.optimal_batch_size = None
             return
@@ -128,7 +128,7 @@ class _Trials:
 
     def __init__(self, trainer: Trainer, name: str, steps: int) -> None:
         self._trainer = trainer
-        self._strategy: Any = trainer.strategy
+        self._strategy = cast(Any, trainer.strategy)
         self._run = self._strategy._run
         self._world: World = self._run.engine.world
         self._name = name

@@ -14,6 +14,8 @@ import math
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -46,10 +48,9 @@ def agree_on_length(schedule: Schedule, loop: Any, set_up_data: Callable[[], Non
     if refusal and trainer.val_check_interval > spread.greatest:
         raise refusal
     if not spread.is_equal:
-        own = (trainer.val_check_batch, loop._last_train_dl_reload_epoch) if loop.max_batches == spread.greatest else ()
-        longest = schedule.control.all_reduce(own, lambda first, second: first or second)
-        trainer.val_check_batch, loop._last_train_dl_reload_epoch = longest
-        loop.max_batches = spread.greatest
+        own = (loop.max_batches, trainer.val_check_batch, loop._last_train_dl_reload_epoch)
+        longest = schedule.control.all_reduce(own, partial(max, key=itemgetter(0)))
+        loop.max_batches, trainer.val_check_batch, loop._last_train_dl_reload_epoch = longest
 
 
 class PaddedFetcher:

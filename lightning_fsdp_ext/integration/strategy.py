@@ -359,7 +359,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
         closure = clipping.unscaling(closure, optimizer, self.lightning_module)
-        step = partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        step: Callable[..., Any] = partial(super().optimizer_step, optimizer, model=model, **kwargs)
         if self._uneven is None or self.lightning_module.automatic_optimization:
             return step(closure)
         return self._uneven.step(optimizer, step, closure)

@@ -44,7 +44,7 @@ def test_two_models_with_windows_clipping_momentum_and_a_changing_rate():
                 for step in range(min(count, 6) if joins else 6):
                     is_inside = step % 2 == 0
                     with fabric.no_backward_sync(first, is_inside), fabric.no_backward_sync(second, is_inside):
-                        fabric.backward(second(first(batch(step))).square().mean() * (step < count))
+                        fabric.backward(second(first(batch(step).cpu())).square().mean() * (step < count))
                     if not is_inside:
                         optimizer.param_groups[0]["lr"] = 0.1 / step
                         fabric.clip_gradients(first, optimizer, max_norm=0.2)

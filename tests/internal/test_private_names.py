@@ -108,6 +108,7 @@ TORCH = {
     "_per_optimizer_states": lambda: torch.amp.GradScaler("cpu"),
     "_broadcast_coalesced": lambda: dist,
     "_join_config": lambda: joinable(),
+    "_recursive_to": lambda: load("torch.distributed.utils"),
     "_world": lambda: dist.distributed_c10d,
     "_get_backend": lambda: dist.ProcessGroup,
     "_group_end _group_start": nccl_methods,
