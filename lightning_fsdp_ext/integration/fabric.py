@@ -180,7 +180,7 @@ class SyncControl(BackwardSyncControl):
 class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
     """Trains to DDP's numbers with 1/N of the model state on each rank. The arguments are the Trainer strategy's."""
 
-    _REBUILT = (*SharedStrategy._REBUILT, "_times_sharded", "_optimizers", "_optimizers_set_up", "_following")
+    _REBUILT = (*SharedStrategy._REBUILT, "_times_sharded", "_optimizers_by_number", "_optimizers_set_up", "_following")
 
     def __init__(
         self,
@@ -243,7 +243,7 @@ class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
     def _apply_arguments(self, arguments: dict[str, Any]) -> None:
         super()._apply_arguments(arguments)
         self._times_sharded = 0
-        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()  # by number
+        self._optimizers_by_number: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._optimizers_set_up = 0
         self._following: join.FabricFollowing | None = None  # from the first `Join` on
 
@@ -285,7 +285,7 @@ class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         adapt_optimizer(optimizer)
-        self._optimizers[self._optimizers_set_up] = optimizer
+        self._optimizers_by_number[self._optimizers_set_up] = optimizer
         self._optimizers_set_up += 1
         params_with_state = [param for param in optimizer.state if isinstance(param, Tensor)]
         if all(param.device == self.root_device for param in params_with_state):
@@ -337,7 +337,7 @@ class FSDPExtStrategy(SharedStrategy, FabricDDPStrategy):
 
     def _start_following(self, run: Run) -> join.FabricFollowing:
         if self._following is None:
-            self._following = join.FabricFollowing(self, run.engine.world, self._optimizers)
+            self._following = join.FabricFollowing(self, run.engine.world, self._optimizers_by_number)
         return self._following
 
     # Checkpoints.

@@ -51,7 +51,7 @@ class Following(cues.Leader, ABC):
         self._is_in_backward = False
 
     @abstractmethod
-    def _optimizers(self) -> Mapping[int, Optimizer]:
+    def _known_optimizers(self) -> Mapping[int, Optimizer]:
         """By numbers that are the same on all ranks."""
 
     @abstractmethod
@@ -134,7 +134,7 @@ class Following(cues.Leader, ABC):
         return cues.Cue(action, (self._situation(), arguments))
 
     def _optimizer_cue(self, optimizer: Optimizer, action: str, args: Any, kwargs: Any) -> cues.Cue:
-        numbers = [number for number, known in self._optimizers().items() if known is optimizer]
+        numbers = [number for number, known in self._known_optimizers().items() if known is optimizer]
         return self._cue(action, numbers[0], args, kwargs) if numbers else cues.NO_CUE
 
     def _situation(self) -> _Situation:
@@ -142,7 +142,9 @@ class Following(cues.Leader, ABC):
         return _Situation(
             requires_grad={number: [p.requires_grad for p in model.names] for number, model in models.items()},
             has_gradient={number: [p.grad is not None for p in model.names] for number, model in models.items()},
-            options={number: list(map(_options, each.param_groups)) for number, each in self._optimizers().items()},
+            options={
+                number: list(map(_options, each.param_groups)) for number, each in self._known_optimizers().items()
+            },
             schedulers=[scheduler.state_dict() for scheduler in self._schedulers()],
         )
 
@@ -167,7 +169,7 @@ class Following(cues.Leader, ABC):
         if situation and not is_source:
             self._adopt(situation)
         for model in running_models().values():  # An edit of a replicated tensor needs no other rank, so gives no cue.
-            model.sync_replicated(source, self._optimizers().values())
+            model.sync_replicated(source, self._known_optimizers().values())
         return source
 
     def _take(self, cue: cues.Cue) -> None:
@@ -208,7 +210,7 @@ class Following(cues.Leader, ABC):
                     param.requires_grad_(requires_grad)
                 if not has_gradient:
                     param.grad = None
-        for number, optimizer in self._optimizers().items():
+        for number, optimizer in self._known_optimizers().items():
             for group, options in zip(optimizer.param_groups, situation.options.get(number, ()), strict=False):
                 _set_options(group, options)
         for scheduler, state in zip(self._schedulers(), situation.schedulers, strict=True):

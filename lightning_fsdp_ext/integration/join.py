@@ -26,7 +26,7 @@ class FabricFollowing(Following):
     def __init__(self, strategy: Any, world: World, optimizers: Mapping[int, Optimizer]) -> None:
         super().__init__(world, strategy.root_device)
         self._strategy = strategy
-        self._known_optimizers = optimizers
+        self._by_number = optimizers
 
     def cue(self, point: sync_points.SyncPoint) -> cues.Cue:
         if point.name.startswith(_FOREIGN):
@@ -41,8 +41,8 @@ class FabricFollowing(Following):
         else:
             super()._take(cue)
 
-    def _optimizers(self) -> Mapping[int, Optimizer]:
-        return self._known_optimizers
+    def _known_optimizers(self) -> Mapping[int, Optimizer]:
+        return self._by_number
 
     def _loss_scaler(self) -> Any:
         return getattr(self._strategy.precision, "scaler", None)
@@ -50,9 +50,9 @@ class FabricFollowing(Following):
     def _repeat(self, action: str, optimizer: int, *args: Any, **kwargs: Any) -> None:
         """A clipping is named after the strategy's method."""
         if action == STEP:
-            self._strategy.optimizer_step(self._known_optimizers[optimizer])
+            self._strategy.optimizer_step(self._by_number[optimizer])
         else:  # Fabric's clipping takes a module too, and ignores it.
-            getattr(self._strategy, action)(None, self._known_optimizers[optimizer], *args, **kwargs)
+            getattr(self._strategy, action)(None, self._by_number[optimizer], *args, **kwargs)
 
 
 class Hook(JoinHook):

@@ -5,7 +5,7 @@ the loop with a *filler* batch, which the batch hooks get and `training_step` do
 same number of batches, and the same batch is the last on each.
 
 For example, rank 0 has 2 batches and rank 1 has 4. From its second batch on, rank 0 asks whether the others are at
-their last batch too. It asks with no patience, so rank 1 pays nothing, and does not answer until its own fourth.
+their last batch too. It asks with no patience, so rank 1 pays nothing, and answers only once it is short too.
 """
 
 import copy
@@ -62,12 +62,14 @@ class PaddedFetcher:
         self._schedule = schedule
         self._fetcher: Any = None
         self._longest: float = 0
+        self._is_known_last = False  # from the length of the longest rank's loader
         self._latest: Any = _NOTHING  # this rank's latest real batch
         self._lending = schedule.registry.register(self._lend, "a batch for a rank that has had none")
 
-    def stand_in_for(self, fetcher: Any, longest: float) -> "PaddedFetcher":
+    def stand_in_for(self, fetcher: Any, longest: float, batches_done: int) -> "PaddedFetcher":
         self._fetcher = fetcher
         self._longest = longest
+        self._is_known_last = batches_done + 1 == longest
         return self
 
     def forget(self) -> None:
@@ -84,13 +86,14 @@ class PaddedFetcher:
         is_dry = batch is _NOTHING
         has_batch = not is_dry and batch is not None  # A collate function may yield None for a batch of bad samples.
         has_more = not (is_dry or self._fetcher.done)
-        self.done = False
+        must_ask = not (has_batch and (has_more or self._is_known_last))
+        self.done = self._is_known_last
         self.is_filler = False
         if has_batch:
             self._latest = _unshared(batch)
-        if not (has_batch and has_more) and self._schedule.try_sync(sync_points.SHORT_OF_BATCHES):
+        if must_ask and self._schedule.try_sync(sync_points.SHORT_OF_BATCHES):
             any_batch, any_more, any_fetched = self._schedule.control.all_reduce_max([has_batch, has_more, not is_dry])
-            self.done = not any_more
+            self.done = self._is_known_last or not any_more
             if not any_fetched:
                 raise StopIteration
             if not any_batch:  # Lightning skips this batch, and does so on all ranks.

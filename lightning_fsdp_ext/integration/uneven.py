@@ -124,7 +124,8 @@ class UnevenBatches(Following):
 
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         if not isinstance(fetcher, DataLoaderIterFetcher):  # With that one, `training_step` does its own fetching.
-            fetcher = self._fetcher.stand_in_for(fetcher, self._trainer.num_training_batches)
+            batches_done = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            fetcher = self._fetcher.stand_in_for(fetcher, self._trainer.num_training_batches, batches_done)
         self._logs.start_batch()
         self.lead()  # A follower may be waiting while this rank is still in a hook before `training_step`.
         try:
@@ -176,7 +177,7 @@ class UnevenBatches(Following):
         else:
             super()._take(cue)
 
-    def _optimizers(self) -> Mapping[int, Optimizer]:
+    def _known_optimizers(self) -> Mapping[int, Optimizer]:
         return dict(enumerate(self._trainer.optimizers))
 
     def _schedulers(self) -> list[Any]:
