@@ -45,7 +45,7 @@ class ShardedModel:
         self.warnings: list[str] = []
         self.trains = False  # whether a batch has run with gradients on
         self.steps = 0  # that are complete: updates, or batches until one trains
-        self.last_updated: list[Tensor] | None = None  # the parameters that had gradients at the latest update
+        self.last_updated: set[int] | None = None  # the ids of the parameters that had gradients at the latest update
         self._has_step_ended = False
         # DDP never broadcasts the buffers of a module that began with none. A callback may add some later.
         self._had_buffers = bool(shared_buffers(root))
@@ -160,10 +160,10 @@ class ShardedModel:
         """
         if not self.reducer.ends_window or any(param.grad is not None for param in self.names):
             return
-        expected = set(self.names if self.last_updated is None else self.last_updated)
+        expected = set(map(id, self.names)) if self.last_updated is None else self.last_updated
         with self.mesh.backend.on_engine_stream(), self.mesh.failures.committed_values:
             for bucket in self.runtime.buckets:
-                bucket.publish([param.tensor.requires_grad and param.tensor in expected for param in bucket.params])
+                bucket.publish([param.tensor.requires_grad and id(param.tensor) in expected for param in bucket.params])
 
     def forget_step(self) -> None:
         """Drop all gradients, and all that a step which raised has left behind. All ranks have just met."""
@@ -235,7 +235,6 @@ class ShardedModel:
         self.world.models.pop(self, None)
         # Nothing here may refer to a unit any more, so that shards are freed one by one as their parameters move on.
         self.names = {}
-        self.last_updated = None
         self.runtime.dissolve(keep_serving)
         self._start_drivers()
 
