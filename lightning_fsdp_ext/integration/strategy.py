@@ -22,7 +22,7 @@ from lightning_fsdp_ext.config.fsdp1 import BackwardPrefetch, CPUOffload, MixedP
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
 from lightning_fsdp_ext.diagnostics.advice import Adviser
-from lightning_fsdp_ext.engine import Settings, Unsupported, World, compiler, lightning_compat, models_of
+from lightning_fsdp_ext.engine import Settings, Unsupported, World, compiler, lightning_compat, models_of, torch_private
 
 from .._lightning import (
     Accelerator,
@@ -288,6 +288,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
         if self._run.is_stale:
             self._run.shard_again()
         self._run.expect_next_batch(not self.lightning_module.trainer.is_last_batch)
+        args, kwargs = self._as_ddp_passes(args, kwargs)
         step = partial(super().training_step, *args, **kwargs)
         with self._batch():
             output = self._uneven.training_step(step) if self._uneven else step()
@@ -299,6 +300,7 @@ class FSDPExtStrategy(CheckpointingStrategy):
             self._run.free_kept_weights()
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._as_ddp_passes(args, kwargs)
         with self._batch():
             return super().validation_step(*args, **kwargs)
 
@@ -320,6 +322,12 @@ class FSDPExtStrategy(CheckpointingStrategy):
             yield
         # Under manual optimization, DDPStrategy turns its wrapper's averaging off for the step's forward.
         self._run.note_forward(through_wrapper=self._is_wrapped and self.lightning_module.automatic_optimization)
+
+    def _as_ddp_passes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """During `fit`, DDP's wrapper moves to the GPU what `transfer_batch_to_device` has left on the host."""
+        if self._is_wrapped and self._run and self._run.is_on_gpu:
+            return torch_private.move_like_ddp((args, kwargs), self.root_device)
+        return args, kwargs
 
     def _refuse_unsharded(self) -> None:
         if self._run and self._run.is_unsharded:

@@ -262,3 +262,13 @@ def test_the_users_own_collectives_take_gradients_and_weights():
             dist.broadcast(module.net.stem.weight.data, 0)
 
     assert_like_ddp(callbacks=lambda: [Summing()])
+
+
+class NotTransferring(Task):
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return batch
+
+
+@on_gpus()
+def test_a_batch_that_is_left_on_the_host_is_moved_as_by_ddps_wrapper():
+    assert_like_ddp(NotTransferring, val=partial(loader, 1))

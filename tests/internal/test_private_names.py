@@ -75,6 +75,7 @@ TORCH = {
     "_raw_saved_tensors": lambda: torch._C._FunctionBase,
     "_checkpoint_hook": lambda: load("torch.utils.checkpoint"),
     "_top_saved_tensors_default_hooks": lambda: torch._C._autograd,
+    "_pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks": lambda: torch._C._autograd,
     "_engine_run_backward _profiler_enabled": lambda: torch.autograd,
     "_execution_engine": lambda: torch.autograd.Variable,
     "_backward_hooks _is_view _make_wrapper_subclass _post_accumulate_grad_hooks _version": lambda: Tensor,

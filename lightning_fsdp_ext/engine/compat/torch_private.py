@@ -251,7 +251,10 @@ def abort_nccl_groups(device: torch.device) -> None:
     backend._group_end()
 
 
+@never_compiled
 def move_like_ddp(inputs: Any, device: torch.device) -> Any:
     """Move the tensors in nested tuples, lists and dicts, as DDP's forward does."""
+    if all(leaf.device == device for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)):
+        return inputs
     (moved,) = dist.utils._recursive_to(inputs, device, use_side_stream_for_tensor_copies=False)
     return moved

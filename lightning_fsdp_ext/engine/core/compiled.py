@@ -72,14 +72,15 @@ def in_graph(kind: type, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def traced(value: Any) -> Any:
         if type(value) is list or type(value) is tuple:
             return type(value)([traced(item) for item in value])
-        return _values(value._use, is_cast_function) if type(value) is kind else value
+        return _values(value, is_cast_function) if type(value) is kind else value
 
     if type(kwargs.get("out")) is kind:
         compiler.break_graph()
     return func(*traced(args), **{key: traced(value) for key, value in kwargs.items()})
 
 
-def _values(use: Any, is_cast_function: bool) -> Any:
+def _values(weight: Any, is_cast_function: bool) -> Any:
+    use = weight._use
     if use.values is None:
         compiler.break_graph()
     if not (is_cast_function and use.autocast_would_cast()):

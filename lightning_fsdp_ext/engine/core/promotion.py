@@ -38,7 +38,7 @@ class Promoting(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        weights = [tensor for tensor in _tensors_in(args, kwargs) if type(tensor) is cls]
+        weights: list[Tensor] = [tensor for tensor in _tensors_in(args, kwargs) if type(tensor) is cls]
         with without_torch_function():
             return call_promoting(func, args, kwargs, weights)
 
