@@ -2,10 +2,13 @@
 
 # ruff: noqa: F401
 
+from lightning.fabric import Fabric
 from lightning.fabric.accelerators import Accelerator as FabricAccelerator
+from lightning.fabric.loggers import Logger
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
 from lightning.fabric.plugins import precision as fabric_precision
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import STRATEGY_REGISTRY
 from lightning.fabric.strategies import DDPStrategy as FabricDDPStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl as BackwardSyncControl

@@ -284,8 +284,10 @@ def test_the_reference_has_each_registered_name():
     assert {name: eval(f"dict({arguments})") for name, arguments in rows} == known
 
 
-def test_the_reference_has_each_option_of_the_command(capsys):
+@pytest.mark.parametrize("command", ["export", "plan"])
+def test_the_reference_has_each_option_of_the_command(command, capsys):
     with pytest.raises(SystemExit):
-        run_package("export", "--help")
+        run_package(command, "--help")
     options = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
-    assert options - set(re.findall(r"`(--[\w-]+)", page_about("python -m lightning_fsdp_ext export"))) == {"--help"}
+    page = page_about(f"python -m lightning_fsdp_ext {command}")
+    assert options - set(re.findall(r"`(--[\w-]+)", page)) == {"--help"}

@@ -115,6 +115,7 @@ class Config:
         return Settings(
             units=self._unit_names(root),
             checkpointed=self.activation_checkpointing_policy.names(root),
+            recomputes_as_needed=self.activation_checkpointing_policy.is_as_needed,
             ignored=self.ignored_modules.names(root, may_be_empty=True),
             replicate=self.sharding_strategy == "NO_SHARD",
             shards=self._shard_group_size(node_size),

@@ -31,7 +31,10 @@ class Selection:
         items = list(policy) if is_collection else [policy]
         word = _only_word(items)
         self.policy = None if word == "none" else policy  # YAML reads Python's None as text
-        self.is_auto = word == "auto"
+        self.is_as_needed = word == "as_needed"
+        if self.is_as_needed and key != "activation_checkpointing_policy":
+            raise ValueError(f"{key}={policy!r} is not allowed. Only activation_checkpointing_policy takes that word.")
+        self.is_auto = word == "auto" or self.is_as_needed  # Both select the repeated blocks.
         self._items = [] if self.policy is None or self.is_auto else items
         if not all(map(_is_allowed, self._items)):
             raise ValueError(
@@ -44,6 +47,8 @@ class Selection:
         """A policy that gives this selection again. The user's own may be an iterator, which is used up by now."""
         if self.policy is None:
             return None
+        if self.is_as_needed:
+            return "as_needed"
         return "auto" if self.is_auto else list(self._items)
 
     def names(self, root: nn.Module, may_be_empty: bool = False) -> tuple[str, ...]:

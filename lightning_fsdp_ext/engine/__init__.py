@@ -5,13 +5,15 @@ Code outside the engine imports these names, and no others.
 
 from .comm import cues, sync_points
 from .comm.control import ControlGroup
+from .comm.pretend import pose_as_rank_zero
 from .comm.requests import Request
 from .comm.schedule import Schedule
 from .comm.transport import Transport
 from .compat import compiler, optimizers, signals, torch_private, transformers
 from .compat import lightning as lightning_compat
-from .compat.device import HOST, backend_of, check_supported
+from .compat.device import HOST, Backend, Usage, backend_of, can_fork, check_supported, has_gpu, is_out_of_memory
 from .core.arming import Arming
+from .core.backward import Reducer
 from .core.bucket import Bucket
 from .core.flat import Flat
 from .core.forward import Inert
@@ -27,7 +29,7 @@ from .plan.materialize import make_room, spill
 from .plan.policy import SEQUENCES, is_callable, uncompiled
 from .settings import Settings
 from .sharding import move_model_to_host, patch_torch, shard
-from .state import Averaging
+from .state import STEPPING, Averaging
 from .summon import summon_full_params, unshard
 from .tensor import ops
 from .tensor.contents import Deferred, as_plain, become, swap_contents
@@ -50,9 +52,11 @@ from .world import World
 __all__ = [
     "HOST",
     "SEQUENCES",
+    "STEPPING",
     "Alarms",
     "Arming",
     "Averaging",
+    "Backend",
     "Bucket",
     "ControlGroup",
     "Deferred",
@@ -61,6 +65,7 @@ __all__ = [
     "HostCopy",
     "Inert",
     "Pause",
+    "Reducer",
     "Request",
     "Schedule",
     "Settings",
@@ -69,21 +74,25 @@ __all__ = [
     "Transport",
     "Unit",
     "Unsupported",
+    "Usage",
     "World",
     "as_plain",
     "backend_of",
     "become",
+    "can_fork",
     "check_supported",
     "compiler",
     "cues",
     "extent",
     "fits",
     "full_tensor",
+    "has_gpu",
     "has_local_shard",
     "identity",
     "is_callable",
     "is_derived",
     "is_gradient",
+    "is_out_of_memory",
     "lightning_compat",
     "live_models",
     "local_shard_of",
@@ -96,6 +105,7 @@ __all__ = [
     "optimizers",
     "patch_torch",
     "placement",
+    "pose_as_rank_zero",
     "quantised",
     "shard",
     "shard_like",

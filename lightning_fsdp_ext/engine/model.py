@@ -81,6 +81,8 @@ class ShardedModel:
         self.world.raise_swallowed_error()
         check_copies(self.mesh)
         self._count_step()
+        if self.runtime.planner:
+            self.runtime.planner.before_batch()
         if self.budget:
             steps_to_measure = 2 if self.trains else 1  # An optimizer's state is there from its second step on.
             self.budget.before_batch(is_measured=self.steps >= steps_to_measure)

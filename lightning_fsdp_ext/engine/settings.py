@@ -11,6 +11,7 @@ class Settings:
     # How the model is divided.
     units: tuple[str, ...] | None = None  # None chooses the units automatically.
     checkpointed: tuple[str, ...] = ()
+    recomputes_as_needed: bool = False  # The checkpointed modules recompute only where their activations do not fit.
     ignored: tuple[str, ...] = ()
     replicate: bool = False  # NO_SHARD: every parameter stays whole.
     shards: int | None = None  # The size of a shard group. None is the world.

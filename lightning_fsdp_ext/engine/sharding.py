@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from .comm import sync_points
 from .compat import compiler, patches, peft
 from .compat.device import HOST
 from .compat.torch_private import PARAMETERS, ignored_by_ddp, own_parameters
+from .core.as_needed import CheckpointedAsNeeded
 from .core.compiled import MasterValues, is_graph_input
 from .core.forward import Enter, HookedModule, Inert, Leave, Parameters
 from .core.recompute import Checkpointed
@@ -163,15 +164,19 @@ def _add_hooks(root: nn.Module, model: ShardedModel, assembly: Assembly, hooked:
 
 
 def _add_checkpointing(root: nn.Module, model: ShardedModel, boundaries: set[nn.Module]) -> None:
-    modules = [root.get_submodule(name) for name in model.settings.checkpointed]
-    if not model.settings.replicate:
-        # Autograd would hold each dequantised weight until backward, so such a layer dequantises it again.
-        modules += filter(_is_quantised_leaf, root.modules())
-    for module in modules:
+    def add(module: nn.Module, kind: Callable[..., Checkpointed]) -> None:
         if not isinstance(vars(module).get("forward"), Checkpointed):  # Another model that shares it may have done so.
-            called = _hooked_module(module, model, boundaries)
-            vars(module)["forward"] = Checkpointed(module, called, model.mesh.device)
+            vars(module)["forward"] = kind(module, _hooked_module(module, model, boundaries), model.mesh.device)
             _on_detach(model, module, _restore_forward)
+
+    settings = model.settings
+    for name in settings.checkpointed:
+        kind = partial(CheckpointedAsNeeded, name=name) if settings.recomputes_as_needed else Checkpointed
+        add(root.get_submodule(name), kind)
+    if not settings.replicate:
+        # Autograd would hold each dequantised weight until backward, so such a layer dequantises it again.
+        for module in filter(_is_quantised_leaf, root.modules()):
+            add(module, Checkpointed)
 
 
 def _hooked_module(module: nn.Module, model: ShardedModel, boundaries: set[nn.Module]) -> HookedModule:
@@ -214,10 +219,17 @@ def patch_torch() -> None:
     compiler.show_as_attribute(UnshardedParameter, ("_use", "values"), is_graph_input)
     compiler.show_as_attribute(MasterValues, ("tensor",), lambda master: True)
     patches.announce_captures(unshard)
+    patches.announce_uncaught(_explain)
 
 
 def _noting_out_of_memory() -> AbstractContextManager[None]:
     return World.latest.failures.noting_out_of_memory() if World.latest else nullcontext()
+
+
+def _explain(error: BaseException) -> None:
+    """Under Fabric the loss is computed in the user's own loop, where nothing else of ours sees an error."""
+    if World.latest:
+        World.latest.failures.explain(error)
 
 
 def _give_memory(tensor: ShardedTensor | Deferred) -> None:

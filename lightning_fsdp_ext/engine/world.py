@@ -166,6 +166,8 @@ class World:
             if is_ours or group is self.groups.default:
                 self._at_exit()
             return args
+        if not is_ours:
+            self.groups.foreign_collectives += 1
         if is_ours or group.size() != self.size or self.failures.has_raised or not self.threads.is_training_thread:
             return args
         with self.threads.lock:  # Another thread's read ends first.

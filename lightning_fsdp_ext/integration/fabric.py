@@ -26,6 +26,7 @@ from lightning_fsdp_ext.config import stock
 from lightning_fsdp_ext.config.fsdp1 import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 from lightning_fsdp_ext.config.options import MixedPrecisionPolicy
 from lightning_fsdp_ext.config.selection import Policy
+from lightning_fsdp_ext.diagnostics import memory
 from lightning_fsdp_ext.diagnostics.advice import Adviser
 from lightning_fsdp_ext.engine import Settings, compiler, lightning_compat, torch_private
 
@@ -76,6 +77,9 @@ class ShardedModule(nn.Module, Joinable):
         try:
             args, kwargs = self._move_inputs(args, kwargs)
             output = self.module(*args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            memory.explain(error)
+            raise
         finally:
             self._end_batch(batch)
         self._arm_backward_of(output)

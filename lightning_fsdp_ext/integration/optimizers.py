@@ -26,7 +26,12 @@ def move_to_host(optimizer: Optimizer) -> None:
 
 
 def check_step_in_backward(trainer: Trainer) -> None:
-    """A step in backward frees each gradient at once. Raise if anything needs them all between backward and update."""
+    if causes := against_step_in_backward(trainer):
+        raise ValueError(f"step_in_backward=True cannot combine with {'; '.join(causes)}. Remove one or the other.")
+
+
+def against_step_in_backward(trainer: Trainer) -> list[str]:
+    """A step in backward frees each gradient at once. These things need them all between backward and update."""
     module = trainer.lightning_module
     causes = _overridden_hooks(module, LightningModule)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -42,8 +47,7 @@ def check_step_in_backward(trainer: Trainer) -> None:
         causes.append("the loss scaler of '16-mixed'")
     if not module.automatic_optimization:
         causes.append("manual optimization")
-    if causes:
-        raise ValueError(f"step_in_backward=True cannot combine with {'; '.join(causes)}. Remove one or the other.")
+    return causes
 
 
 def _overridden_hooks(instance: Any, base: type) -> list[str]:

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_fsdp_ext.checkpoint.team import open_world
-from lightning_fsdp_ext.diagnostics import report
+from lightning_fsdp_ext.diagnostics import memory, report
 from lightning_fsdp_ext.diagnostics.advice import Adviser
 from lightning_fsdp_ext.engine import (
     Arming,
@@ -112,6 +112,7 @@ class Run:
         if self.buffers_are_due and syncs_buffers:
             self.engine.sync_buffers(buffer_source)
         with self.engine.batch():
+            memory.LEDGER.start_batch(self.engine)
             if advises:
                 for advice in self._adviser.in_batch(self.engine):
                     rank_zero_info(advice)
@@ -226,13 +227,15 @@ def averaging_weights() -> AbstractContextManager[Any]:
 # The world, which outlives a run.
 
 
-def adapt_optimizer(optimizer: Optimizer) -> None:
+def adapt_optimizer(optimizer: Optimizer, could_step_in_backward: bool = False) -> None:
     optim.adapt(optimizer, World.get())
+    memory.LEDGER.add_optimizer(optimizer, could_step_in_backward)
 
 
 def watch_for_failures(timeout: timedelta | None, is_ending: Callable[[], bool]) -> None:
     """From now on, a rank that fails stops the others, which would otherwise wait for it until the time-out."""
     world = World.get(timeout)
+    world.failures.explain = memory.explain
     if world.size > 1:
         world.failures.start(world.groups.abort, is_ending)
 
@@ -240,6 +243,7 @@ def watch_for_failures(timeout: timedelta | None, is_ending: Callable[[], bool])
 def announce_failure(exception: BaseException) -> None:
     if world := open_world():
         world.failures.has_raised = True
+        world.failures.explain(exception)
         world.failures.announce(exception)
 
 

@@ -57,7 +57,8 @@ class FSDPExtStrategy(CheckpointingStrategy):
         timeout: How long a rank waits for the others.
         auto_wrap_policy: The modules that are gathered as a unit: "auto", classes or their names, a wrap policy of
             torch's, or a function of a module.
-        activation_checkpointing_policy: The modules that recompute their activations, in the same forms.
+        activation_checkpointing_policy: The modules that recompute their activations, in the same forms. With
+            "as_needed", repeated blocks recompute only where their activations do not fit.
         sharding_strategy: FULL_SHARD, SHARD_GRAD_OP, NO_SHARD, HYBRID_SHARD or _HYBRID_SHARD_ZERO2.
         device_mesh: (replicas, shards) for the hybrid strategies. By default they shard within a node.
         mixed_precision: Dtypes other than those that the Trainer's `precision` implies.
@@ -253,8 +254,9 @@ class FSDPExtStrategy(CheckpointingStrategy):
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
+        could_step_in_backward = not optimizers.against_step_in_backward(trainer)
         for optimizer in self.optimizers:
-            adapt_optimizer(optimizer)
+            adapt_optimizer(optimizer, could_step_in_backward)
             optimizers.move_to_device(optimizer, self.root_device)
         if self._config.step_in_backward:
             optimizers.check_step_in_backward(trainer)

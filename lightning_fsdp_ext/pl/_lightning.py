@@ -2,10 +2,13 @@
 
 # ruff: noqa: F401
 
+from lightning_fabric import Fabric
 from lightning_fabric.accelerators import Accelerator as FabricAccelerator
+from lightning_fabric.loggers import Logger
 from lightning_fabric.plugins import CheckpointIO, ClusterEnvironment
 from lightning_fabric.plugins import precision as fabric_precision
 from lightning_fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning_fabric.plugins.environments import LightningEnvironment
 from lightning_fabric.strategies import STRATEGY_REGISTRY
 from lightning_fabric.strategies import DDPStrategy as FabricDDPStrategy
 from lightning_fabric.strategies.strategy import _BackwardSyncControl as BackwardSyncControl

@@ -54,14 +54,15 @@ def tokens():
 
 BY_LAYER = {"auto_wrap_policy": ["LlamaDecoderLayer"]}
 CAST_ALL = {"mixed_precision": MixedPrecisionPolicy(cast_all=True)}
+AS_NEEDED = {"activation_checkpointing_policy": "as_needed"}
 CHECKPOINTED = {"activation_checkpointing_policy": ["LlamaDecoderLayer"]}
 
 
 @distributed()
 @pytest.mark.parametrize(
     ("lora", "options"),
-    [(False, {}), (False, CAST_ALL), (True, CHECKPOINTED)],
-    ids=["plain", "cast_all", "lora, recomputed"],
+    [(False, {}), (False, CAST_ALL), (True, CHECKPOINTED), (False, AS_NEEDED)],
+    ids=["plain", "cast_all", "lora, recomputed", "as needed"],
 )
 def test_equal_blocks_share_one_graph(lora, options):
     def run(backend):

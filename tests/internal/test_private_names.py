@@ -117,6 +117,7 @@ TORCH = {
     "_allgather_base|all_gather_single _reduce_scatter_base|reduce_scatter_single": lambda: dist.ProcessGroup,
     "_HYBRID_SHARD_ZERO2": lambda: load("torch.distributed.fsdp").ShardingStrategy,
     "_run_policy": lambda: load("torch.distributed.fsdp.wrap").ModuleWrapPolicy,
+    "_internal": lambda: load("torch.testing._internal.distributed.fake_pg") and torch.testing,
     "_get_layout": lambda: torch.serialization,
     "_traverse": lambda: load("torch.distributed.checkpoint"),
     "_StorageInfo": lambda: load("torch.distributed.checkpoint.filesystem"),
@@ -175,7 +176,7 @@ ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TOR
 ]
 PINNED = set(PRIVATE.findall(" ".join(TORCH | HUGGING_FACE | LIGHTNING | FABRIC)))
 NO_PIN = {
-    *("_current_frames", "_exit", "_getframe", "_make", "_replace"),  # Python's, and documented
+    *("_current_frames", "_exit", "_getframe", "_asdict", "_make", "_replace"),  # Python's, and documented
     *("_fsdp_ext_unit", "_memory", "_unsharded_step"),  # our own marks on other people's objects
     "_foreach_",  # a prefix
     "_local",  # in paths that Python 3.13 pickled

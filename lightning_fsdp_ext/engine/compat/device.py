@@ -30,6 +30,7 @@ class Usage(NamedTuple):
 
     current: int
     peak: int
+    fragmented: int = 0  # free, but in segments that the allocator cannot give back
 
 
 class Backend(ABC):
@@ -155,8 +156,10 @@ class Cuda(Backend):
         return self.capacity() - self.usage().current
 
     def usage(self) -> Usage:
-        allocated = torch.cuda.memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]
-        return Usage(allocated["current"], allocated["peak"])
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        allocated = stats["allocated_bytes"]["all"]
+        split = stats.get("inactive_split_bytes")  # Not every allocator reports it.
+        return Usage(allocated["current"], allocated["peak"], split["all"]["current"] if split else 0)
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.device)
@@ -226,6 +229,15 @@ class _HostEvent:
 
 
 _BACKENDS: dict[str, Callable[[torch.device], Backend]] = {"cpu": Cpu, "cuda": Cuda}
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def can_fork() -> bool:
+    """Whether a forked process could still use a GPU."""
+    return not torch.cuda.is_initialized()
 
 
 def check_supported(device: torch.device) -> None:

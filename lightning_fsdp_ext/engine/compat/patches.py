@@ -11,6 +11,7 @@ All were checked against torch 2.13.
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partialmethod, wraps
@@ -96,6 +97,19 @@ def announce_captures(before: Callable[[nn.Module], object]) -> None:
         owner = import_module(path)
         if hasattr(owner, name):
             setattr(owner, name, announced(getattr(owner, name)))
+
+
+def announce_uncaught(before: Callable[[BaseException], None]) -> None:
+    """Call `before(error)` ahead of printing the exception that ends the program."""
+    original = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        try:
+            before(error)
+        finally:
+            original(kind, error, traceback)
+
+    sys.excepthook = hook
 
 
 # Patches for one run.

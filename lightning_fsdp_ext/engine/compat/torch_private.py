@@ -237,6 +237,11 @@ GROUP_METHODS = vars(dist.ProcessGroup).keys() & {
 }
 
 
+def register_fake_backend() -> None:
+    """The backend "fake" has process groups that connect to nobody, and whose collectives return at once."""
+    import torch.testing._internal.distributed.fake_pg
+
+
 def abort_nccl_groups(device: torch.device) -> None:
     """Abort all NCCL groups, in the same order on every rank and in one NCCL group call, or the aborts can deadlock."""
     names = dist.distributed_c10d._world.pg_names

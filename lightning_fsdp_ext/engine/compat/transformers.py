@@ -39,6 +39,13 @@ def is_imported() -> bool:
     return "transformers" in sys.modules
 
 
+def replace_saving(root: torch.nn.Module, replacement: Callable[..., None]) -> None:
+    """For good, in the classes of all transformers and peft models in `root`."""
+    for kind in {type(module) for module in root.modules()}:
+        if hasattr(kind, "save_pretrained"):
+            kind.save_pretrained = replacement
+
+
 @contextmanager
 def loading_on_host_if_too_large() -> Iterator[None]:
     """If `from_pretrained` runs out of GPU memory, it starts again on the host.

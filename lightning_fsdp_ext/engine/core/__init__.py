@@ -5,5 +5,6 @@
     Param   one parameter: its place in a flat buffer, and its tie to the tensors that the user holds
 
 `Runtime` owns the units of one model. `Forward` and `Reducer` drive them through a step. `Prefetcher` decides what to
-gather next, and `KeepPolicy` what stays gathered.
+gather next, and `KeepPolicy` what stays gathered. `MemoryPlanner` decides which blocks recompute, where that is left to
+the engine.
 """

@@ -155,6 +155,8 @@ class Reducer:
         runtime.keep.between_batches.stop_taking()  # The last backward may have raised.
         runtime.prefetcher.before_backward()
         runtime.keep.between_batches.start_backward(self.ends_window)
+        if runtime.planner:
+            runtime.planner.start_backward(self.ends_window)
 
     def _refuse_replaced_gradients(self) -> None:
         for unit in self.runtime.reduced_units:

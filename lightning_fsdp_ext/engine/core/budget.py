@@ -5,9 +5,12 @@ windows. The budget is the least that any rank could have spared at its fullest 
 
 For example, a GPU of 80 GiB peaks at 50 in the first steps. After a margin of 8, the budget is 22. If a longer batch
 then takes 60, that rank reshards 10 GiB of units in the middle of its forward, and the others follow at the next batch.
+
+Where blocks recompute as needed, `planner.py` also asks the budget to leave room for their activations.
 """
 
 import time
+import weakref
 
 import torch
 
@@ -42,8 +45,16 @@ class SpareMemory:
 
     def look(self, kept: int) -> None:
         """`kept` is what the budget takes now."""
-        spare = self._spare_on_gpu(kept) if self._backend.is_gpu else self._spare_on_host(kept)
+        spare = self._spare_on_gpu(kept) if self._backend.counts_memory else self._spare_on_host(kept)
         self.nbytes = max(0, min(self.nbytes, spare))
+
+    def leave_room(self, kept: int, needed: int) -> None:
+        """Memory is about to grow by `needed` bytes."""
+        if self._backend.counts_memory:
+            spare = self._capacity - self._backend.usage().current + kept
+        else:
+            spare = self._spare_on_host(kept)
+        self.nbytes = max(0, min(self.nbytes, spare - needed))
 
     def _spare_on_gpu(self, kept: int) -> int:
         used = self._backend.usage()
@@ -63,7 +74,8 @@ class AutoBudget:
     def __init__(self, runtime: Runtime, reducer: Reducer, node_size: int) -> None:
         self.is_measured = False
         # Local accumulation sums in another order, so with it the last bits depend on free memory and on the step.
-        self.may_hold_gradients = True
+        # And a rank cannot give whole gradients back when a long batch needs their memory for its activations.
+        self.may_hold_gradients = runtime.planner is None
         self._runtime = runtime
         self._reducer = reducer
         self._spare = SpareMemory(runtime.mesh.device, node_size)
@@ -72,6 +84,8 @@ class AutoBudget:
         self._interval = _GPU_INTERVAL if runtime.mesh.backend.is_gpu else _CPU_INTERVAL
         self._budget = 0
         self._time_of_look = 0.0
+        if runtime.planner:
+            runtime.planner.budget = weakref.ref(self)
 
     def before_batch(self, is_measured: bool) -> None:
         """Take the budget that suits all ranks. `is_measured` says that a whole step has shown its needs."""
@@ -98,12 +112,20 @@ class AutoBudget:
             self._look()
             self._set(min(self._budget, self._spare.nbytes))
 
+    def leave_room(self, needed: int) -> None:
+        """Shrink this rank's budget until `needed` more bytes would fit."""
+        self._spare.leave_room(self._kept_bytes(), needed)
+        self._set(min(self._budget, self._spare.nbytes))
+
     def _look(self) -> None:
+        self._spare.look(self._kept_bytes())
+        self._time_of_look = time.monotonic()
+
+    def _kept_bytes(self) -> int:
         kept = sum(unit.present_bytes for unit in self._runtime.keep.in_budget)
         if not self._runtime.settings.accumulate_locally:
             kept += sum(nbytes for unit, nbytes in self._gradient_bytes.items() if unit.state is HELD)
-        self._spare.look(kept)
-        self._time_of_look = time.monotonic()
+        return kept
 
     def _set(self, budget: int) -> None:
         budget = min(budget, self._weight_bytes)

@@ -7,7 +7,7 @@ statistics in forward. Its recompute gets copies of the old statistics, so they 
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -48,21 +48,36 @@ class Checkpointed:
     @torch.compiler.disable(recursive=False)
     def _outside_graph(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Under torch.compile the module's forward is compiled, in both runs, and the checkpoint around it is not."""
-        return self._checkpoint(compiler.active_compiler(), args, kwargs)
+        return self._call_with_gradients(compiler.active_compiler(), args, kwargs)
 
     @never_traced
-    def _checkpoint(self, active_compiler: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_with_gradients(self, active_compiler: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         snapshot = Snapshot(self._module(), [*args, *kwargs.values()])  # type: ignore[arg-type]
+        return self._checkpoint(active_compiler, args, kwargs, snapshot)
+
+    def _checkpoint(
+        self,
+        active_compiler: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        snapshot: Snapshot,
+        around_forward: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> Any:
         is_recompute = False
 
         def run(on_device: Tensor, *args: Any) -> Any:
-            with self._recomputing(snapshot) if is_recompute else nullcontext(), self._hooked.running():
+            with self._recomputing(snapshot) if is_recompute else around_forward(), self._hooked.running():
+                if is_recompute:
+                    self._before_recompute()
                 return compiler.call_with_compiler(active_compiler, self.__wrapped__, args, kwargs)
 
         output = checkpoint(never_traced(run), self._on_device, *args, use_reentrant=False)
         is_recompute = True
         snapshot.after_forward(self._hooked.forward.runtime.mesh.checks)
         return output
+
+    def _before_recompute(self) -> None:
+        """For subclasses. The module's weights are gathered by now."""
 
     @contextmanager
     def _recomputing(self, snapshot: Snapshot) -> Iterator[None]:

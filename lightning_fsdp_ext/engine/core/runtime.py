@@ -16,6 +16,7 @@ from ..settings import Settings
 from ..state import Lifecycle
 from .bucket import Bucket
 from .keep import KeepPolicy
+from .planner import MemoryPlanner
 from .prefetch import Prefetcher
 from .unit import Unit
 
@@ -31,6 +32,9 @@ class Runtime:
         self.lifecycle = lifecycle
         self.keep = KeepPolicy(units, mesh.backend, settings)
         self.prefetcher = Prefetcher(units, self.keep, mesh, settings)
+        self.planner: MemoryPlanner | None = None
+        if settings.recomputes_as_needed:
+            self.planner = MemoryPlanner(units, self.keep, mesh.backend, settings.node_size or mesh.world_group.size)
         for bucket in buckets:
             for param in bucket.params:
                 param.prefetcher = self.prefetcher
@@ -72,5 +76,6 @@ class Runtime:
             unit.retire(keep_serving)
         self.units = []
         self.buckets = []
+        self.planner = None
         self.keep = KeepPolicy([], self.mesh.backend, self.settings)
         self.prefetcher = Prefetcher([], self.keep, self.mesh, self.settings)

@@ -72,6 +72,16 @@ class Snapshot:
             checks.add(is_changed, refusal(message))
             del self._copies[tensor]
 
+    def roll_back(self) -> None:
+        """Undo a forward that has failed halfway, so that it can start again."""
+        self._before.restore()
+        for tensor, before in self._copies.items():
+            # Writes go through `.data`, since an earlier graph may have saved the tensor with its version.
+            if tensor.shape != before.values.shape:
+                tensor.data = before.values.clone()
+            elif differ(tensor, before.values):
+                tensor.data.copy_(before.values)
+
     @contextmanager
     def restored(self) -> Iterator[None]:
         """In this context all is as the forward found it, and the modules write to copies of their state tensors."""

@@ -64,6 +64,7 @@ class Failures:
         self.verdict: str | None = None  # what this rank is to raise when it next turns to the others
         self.caught = ""  # an error that may have taken this rank out of step, until the ranks meet again
         self.committed = _Committed(self._end_run)
+        self.explain: Callable[[BaseException], None] = lambda error: None  # adds to an error what filled the memory
         # For work that launches nothing, so that leaving it out spoils only values. A trial throws those away.
         self.committed_values = _Committed(self._end_run_outside_trial)
         self.is_in_trial = False
@@ -95,6 +96,7 @@ class Failures:
         except Exception as error:
             if is_out_of_memory(error):
                 self.caught = f"Before that, it caught {type(error).__name__}: {error}"
+                self.explain(error)
             raise
 
     @contextmanager
@@ -162,6 +164,7 @@ class Failures:
         return self._first
 
     def _end_run(self, error: BaseException) -> None:
+        self.explain(error)
         if self.verdict is None and dist.get_world_size() > 1:
             self.verdict = _described(error)
             if not self.is_in_trial:  # There it may yet be forgiven. Otherwise it is announced as the run ends.
