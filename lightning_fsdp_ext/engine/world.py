@@ -48,6 +48,7 @@ class World:
         self.writes = Writes(self.schedule, self.phases, self.failures)
         self.meshes: dict[tuple[torch.device, int], Mesh] = {}
         self.models: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # those with hooks, in order
+        self.models_added = 0
         self._interceptor = Interceptor(self.monitor, self._before_collective, self._at_exit)
         self._swallowed: RuntimeError | None = None
 
@@ -78,6 +79,7 @@ class World:
     def add_model(self, model: object) -> None:
         """Its run begins, on this thread."""
         self.models[model] = None
+        self.models_added += 1
         self.threads.runs.add(model)
         self.threads.thread = threading.current_thread()
         if self.size > 1:
@@ -89,6 +91,13 @@ class World:
         self._swallowed = None
         if error:
             raise error
+
+    def forget_checks(self) -> None:
+        """The ranks have left a step at different points, so what each has noted about it is void."""
+        self._swallowed = None
+        self.writes.agreements.clear()
+        for mesh in self.meshes.values():
+            mesh.checks.forget()
 
     def unblock_device(self) -> bool:
         """After a failure, end the collectives that no other rank will join. False if the GPU is still blocked.
@@ -157,11 +166,16 @@ class World:
             if is_ours or group is self.groups.default:
                 self._at_exit()
             return args
+        if not is_ours:
+            self.groups.foreign_collectives += 1
         if is_ours or group.size() != self.size or self.failures.has_raised or not self.threads.is_training_thread:
             return args
         with self.threads.lock:  # Another thread's read ends first.
             if self.schedule.busy:
                 return args
+        # NCCL's barrier allocates one element, and a failure there ends the run. A trial may have filled the GPU, so it
+        # takes that memory now, while it can still fail alone, and frees it for the barrier.
+        reserved = torch.empty(1, device=self.groups.gpu) if method == "barrier" and self.failures.is_in_trial else None
         try:
             args, is_needed_anywhere = self._sync_before_collective(method, args)
         except RuntimeError as error:
@@ -175,6 +189,7 @@ class World:
         # Ranks collect garbage at different times, so they stop intercepting only by agreement.
         if not is_needed_anywhere:
             self._interceptor.stop()
+        del reserved
         return args
 
     def _sync_before_collective(self, method: str, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:

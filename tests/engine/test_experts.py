@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from lightning_fsdp_ext import MixedPrecisionPolicy, Unsupported
 from lightning_fsdp_ext.engine import local_shard_of
+from lightning_fsdp_ext.engine.core import as_needed
 from lightning_fsdp_ext.engine.core.unit import Unit
 from tests.support import gpu, hostile
 from tests.support.experts import Experts, Mixture, language_model, parallel, task
@@ -79,6 +80,19 @@ class Selective(Mixture):
 @distributed()
 def test_selective_checkpointing():
     assert_only_tokens_travel(task(Selective))
+
+
+@distributed()
+def test_ranks_recompute_as_needed_together():
+    end_forward = as_needed._Attempt.end_forward
+
+    def dropping_on_one_rank(attempt, output):
+        end_forward(attempt, output)
+        if dist.get_rank() == 1:
+            attempt.call.drop()
+
+    with mock.patch.object(as_needed._Attempt, "end_forward", dropping_on_one_rank):
+        assert_only_tokens_travel(task(), partial(parallel, activation_checkpointing_policy="as_needed"))
 
 
 @distributed()

@@ -108,6 +108,21 @@ def test_ranks_that_differ_on_gpus(case):
     like_ddp(DIFFERING[case])
 
 
+class Declining(Task):
+    is_oracle = False
+
+    def training_step(self, data, index):
+        if (dist.get_rank(), index) != (1, 1):
+            return self.loss(data)
+        return self.loss(data) * 0 if self.is_oracle else None
+
+
+@distributed()
+def test_a_rank_that_skips_its_batch():
+    oracle = type("Oracle", (Declining,), {"is_oracle": True})
+    assert_close(fit(task(kind=Declining), parallel()), fit(task(kind=oracle), ddp()))
+
+
 # Gradients that must stay a rank's own.
 
 

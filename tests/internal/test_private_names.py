@@ -41,6 +41,12 @@ def nccl_methods():
     return type("Names", (), dict.fromkeys(dist.distributed_c10d._abort_process_group.__code__.co_names))
 
 
+def joinable():
+    blank = type("Blank", (), {})()
+    load("torch.distributed.algorithms.join").Joinable.__init__(blank)
+    return blank
+
+
 def names_in(module):
     """For names that only torch's CUDA build has, a module of torch's that uses them."""
     return type("Names", (), dict.fromkeys(PRIVATE.findall(inspect.getsource(module))))
@@ -70,6 +76,7 @@ TORCH = {
     "_get_current_dispatch_mode _pop_mode_temporarily": lambda: torch.utils._python_dispatch,
     "_checkpoint_hook _CachedTorchDispatchMode _CachingTorchDispatchMode": lambda: load("torch.utils.checkpoint"),
     "_get_current_graph_task_keep_graph _top_saved_tensors_default_hooks": lambda: torch._C._autograd,
+    "_pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks": lambda: torch._C._autograd,
     "_engine_run_backward _profiler_enabled": lambda: torch.autograd,
     "_execution_engine": lambda: torch.autograd.Variable,
     "_backward_hooks _is_view _make_wrapper_subclass _post_accumulate_grad_hooks _version": lambda: Tensor,
@@ -103,6 +110,8 @@ TORCH = {
     "_step_supports_amp_scaling": lambda: torch.optim.SGD([torch.zeros(1)], fused=True),
     "_per_optimizer_states": lambda: torch.amp.GradScaler("cpu"),
     "_broadcast_coalesced": lambda: dist,
+    "_join_config": lambda: joinable(),
+    "_recursive_to": lambda: load("torch.distributed.utils"),
     "_world": lambda: dist.distributed_c10d,
     "_get_backend": lambda: dist.ProcessGroup,
     "_group_end _group_start": nccl_methods,
@@ -110,6 +119,7 @@ TORCH = {
     "_allgather_base|all_gather_single _reduce_scatter_base|reduce_scatter_single": lambda: dist.ProcessGroup,
     "_HYBRID_SHARD_ZERO2": lambda: load("torch.distributed.fsdp").ShardingStrategy,
     "_run_policy": lambda: load("torch.distributed.fsdp.wrap").ModuleWrapPolicy,
+    "_internal": lambda: load("torch.testing._internal.distributed.fake_pg") and torch.testing,
     "_get_layout": lambda: torch.serialization,
     "_traverse": lambda: load("torch.distributed.checkpoint"),
     "_StorageInfo": lambda: load("torch.distributed.checkpoint.filesystem"),
@@ -130,6 +140,16 @@ LIGHTNING = {
     ),
     "_combined_loader _combined_loader_states_to_load _load_combined_loader_states": lambda pl: trainer(pl).fit_loop,
     "_data_fetcher _last_train_dl_reload_epoch": lambda pl: trainer(pl).fit_loop,
+    "_data_source": lambda pl: trainer(pl).fit_loop,
+    "_results": lambda pl: trainer(pl).fit_loop.epoch_loop,
+    "_forward_cache": lambda pl: load("torchmetrics").MeanMetric(),
+    "_EvaluationLoop _FitLoop _PredictionLoop": lambda pl: pl.loops,
+    "_DataLoaderIterDataFetcher": lambda pl: pl.loops.fetchers,
+    "_lightning_optimizers": lambda pl: pl.strategies.DDPStrategy(),
+    "_current_fx_name": lambda pl: pl.LightningModule(),
+    "_batch_arg_name _init_val _margin _max_trials _max_val _mode _steps_per_trial": lambda pl: (
+        pl.callbacks.BatchSizeFinder()
+    ),
     "_logger_connector": trainer,
     "_callback_metrics": lambda pl: trainer(pl)._logger_connector,
     "_link_checkpoint": lambda pl: pl.callbacks.ModelCheckpoint,
@@ -158,7 +178,7 @@ ROWS = [pytest.param(names, owner, id=names.split()[0]) for names, owner in (TOR
 ]
 PINNED = set(PRIVATE.findall(" ".join(TORCH | HUGGING_FACE | LIGHTNING | FABRIC)))
 NO_PIN = {
-    *("_current_frames", "_exit", "_getframe", "_make", "_replace"),  # Python's, and documented
+    *("_current_frames", "_exit", "_getframe", "_asdict", "_make", "_replace"),  # Python's, and documented
     *("_fsdp_ext_unit", "_memory", "_unsharded_step"),  # our own marks on other people's objects
     "_foreach_",  # a prefix
     "_local",  # in paths that Python 3.13 pickled

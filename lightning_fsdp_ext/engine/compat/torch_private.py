@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.utils
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
@@ -255,6 +256,7 @@ all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_te
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 broadcast_coalesced = dist._broadcast_coalesced
+is_join_enabled = attrgetter("_join_config.enable")  # of a Joinable
 default_store = dist.distributed_c10d._get_default_store
 # The methods of a process group in which all of its ranks must take part.
 GROUP_METHODS = vars(dist.ProcessGroup).keys() & {
@@ -264,6 +266,11 @@ GROUP_METHODS = vars(dist.ProcessGroup).keys() & {
     *("allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced"),
     *("alltoall", "alltoall_base", "all_to_all_single", "shutdown"),
 }
+
+
+def register_fake_backend() -> None:
+    """The backend "fake" has process groups that connect to nobody, and whose collectives return at once."""
+    import torch.testing._internal.distributed.fake_pg
 
 
 def abort_nccl_groups(device: torch.device) -> None:
@@ -278,3 +285,12 @@ def abort_nccl_groups(device: torch.device) -> None:
     for group in groups:
         group.abort()
     backend._group_end()
+
+
+@never_compiled
+def move_like_ddp(inputs: Any, device: torch.device) -> Any:
+    """Move the tensors in nested tuples, lists and dicts, as DDP's forward does."""
+    if all(leaf.device == device for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)):
+        return inputs
+    (moved,) = dist.utils._recursive_to(inputs, device, use_side_stream_for_tensor_copies=False)
+    return moved

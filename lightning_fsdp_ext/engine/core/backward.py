@@ -155,6 +155,8 @@ class Reducer:
         runtime.keep.between_batches.stop_taking()  # The last backward may have raised.
         runtime.prefetcher.before_backward()
         runtime.keep.between_batches.start_backward(self.ends_window)
+        if runtime.planner:
+            runtime.planner.start_backward(self.ends_window)
 
     def _refuse_replaced_gradients(self) -> None:
         for unit in self.runtime.reduced_units:
@@ -167,7 +169,8 @@ class Reducer:
         holders = [Holder.NOWHERE if param.tensor.grad is None else Holder.of(param) for param in params]
         flats = [flat for bucket in self.runtime.buckets for flat in bucket.flats]
         are_trainable: Sequence[int] = [flat.is_trainable for flat in flats]
-        are_equal = schedule.sync(sync_points.BACKWARD_START, zlib.crc32(bytes([*holders, *are_trainable]))).is_equal
+        checksum = zlib.crc32(bytes([*holders, *are_trainable]))
+        are_equal = schedule.sync(sync_points.BACKWARD_START.by(self), checksum).is_equal
         if not are_equal:
             are_trainable = schedule.control.all_reduce_max(are_trainable)
         self._agree_on_holders(params, holders, are_equal)

@@ -90,6 +90,7 @@ class Call:
         if any(self._needs_gradient):
             place += _TRAINS
         if _meet(mesh.schedule, _FORWARD, place):
+            mesh.groups.foreign_collectives += 1  # So the ranks recompute a block around this call together, or none.
             with self._exchanging():
                 route = Route(mesh.shard_group, index, self._recipe.count, self._recipe.buffers_checksum(mesh.device))
                 if route.is_usable:

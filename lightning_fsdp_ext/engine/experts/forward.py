@@ -88,6 +88,10 @@ class ParallelForward:
 
     def _call_in_parallel(self, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """None if the call cannot run so."""
+        if (
+            self._mesh.failures.is_in_trial
+        ):  # of a batch size. A rank that ran out of memory could not leave an exchange.
+            return None
         wrappers, module = peft.unwrap_parameter_adapters(self._called())
         table = own_parameters(module)
         are_in_place = all(table.get(name) is param.tensor for name, param in self._cut.items() if param.flats)

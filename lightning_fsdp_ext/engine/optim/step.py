@@ -110,10 +110,12 @@ class _Step:
         # Only a fused update overlaps with the final reduce. The temporaries of any other would add to its buffers.
         loss = self._run_closure(overlaps_final_reduce=is_fused(self._optimizer))
         params = [param for param in self._with_gradients() if id(param) not in self._updated_early]
+        self._note_updated({*map(id, params), *self._updated_early})
         still_reducing = {id(param) for model in self._models for param in model.reducer.still_reducing()}
         self._compare_inputs(params)
         world.failures.worsen(Health.HALF_WRITTEN)
-        with world.phases.begin(STEPPING), world.failures.committed:
+        committed = world.failures.committed_values if is_elementwise(self._optimizer) else world.failures.committed
+        with world.phases.begin(STEPPING), committed:
             self._update([param for param in params if id(param) not in still_reducing])
             if still_reducing:
                 self._update([param for param in params if id(param) in still_reducing])
@@ -171,6 +173,7 @@ class _Step:
             world.failures.recover_from(Health.HALF_WRITTEN)
         with world.writes.paused(sync_points.STEP):
             loss = self._run_closure(overlaps_final_reduce=False)
+        self._note_updated(set(map(id, self._with_gradients())))
         self._are_options_equal = self._compare_inputs(params_of(self._optimizer))
         world.failures.worsen(Health.HALF_WRITTEN)
         if runs_torchs_kernels(self._optimizer):
@@ -181,6 +184,10 @@ class _Step:
 
     def _with_gradients(self) -> list[Tensor]:
         return [param for param in params_of(self._optimizer) if param.grad is not None]
+
+    def _note_updated(self, ids: set[int]) -> None:
+        for model in self._models:
+            model.last_updated = ids
 
     def _update(self, params: list[Tensor]) -> None:
         if is_elementwise(self._optimizer):
