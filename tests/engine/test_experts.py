@@ -85,14 +85,19 @@ def test_selective_checkpointing():
 @distributed()
 def test_ranks_recompute_as_needed_together():
     end_forward = as_needed._Attempt.end_forward
+    sizes = []
 
     def dropping_on_one_rank(attempt, output):
         end_forward(attempt, output)
+        sizes.append(attempt.call.size.saved_bytes)
         if dist.get_rank() == 1:
             attempt.call.drop()
 
     with mock.patch.object(as_needed._Attempt, "end_forward", dropping_on_one_rank):
-        assert_only_tokens_travel(task(), partial(parallel, activation_checkpointing_policy="as_needed"))
+        assert_only_tokens_travel(task(skew=50.0), partial(parallel, activation_checkpointing_policy="as_needed"))
+    by_rank = [None, None]
+    dist.all_gather_object(by_rank, sizes[-1])
+    assert by_rank[0] >= by_rank[1] + 16 * WIDTH * 4  # The planner sees that rank 0 holds all 16 pairs.
 
 
 @distributed()

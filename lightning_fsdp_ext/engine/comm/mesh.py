@@ -50,7 +50,7 @@ class Groups:
     def __init__(self, timeout: timedelta | None) -> None:
         self.default = dist.group.WORLD
         self.own: set[dist.ProcessGroup] = set()
-        self.foreign_collectives = 0  # that this process has made on other groups than these, while it had a model
+        self.foreign_collectives = 0  # so far that a recompute would repeat: all on other groups, and some on these
         self.gpu: torch.device | None = None  # on which NCCL's kernels run, from the first mesh on
         self.interface: str | None = None  # the network interface of the control groups
         self._timeout = timeout

@@ -168,5 +168,5 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _nbytes(tensor: Tensor) -> int:
-    """`Tensor.nbytes` refuses a sparse tensor."""
-    return tensor.numel() * tensor.element_size()
+    """`Tensor.nbytes` refuses a sparse tensor. A tensor that keeps other memory alive says so in `kept_bytes`."""
+    return tensor.numel() * tensor.element_size() + vars(tensor).get("kept_bytes", 0)

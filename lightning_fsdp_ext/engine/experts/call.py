@@ -104,6 +104,11 @@ class Call:
                 return output
         return self._run_whole(index, hidden, scores, extras, self._gathered()).detach()
 
+    @property
+    def saved_bytes(self) -> int:
+        """What the private graph holds."""
+        return self._exchange.saved_bytes if self._exchange else 0
+
     def _count_bytes(self, route: Route, hidden: Tensor, output: Tensor) -> None:
         rank = self._mesh.shard_group.rank
         tokens = sum(route.rows.own) - route.rows.own[rank]
@@ -225,6 +230,7 @@ class _Node(torch.autograd.Function):
         output = call.forward(index, hidden, scores, more[:extras])
         ticket = torch.zeros(1, dtype=torch.uint8, device=HOST)
         vars(ticket.untyped_storage())["call"] = call
+        vars(ticket)["kept_bytes"] = call.saved_bytes  # for the planner that decides which blocks recompute
         ctx.save_for_backward(ticket, index, hidden, scores, *more[:extras])
         return output
 

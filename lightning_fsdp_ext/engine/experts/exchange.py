@@ -47,6 +47,7 @@ class LocalWeights:
 
     def __init__(self, params: Sequence[Param], experts: int, mesh: Mesh) -> None:
         self.tensors: list[Tensor] = []
+        self.saved_bytes = 0  # of all else that the graph has saved
         self._params = params
         self._experts = experts
         self._mesh = mesh
@@ -75,6 +76,7 @@ class LocalWeights:
                 offset = int(tensor.storage_offset()) - int(weight.storage_offset())
                 if 0 <= offset < weight.numel():
                     return _InWeight(number, tuple(tensor.shape), tensor.stride(), offset)
+        self.saved_bytes += tensor.numel() * tensor.element_size()
         return tensor.detach()
 
     def unpack(self, packed: Tensor | _InWeight) -> Tensor:
@@ -110,6 +112,10 @@ class Exchange:
         self._weights = LocalWeights(params, len(self._experts), mesh)
         self._starts: dict[int, GradientEdge] = {}  # of the private graph, by the number of the input
         self._end: GradientEdge | None = None  # None if there is no graph, as when no token came
+
+    @property
+    def saved_bytes(self) -> int:
+        return self._weights.saved_bytes
 
     def forward(self, hidden: Tensor, index: Tensor, scores: Tensor, extras: Sequence[Tensor]) -> Tensor:
         route = self._route
