@@ -136,6 +136,11 @@ def test_a_module_with_other_tensors():
     assert_only_tokens_travel(task(experts=Elaborate))
 
 
+@on_gpus()
+def test_a_module_without_a_capacity_exchanges_large_batches():
+    assert_only_tokens_travel(task(experts=Elaborate, skew=50.0), data=lambda: loader(2, batch_size=80))
+
+
 class Streaming(Task):
     def forward(self, x):
         side = torch.cuda.Stream()

@@ -78,6 +78,11 @@ class Idle(Mixture):
         return x + torch.cat([self.mix(x[:count]), x[count:]])
 
 
+class AllIdle(Mixture):
+    def forward(self, x):
+        return x + torch.cat([self.mix(x[:0]), x])
+
+
 class Generating(Task):
     def training_step(self, data, index):
         if dist.get_rank() == 0:
@@ -92,6 +97,7 @@ DIFFERING = {
     "in_no_loss": task(Discarding),
     "recomputes_alone": task(DiscardingCheckpoint),
     "no_tokens": task(Idle),
+    "no_tokens_anywhere": task(AllIdle),
     "generates": task(kind=Generating),
 }
 
@@ -196,13 +202,92 @@ class Listing(Experts):
         return super().expert(number, x) * [1, 2, 3, 4, 5][number] / 5
 
 
+class Norming(Experts):
+    """Its norms start out alike, and a part of the experts would use the wrong ones."""
+
+    def __init__(self, count):
+        super().__init__(count)
+        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(count))
+
+    def expert(self, number, x):
+        return super().expert(number, self.norms[number](x))
+
+
+class Pinning(Experts):
+    """Only its gradients depend on an expert's number."""
+
+    def expert(self, number, x):
+        result = super().expert(number, x)
+        return result if number else result.detach()
+
+
+class Tallying(Experts):
+    def __init__(self, count):
+        super().__init__(count)
+        self.statistics = {"load": [0] * count}
+
+    def expert(self, number, x):
+        self.statistics["load"][number] += len(x)
+        return super().expert(number, x)
+
+
+class Sharing(Experts):
+    """An expert takes at most twice its share of the batch."""
+
+    def forward(self, hidden, index, scores):
+        pairs = index.view(-1, 1)
+        places = nn.functional.one_hot(pairs[:, 0], self.num_experts).cumsum(0).gather(1, pairs).view_as(index)
+        return super().forward(hidden, index, scores * (places <= 2 * len(pairs) / self.num_experts))
+
+
+UNFIT = {
+    Normalising: "sum",
+    Dropping: "random",
+    Counting: "state",
+    Listing: "sum",
+    Norming: "sum",
+    Pinning: "sum",
+    Tallying: "state",
+    Sharing: "sum",
+}
+
+
 @distributed()
-@pytest.mark.parametrize(
-    ("experts", "reason"), [(Normalising, "sum"), (Dropping, "random"), (Counting, "state"), (Listing, "sum")]
-)
+@pytest.mark.parametrize(("experts", "reason"), UNFIT.items())
 def test_a_module_that_cannot_run_in_parts_gathers_and_says_why(experts, reason):
     with pytest.warns(UserWarning, match=f"gathers its experts' weights.*{reason}"):
         like_ddp(task(experts=experts), strategy=partial(parallel, activation_checkpointing_policy={Mixture}))
+
+
+class Capped(Experts):
+    def expert(self, number, x):
+        return super().expert(number, x) * (torch.arange(len(x), device=x.device) < 100)[:, None]
+
+
+@distributed()
+def test_a_capacity_that_only_the_tokens_of_all_ranks_exceed():
+    with pytest.warns(UserWarning, match="gathers its experts' weights.*capacity"):
+        like_ddp(task(experts=Capped, skew=50.0), data=partial(loader, 2, batch_size=80))
+
+
+class Prunable(Experts):
+    def __init__(self, count):
+        super().__init__(count)
+        self.pruned = []
+
+    def expert(self, number, x):
+        return super().expert(number, x) * (number not in self.pruned)
+
+
+class Pruning(Task):
+    def on_train_batch_end(self, *args):
+        self.net.blocks[0].experts.pruned[:] = [0]
+
+
+@distributed()
+def test_a_module_is_tried_again_when_its_attributes_change():
+    with pytest.warns(UserWarning, match="gathers its experts' weights.*sum"):
+        like_ddp(task(experts=Prunable, kind=Pruning))
 
 
 class Scaled(Experts):

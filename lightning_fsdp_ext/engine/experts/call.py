@@ -21,7 +21,7 @@ other activations, and hands backward that of the recompute.
 
 import copy
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,9 +52,19 @@ _TRAINS = 2**61  # Ranks that train count as ahead, so they wait for one that st
 
 class Call:
     def __init__(
-        self, name: str, forward: Forward, recipe: Recipe, fit: Fit, params: list[Param], trainable: list[Param]
+        self,
+        name: str,
+        forward: Forward,
+        recipe: Recipe,
+        fit: Fit,
+        params: list[Param],
+        trainable: list[Param],
+        bears: Callable[[Route, Sequence[Tensor], Sequence[Tensor]], bool],
     ) -> None:
-        """`params` are cut between experts. `trainable` has all parameters that will get a gradient from the call."""
+        """`params` are cut between experts. `trainable` has all parameters that will get a gradient from the call.
+
+        `bears` tells, from the extras and the arguments, whether the module can take a route's busiest expert.
+        """
         self.sent_bytes = 0  # of tokens and results, by this rank to others in forward
         self._name = name
         self._forward = forward
@@ -63,6 +73,7 @@ class Call:
         self._trial = fit
         self._params = params
         self._trainable = trainable
+        self._bears = bears
         self._versions = [version(param.tensor) for param in params]
         self._needs_gradient: list[bool] = []
         self._exchange: Exchange | None = None
@@ -93,7 +104,7 @@ class Call:
             mesh.groups.foreign_collectives += 1  # So the ranks recompute a block around this call together, or none.
             with self._exchanging():
                 route = Route(mesh.shard_group, index, self._recipe.count, self._recipe.buffers_checksum(mesh.device))
-                if route.is_usable:
+                if route.is_usable and self._bears(route, extras, [hidden, index, scores]):
                     self._exchange = Exchange(
                         route, self._recipe, self._trial, self._params, self._needs_gradient, mesh
                     )

@@ -7,8 +7,10 @@ at nothing but the rank's own state, so a recompute makes it as its forward did.
 """
 
 import inspect
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,10 +26,10 @@ from ..core.recompute import Checkpointed
 from ..core.unsharded import Forward
 from ..errors import warn
 from .call import Call
-from .recipe import Recipe
-from .routes import experts_of
+from .recipe import Recipe, attributes_of
+from .routes import Route, experts_of
 from .search import Layer, has_replaced_forward
-from .trial import Fit, try_module
+from .trial import MIN_TOKENS, Fit, needs_no_trial, try_load, try_module
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -59,6 +61,7 @@ class ParallelForward:
         self._gathering = HookedModule(forward, [])
         self._gathering.add_weights(layer.module, self._flats.items())
         self._trials: dict[Any, Fit | str] = {}  # by all that could change a trial's outcome
+        self._load_trials: dict[Any, bool] = {}  # likewise, and by the load
         self._has_warned = False
         self._latest_bytes = 0
         self._mesh.shard_group.connect(all_to_all=True)
@@ -88,9 +91,8 @@ class ParallelForward:
 
     def _call_in_parallel(self, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """None if the call cannot run so."""
-        if (
-            self._mesh.failures.is_in_trial
-        ):  # of a batch size. A rank that ran out of memory could not leave an exchange.
+        # In the trial of a batch size, a rank that ran out of memory could not leave an exchange.
+        if self._mesh.failures.is_in_trial:
             return None
         wrappers, module = peft.unwrap_parameter_adapters(self._called())
         table = own_parameters(module)
@@ -126,7 +128,8 @@ class ParallelForward:
             return None
 
         recipe.count_attributes = fit.count_attributes
-        call = Call(self._name, self._forward, recipe, fit, list(self._cut.values()), trainable)
+        bears = partial(self._bears, recipe)
+        call = Call(self._name, self._forward, recipe, fit, list(self._cut.values()), trainable, bears)
         hidden, index, scores = inputs
         output = call(hidden, index, scores, extras)
         if output.requires_grad and call.sent_bytes:
@@ -153,12 +156,23 @@ class ParallelForward:
         return list(args) if has_dtypes and has_shapes else None
 
     def _tried(self, recipe: Recipe, extras: list[Tensor], inputs: list[Tensor]) -> Fit | str:
-        # A number that changes at each step, such as a temperature, needs no new trial unless it leaves zero.
-        switches = tuple(map(bool, recipe.settings()))
-        key = switches, recipe.autocast_dtype, *((tensor.shape[1], tensor.dtype) for tensor in inputs)
+        key = _conditions(recipe, inputs)
         if key not in self._trials:
             self._trials[key] = try_module(recipe, list(self._cut.values()), extras, inputs, self._mesh)
         return self._trials[key]
+
+    def _bears(self, recipe: Recipe, route: Route, extras: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+        """All ranks of the shard group ask together, under the same conditions, and get the same answer."""
+        if route.greatest_load <= MIN_TOKENS or needs_no_trial(recipe):
+            return True
+        load = 1 << (route.greatest_load - 1).bit_length()  # the next power of two, so that trials stay rare
+        key = _conditions(recipe, inputs), load
+        if key not in self._load_trials:
+            has_passed = try_load(recipe, list(self._cut.values()), extras, inputs, self._mesh, load)
+            self._load_trials[key] = route.holds_everywhere(has_passed)
+        if not self._load_trials[key]:
+            self._warn(f"a token's result changes when its expert gets {load} tokens, as with a capacity")
+        return self._load_trials[key]
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:
@@ -181,6 +195,21 @@ class ParallelForward:
         return Traffic(self._count, on_a_rank, weights, trips * destinations * width * itemsize, self._latest_bytes)
 
 
+def _conditions(recipe: Recipe, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+    """What could change a trial's outcome."""
+    settings = tuple(_roughly(value, recipe.count) for value in recipe.settings())
+    return settings, recipe.autocast_dtype, *((tensor.shape[1], tensor.dtype) for tensor in inputs)
+
+
+def _roughly(setting: Any, count: int) -> Any:
+    """A number that changes at each step, such as a temperature, needs a new trial only as it halves or doubles."""
+    may_name_an_expert = type(setting) is int and abs(setting) <= count
+    if type(setting) not in (int, float) or may_name_an_expert or not setting:
+        return setting
+    _, exponent = math.frexp(setting)
+    return setting > 0, exponent
+
+
 def _sees_tokens(wrappers: list[nn.Module], module: nn.Module) -> str | None:
     """Why something inside the call must have this rank's own tokens, if it must."""
     inside = dict.fromkeys([*wrappers, *module.modules()])
@@ -190,7 +219,7 @@ def _sees_tokens(wrappers: list[nn.Module], module: nn.Module) -> str | None:
             return "a module inside it has a hook"
         if has_replaced_forward(each) and not isinstance(each.forward, Checkpointed):
             return "a module inside it has had its forward replaced"
-    if any(isinstance(value, Tensor) for each in module.modules() for value in vars(each).values()):
+    if any(isinstance(value, Tensor) for value in attributes_of(module)):
         return "it holds a tensor that is neither a parameter nor a buffer, and may differ between the ranks"
     return None
 

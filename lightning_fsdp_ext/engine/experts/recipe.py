@@ -8,7 +8,8 @@ For example, rank 1 holds experts 4 to 7 of 8. Its copy has `num_experts = 4` an
 given expert numbers from 0 to 3.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,26 @@ from ..compat.torch_private import bare_copy, own_buffers, own_parameters
 from ..core.promotion import Promoting
 
 _SCALARS = (bool, int, float, str)
+_TORCHS_TABLES = vars(nn.Module()).keys() - {"training"}
+_DEPTH = 3  # of containers in containers
+
+
+def attributes_of(root: nn.Module) -> Iterator[Any]:
+    """The plain attributes of a module and its children. Each container is followed by what it holds."""
+    for module in root.modules():
+        for name, value in vars(module).items():
+            if name not in _TORCHS_TABLES:
+                yield from with_contents(value)
+
+
+def with_contents(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
+    yield value
+    if depth and isinstance(value, (list, tuple, deque, dict, set, frozenset)):
+        items = [*value, *value.values()] if isinstance(value, dict) else list(value)
+        if isinstance(value, (set, frozenset)):
+            items.sort(key=repr)  # A set's own order differs between processes.
+        for item in items:
+            yield from with_contents(item, depth - 1)
 
 
 class Recipe:
@@ -50,8 +71,7 @@ class Recipe:
 
     def settings(self) -> list[Any]:
         """The plain values on which the result may depend, such as `training`. Ranks exchange only if theirs agree."""
-        attributes = (value for module in self.module.modules() for value in vars(module).values())
-        return [*(value for value in attributes if type(value) in _SCALARS), *self._updates]
+        return [*(value for value in attributes_of(self.module) if type(value) in _SCALARS), *self._updates]
 
     def buffers_checksum(self, device: torch.device) -> Tensor:
         """Buffers are each rank's own, so ranks compare this too. It stays on the device."""

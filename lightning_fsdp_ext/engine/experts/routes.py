@@ -86,14 +86,27 @@ class Route:
         pairs = zeros.index_add(0, ranks, torch.ones_like(ranks))
         strays = (experts != choices).sum().expand(group.size)
         own = torch.stack([rows, pairs, strays, checksum.expand(group.size)], dim=1)
-        one_each = [1] * group.size
-        hosted = self.to_experts(own, Sizes(one_each, one_each))()
-        columns = torch.cat([own[:, :2], hosted], dim=1).T.tolist()
-        own_rows, own_pairs, hosted_rows, hosted_pairs, all_strays, checksums = columns
+        own_loads = ranks.new_zeros(count).index_add(0, experts, torch.ones_like(experts))
+        lines = self._swap(torch.cat([own, own_loads.expand(group.size, count)], dim=1))
+        hosted, loads = lines.split([own.shape[1], count], dim=1)
+        greatest_load = loads.sum(0).max().expand(group.size, 1)
+        columns = torch.cat([own[:, :2], hosted, greatest_load], dim=1).T.tolist()
+        own_rows, own_pairs, hosted_rows, hosted_pairs, all_strays, checksums, greatest_loads = columns
+        self.greatest_load: int = greatest_loads[0]  # the pairs of the busiest expert. It is the same on all ranks
         self.rows = Sizes(own_rows, hosted_rows)
         self.pairs = Sizes(own_pairs, hosted_pairs)
-        # Only the module knows what a number means that is no expert's. All ranks of the group get the same answer.
-        self.is_usable = not any(all_strays) and len(set(checksums)) == 1
+        # Only the module knows what a number means that is no expert's. Likewise, only it knows whether a call
+        # with no tokens gives zero gradients or none. All ranks of the group get the same answer.
+        self.is_usable = not any(all_strays) and self.greatest_load > 0 and len(set(checksums)) == 1
+
+    def holds_everywhere(self, claim: bool) -> bool:
+        """Whether all ranks make the claim. It waits for the device, so it is for trials only."""
+        return bool(self._swap(self._order.new_full((self._group.size, 1), claim, dtype=torch.int64)).all())
+
+    def _swap(self, lines: Tensor) -> Tensor:
+        """Send one line of a matrix to each rank, and get one from each."""
+        one_each = [1] * self._group.size
+        return self.to_experts(lines, Sizes(one_each, one_each))()
 
     def send_pairs(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the pairs that this rank hosts, as two columns: the numbers of their local experts, and scores."""
