@@ -250,9 +250,8 @@ class Rehearsal:
         self._end_batch()
         if not outcome.host_bytes_at_start:
             outcome.host_bytes_at_start = _peak_host_bytes()
-        if (
-            self._has_run_backward and self._ends_window
-        ):  # The program has ended, so no batch has counted its last step.
+        # The program has ended, so no batch has counted its last step.
+        if self._has_run_backward and self._ends_window:
             outcome.steps += 1
         if not any(outcome.traffic):
             outcome.traffic = self._traffic

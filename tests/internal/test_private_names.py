@@ -42,9 +42,9 @@ def nccl_methods():
 
 
 def joinable():
-    blank = type("Blank", (), {})()
-    load("torch.distributed.algorithms.join").Joinable.__init__(blank)
-    return blank
+    base = load("torch.distributed.algorithms.join").Joinable
+    abstract = dict.fromkeys(base.__abstractmethods__ - {"__init__"})
+    return type("Blank", (base,), {**abstract, "__init__": lambda self: base.__init__(self)})()
 
 
 def names_in(module):

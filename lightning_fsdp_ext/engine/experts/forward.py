@@ -88,9 +88,8 @@ class ParallelForward:
 
     def _call_in_parallel(self, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """None if the call cannot run so."""
-        if (
-            self._mesh.failures.is_in_trial
-        ):  # of a batch size. A rank that ran out of memory could not leave an exchange.
+        # In the trial of a batch size, a rank that ran out of memory could not leave an exchange.
+        if self._mesh.failures.is_in_trial:
             return None
         wrappers, module = peft.unwrap_parameter_adapters(self._called())
         table = own_parameters(module)
