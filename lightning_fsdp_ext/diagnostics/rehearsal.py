@@ -71,6 +71,7 @@ class Rehearsal:
         self.has_run_batch = False
         self.has_skipped_save = False
         self.saves_shards = False
+        self.has_failed_allocation = False  # and the engine has not made up for it
         self._memory = memory
         self._backend: Backend | None = None
         self._meter: HostMeter | None = None
@@ -139,6 +140,7 @@ class Rehearsal:
     def after_sharding(self) -> None:
         self.sample()
         self.has_sharded = True
+        self.has_failed_allocation = False  # A build that runs out of memory goes on in host memory.
         self._note_remedies()
         if self._meter and not self._is_meter_on:
             self._is_meter_on = True
@@ -165,8 +167,10 @@ class Rehearsal:
     def _start_batch(self, model: ShardedModel) -> None:
         assert self._backend is not None
         is_training = torch.is_grad_enabled()
+        self._end_if_error_was_caught()
         self._end_batch()
         if not self.has_run_batch:
+            self.has_failed_allocation = False
             self._backend.reset_peak()
             self._end_start()
         if not self._training_batches:
@@ -188,6 +192,12 @@ class Rehearsal:
             self._windows += 1
         if self.outcome.steps >= STEPS or self._windows > _MOST_BATCHES:
             self.finish()
+
+    def _end_if_error_was_caught(self) -> None:
+        """A script may catch an OutOfMemoryError and skip the batch. Its peak then only seems to fit."""
+        if self.has_failed_allocation and self.has_run_batch and not self.outcome.ran_out_of_memory:
+            self.outcome.notes.append("The script has caught an OutOfMemoryError. That counts as not fitting.")
+            self.finish_out_of_memory()
 
     def _end_batch(self) -> None:
         self.sample(Stretch.UPDATE if self._has_run_backward else Stretch.COMPUTE)
@@ -247,6 +257,7 @@ class Rehearsal:
 
     def finish(self) -> NoReturn:
         outcome = self.outcome
+        self._end_if_error_was_caught()
         self._end_batch()
         if not outcome.host_bytes_at_start:
             outcome.host_bytes_at_start = _peak_host_bytes()

@@ -17,6 +17,7 @@ from .core.backward import Reducer
 from .core.bucket import Bucket
 from .core.flat import Flat
 from .core.forward import Inert
+from .core.planner import MemoryPlanner
 from .core.unit import Unit
 from .errors import Unsupported
 from .experts import Traffic, traffic_of
@@ -65,6 +66,7 @@ __all__ = [
     "Health",
     "HostCopy",
     "Inert",
+    "MemoryPlanner",
     "Pause",
     "Reducer",
     "Request",

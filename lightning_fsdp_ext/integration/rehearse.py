@@ -26,7 +26,7 @@ from lightning_fsdp_ext.checkpoint.checkpointer import Checkpointer
 from lightning_fsdp_ext.diagnostics.memory import spelled
 from lightning_fsdp_ext.diagnostics.plan import ScriptError
 from lightning_fsdp_ext.diagnostics.rehearsal import Outcome, Rehearsal, Stretch
-from lightning_fsdp_ext.engine import Reducer, Schedule, can_fork, pose_as_rank_zero
+from lightning_fsdp_ext.engine import MemoryPlanner, Reducer, Schedule, can_fork, pose_as_rank_zero
 
 _COPIES = "lightning_fsdp_ext", "lightning_fsdp_ext.pl"  # for `lightning`, and for `pytorch_lightning`
 _exit_at_once = os._exit  # The engine wraps it during a run, to wait for the other ranks.
@@ -75,6 +75,7 @@ def _in_child(
         posing = import_module(f"{copy}.integration.posing")
         posing.install(posing.Pose(rehearsal, ranks, arguments, scratch))
     _watch_engine(rehearsal)
+    _watch_failed_allocations(rehearsal)
     _skip_saves(rehearsal)
     _refuse_spawning(rehearsal)
     try:
@@ -145,6 +146,23 @@ def _watch_engine(rehearsal: Rehearsal) -> None:
     Reducer.start = start_and_sample  # type: ignore[method-assign,assignment]
     Reducer.add = add_and_sample  # type: ignore[method-assign,assignment]
     Schedule.launch = launch_between_samples  # type: ignore[method-assign]
+
+
+def _watch_failed_allocations(rehearsal: Rehearsal) -> None:
+    """Python constructs the error before any handler runs, so this also sees one that the script catches."""
+    init = torch.OutOfMemoryError.__init__
+    give_up_all = MemoryPlanner.give_up_all
+
+    def note_and_init(error: torch.OutOfMemoryError, *args: Any) -> None:
+        rehearsal.has_failed_allocation = True
+        init(error, *args)
+
+    def forgive_and_give_up_all(planner: MemoryPlanner) -> None:
+        rehearsal.has_failed_allocation = False  # The block starts again.
+        give_up_all(planner)
+
+    torch.OutOfMemoryError.__init__ = note_and_init  # type: ignore[method-assign,assignment]
+    MemoryPlanner.give_up_all = forgive_and_give_up_all  # type: ignore[method-assign,assignment]
 
 
 def _skip_saves(rehearsal: Rehearsal) -> None:

@@ -134,11 +134,15 @@ def test_without_a_gpu_it_plans_recomputes_for_the_given_memory(tmp_path):
 @gpu.simulated_only
 def test_a_lightning_cli_writes_nothing_and_a_small_gpu_says_so(tmp_path):
     command = "--ranks", 3, "--json", "--memory", "1GiB", CLI, "fit", "--trainer.sync_batchnorm=true"
-    fitting, too_small = map(json.loads, plans(tmp_path, command, (*command, "--model.limit=20000"), backend="nccl"))
+    small = *command, "--model.limit=20000"
+    answers = plans(tmp_path, command, small, (*small, "--model.skips=true"), backend="nccl")
+    fitting, too_small, skipping = map(json.loads, answers)
     assert os.listdir(tmp_path) == []
     assert (fitting["fits"], fitting["steps"], fitting["options"]) == (True, 4, [])
     assert "BatchSizeFinder has not run" in fitting["notes"][0]
     assert (too_small["fits"], too_small["ran_out_of_memory"]) == (None, True)
+    assert (skipping["fits"], skipping["ran_out_of_memory"]) == (None, True)
+    assert "has caught an OutOfMemoryError" in skipping["notes"][1]
     assert too_small["peak_bytes"] <= 20000 < fitting["peak_bytes"]
 
 

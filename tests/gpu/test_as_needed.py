@@ -77,7 +77,9 @@ def loss_of(model, step, rows):
 
 class Training(Task):
     def training_step(self, rows, batch_idx):
-        return loss_of(self, batch_idx, rows)
+        if rows < 0:  # The batch is skipped before its loss.
+            self(torch.zeros(-rows, 5, device=device()))
+        return loss_of(self, batch_idx, rows) if rows > 0 else None
 
     def on_train_batch_end(self, *args):
         self.recomputed.append(len(runs) - DEPTH)
@@ -103,7 +105,11 @@ def train(policy, rows, limit=None, make=Deep, under="trainer", **options):
         module, recomputed = build(make), []
         model, optimizer = fabric.setup(module, SGD(module.parameters()))
         for step, count in enumerate(rows):
-            fabric.backward(loss_of(model, step, count))
+            loss = loss_of(model, step, count)
+            if under == "fabric, with a target":
+                with torch.no_grad():
+                    loss_of(model, step, 2)
+            fabric.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
             recomputed.append(len(runs) - DEPTH)
@@ -160,6 +166,17 @@ def test_a_new_size_is_measured_once_its_estimate_has_cost_a_recompute():
     _, peak, _ = train(None, rows)
     _, _, recomputed = train("as_needed", rows, 1.05 * peak)
     assert recomputed[2] > 0 and recomputed[3] == 0
+
+
+@gpu.simulated_only
+@on_gpus()
+@pytest.mark.parametrize(("second", "under"), [(-ROWS, "trainer"), (ROWS, "fabric, with a target")])
+def test_the_loss_is_measured_after_a_skipped_batch_or_a_second_call(second, under):
+    rows = [ROWS, second if dist.get_rank() else ROWS, ROWS]
+    options = {"make": partial(Deep, 600), "under": under, "broadcast_buffers": False}
+    expected, peak, _ = train("auto", rows, **options)
+    actual, _, _ = train("as_needed", rows, 1.1 * peak, **options)
+    assert_close(actual, expected, 0)
 
 
 class Growing(Deep):

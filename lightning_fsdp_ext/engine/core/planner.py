@@ -14,6 +14,9 @@ A rise is measured with the allocator's peak statistic. The first two steps drop
 since the first prefetches nothing. A batch of another size gets an estimate that errs on the high side. If that makes
 a block drop its tensors, the rest of the batch is measured too, so the next batch of that size drops no more than it
 must. No decision here can change a number, so ranks need not agree.
+
+A rank may skip its batch before the loss, whose rise is often the greatest. So the rises of a forward count only once
+backward comes to a block, and so does the step. A rank that skips its second step measures its third.
 """
 
 import enum
@@ -137,7 +140,8 @@ class MemoryPlanner:
         self._node_size = node_size
         self._capacity = 0
         self._margin_bytes = 0
-        self._steps = 0
+        self._steps = 0  # in which backward has come to a block
+        self._has_reached_block = False  # in the present step
         self._has_window_ended = False
         self._calls: list[weakref.ref[BlockCall]] = []  # oldest first
         self._rises: dict[_Look, dict[Hashable, _Rises]] = {look: {} for look in _Look}
@@ -146,26 +150,31 @@ class MemoryPlanner:
         self._is_measuring = False
         self._open: _Measurement | None = None  # from the latest look on
         self._bytes_at_look = 0
-        self._of_forward: list[_Measurement] = []  # They count only if a backward follows, and so has seen the loss.
+        self._is_in_forward = False  # A block has run, and no backward has started since.
+        self._pending: dict[Hashable, _Measurement] = {}  # until backward comes to a block
 
     # The looks.
 
     def before_batch(self) -> None:
-        self._close()
-        self._of_forward = []
-        if self._has_window_ended:
-            self._steps += 1
-        self._has_window_ended = False
-        is_last_of_warm_up = self._steps == _WARM_UP_STEPS - 1
-        has_missed_it = self._steps >= _WARM_UP_STEPS and not self._rises[_Look.AFTER_FORWARD]  # It ran no block.
-        self._is_measuring = self._backend.counts_memory and (is_last_of_warm_up or has_missed_it)
         self._capacity = self._backend.capacity()
         self._calls = [reference for reference in self._calls if reference()]
+        if self._is_in_forward and self._calls:  # Under Fabric, one loss may come from several calls of the model.
+            return
+        self._close()
+        self._pending.clear()
+        self._is_in_forward = False
+        if self._has_window_ended:
+            if self._has_reached_block:
+                self._steps += 1
+            self._has_reached_block = False
+            self._has_window_ended = False
+        self._is_measuring = self._backend.counts_memory and self._steps == _WARM_UP_STEPS - 1
         self.is_short = False
 
     def after_forward(self, call: BlockCall) -> None:
         self._close(unheld_bytes=call.size.saved_bytes if call.is_dropped else 0)
         self._calls.append(weakref.ref(call))
+        self._is_in_forward = True
         self._margin_bytes = min(int(_MARGIN * self._capacity), call.size.saved_bytes)
         self._make_room(_Look.AFTER_FORWARD, call)
         self._start_measuring(_Look.AFTER_FORWARD, call)
@@ -173,14 +182,19 @@ class MemoryPlanner:
     def start_backward(self, ends_window: bool) -> None:
         """The last step's gradients have just been freed, and the backward of the loss comes next."""
         self._has_window_ended |= ends_window
-        self._end_forward()
+        self._is_in_forward = False
+        self._close()
         if calls := self._live_calls():
             self._make_room(_Look.BACKWARD_START, calls[-1])
             self._start_measuring(_Look.BACKWARD_START, calls[-1])
 
     def before_backward(self, call: BlockCall) -> None:
         """Backward has come to the block. Call `after_recompute` once the block has its tensors."""
-        self._end_forward()
+        self._has_reached_block = True
+        self._is_in_forward = False
+        self._close()
+        while self._pending:
+            self._record(self._pending.popitem()[1])
         call.freed_bytes = 0
         self._make_room(_Look.BEFORE_BACKWARD, call)
 
@@ -271,16 +285,14 @@ class MemoryPlanner:
         usage = self._backend.usage()
         self._shrink_budget(usage.peak - usage.current)
         nbytes = max(0, usage.peak - self._bytes_at_look) + unheld_bytes
-        if measurement.look is not _Look.AFTER_FORWARD:
-            self._record(_at_least(measurement, nbytes))
+        measurement = _at_least(measurement, nbytes)
+        if measurement.look is _Look.BEFORE_BACKWARD:
+            self._record(measurement)
             return
-        # Any block may be the last of a forward. So each must leave room for all later rises, up to that of the loss.
-        self._of_forward = [_at_least(each, nbytes) for each in (*self._of_forward, measurement)]
-
-    def _end_forward(self) -> None:
-        self._close()
-        while self._of_forward:
-            self._record(self._of_forward.pop())
+        if measurement.look is _Look.AFTER_FORWARD:
+            # Any block may be the last of a forward. So each must leave room for all later rises, up to the loss's.
+            self._pending = {key: _at_least(each, nbytes) for key, each in self._pending.items()}
+        self._pending.setdefault((measurement.look, measurement.block, measurement.rise.size), measurement)
 
     def _record(self, measurement: _Measurement) -> None:
         self._rises[measurement.look].setdefault(measurement.block, _Rises()).add(measurement.rise)
