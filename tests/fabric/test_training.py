@@ -108,6 +108,16 @@ def test_separate_setup_plain_backward_marked_methods_buffers_and_weights_in_the
 
 
 @distributed()
+def test_a_model_with_batch_norm_is_called_twice_before_one_backward():
+    def run(fabric):
+        model = fabric.setup_module(build(Generating))
+        fabric.backward(loss_of(model, 0) + loss_of(model, 1))
+        return gradients(model)
+
+    assert_like_ddp(run)
+
+
+@distributed()
 def test_two_models_and_a_teacher_that_is_not_set_up():
     def run(fabric):
         first, second, teacher = build(), build(), fabric.to_device(build(Net))

@@ -3,6 +3,7 @@
 import gc
 import math
 import pickle
+from contextlib import suppress
 from functools import partial
 from unittest import mock
 
@@ -173,10 +174,44 @@ def test_a_new_size_is_measured_once_its_estimate_has_cost_a_recompute():
 @pytest.mark.parametrize(("second", "under"), [(-ROWS, "trainer"), (ROWS, "fabric, with a target")])
 def test_the_loss_is_measured_after_a_skipped_batch_or_a_second_call(second, under):
     rows = [ROWS, second if dist.get_rank() else ROWS, ROWS]
-    options = {"make": partial(Deep, 600), "under": under, "broadcast_buffers": False}
+    options = {"make": partial(Deep, 600), "under": under}
     expected, peak, _ = train("auto", rows, **options)
     actual, _, _ = train("as_needed", rows, 1.1 * peak, **options)
     assert_close(actual, expected, 0)
+
+
+class LateLoss(Deep):
+    """From its fourth batch on, the head makes a temporary that no measurement has seen."""
+
+    def __init__(self):
+        super().__init__()
+        self.batches = 0
+
+    def forward(self, x):
+        self.batches += 1
+        output = super().forward(x)
+        if self.batches > 3:
+            torch.empty(len(x), 2000, device=x.device)
+        return output
+
+
+@gpu.simulated_only
+@on_gpus(ranks=1)
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_a_program_that_skips_what_does_not_fit_does_not_skip_for_ever():
+    rows, fitted = [ROWS] * 7, []
+    _, peak, _ = train("auto", rows, make=LateLoss)
+    step = Training.training_step
+
+    def skipping(self, rows, batch_idx):
+        with suppress(torch.OutOfMemoryError):
+            loss = step(self, rows, batch_idx)
+            fitted.append(batch_idx)
+            return loss
+
+    with mock.patch.object(Training, "training_step", skipping):
+        train("as_needed", rows, 1.05 * peak, make=LateLoss)
+    assert fitted == [0, 1, 2, 5, 6]
 
 
 class Growing(Deep):

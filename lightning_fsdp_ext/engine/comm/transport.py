@@ -183,8 +183,10 @@ class Transport(Link):
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Overwrite the tensors with those of one rank of the group."""
         if tensors and self.size > 1:
+            # As under DDP, the write counts in no version, since an earlier forward's graph may have saved a buffer.
+            uncounted = [each.data for each in tensors]
             # The backends know few of the one-byte dtypes.
-            known = [each.detach().view(torch.uint8) if each.itemsize == 1 else each.detach() for each in tensors]
+            known = [each.view(torch.uint8) if each.itemsize == 1 else each for each in uncounted]
             # This allocates between its collectives, and running out of memory there would leave the others waiting.
             with self._monitor.failures.committed:
                 torch_private.broadcast_coalesced(self.group, known, _BROADCAST_BUCKET_BYTES, source)

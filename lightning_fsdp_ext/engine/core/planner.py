@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .budget import AutoBudget
 
 _WARM_UP_STEPS = 2
+_SKIPS_TO_MEASURE_AGAIN = 2
 # Of a GPU's memory, beside what the allocator reports as lost to fragmentation. It costs at most one block's recompute.
 _MARGIN = 0.01
 _HOST_MARGIN = 0.1  # of the host's memory, which other programs share
@@ -143,6 +144,7 @@ class MemoryPlanner:
         self._steps = 0  # in which backward has come to a block
         self._has_reached_block = False  # in the present step
         self._has_window_ended = False
+        self._forwards_without_backward = 0  # in a row
         self._calls: list[weakref.ref[BlockCall]] = []  # oldest first
         self._rises: dict[_Look, dict[Hashable, _Rises]] = {look: {} for look in _Look}
 
@@ -168,12 +170,17 @@ class MemoryPlanner:
                 self._steps += 1
             self._has_reached_block = False
             self._has_window_ended = False
+        # The program may be catching an OutOfMemoryError in a loss that has grown, and would then skip every batch.
+        if self._forwards_without_backward >= _SKIPS_TO_MEASURE_AGAIN:
+            self._steps = min(self._steps, _WARM_UP_STEPS - 1)
         self._is_measuring = self._backend.counts_memory and self._steps == _WARM_UP_STEPS - 1
         self.is_short = False
 
     def after_forward(self, call: BlockCall) -> None:
         self._close(unheld_bytes=call.size.saved_bytes if call.is_dropped else 0)
         self._calls.append(weakref.ref(call))
+        if not self._is_in_forward:
+            self._forwards_without_backward += 1
         self._is_in_forward = True
         self._margin_bytes = min(int(_MARGIN * self._capacity), call.size.saved_bytes)
         self._make_room(_Look.AFTER_FORWARD, call)
@@ -191,6 +198,7 @@ class MemoryPlanner:
     def before_backward(self, call: BlockCall) -> None:
         """Backward has come to the block. Call `after_recompute` once the block has its tensors."""
         self._has_reached_block = True
+        self._forwards_without_backward = 0
         self._is_in_forward = False
         self._close()
         while self._pending:
