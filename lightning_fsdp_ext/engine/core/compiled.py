@@ -57,6 +57,7 @@ def is_graph_input(tensor: Any) -> bool:
     """The compiler asks this of each unsharded parameter that it meets."""
     Tracing.has_met_weights = True
     use = tensor._use
+    use.hold_hooks()  # This call may have begun before anything was compiled.
     if use.forward.backend.is_gpu:
         compiler.refuse_cuda_graphs()
     return use.values is not None and (use.forward.cast_all or not use.is_cast)

@@ -84,6 +84,8 @@ def _set_use(tensor: Any, use: Use | None) -> None:
 
 def _end_use(tensor: Any, outer: Use | None) -> None:
     if type(tensor) is UnshardedParameter:  # The call may have made it an ordinary parameter.
+        if Tracing.has_met_weights and tensor._use is not outer:
+            tensor._use.forget_values()
         _set_use(tensor, outer)
 
 

@@ -15,12 +15,14 @@ are on for that operator alone. Where the values go further, the call *holds* th
 - compiled code may run, which takes the values without an operator of ours;
 - the call runs under other hooks, such as a checkpoint's, whose recompute must save the same tensors as its forward;
 - the hooks count the activations, since no allocator does.
+
+A backward with `create_graph=True` inside the call saves the weights that it unpacks, so that turns the hooks on too.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from ..compat.torch_private import (
     alias,
@@ -119,6 +121,29 @@ class PositionHooks:
         if not self.holders and saved_tensors_hooks_in_force() == self.pair:
             pop_saved_tensors_hooks()
 
+    def hold(self) -> None:
+        """Turn them on until `release`. They go below any hooks that the user has turned on since, to outlast those."""
+        self.holders += 1
+        if self.holders > 1:
+            return
+        later: list[Hooks] = []
+        while (innermost := saved_tensors_hooks_in_force()) not in (None, self.outer, self.pair):
+            later.append(innermost)
+            pop_saved_tensors_hooks()
+        if innermost != self.pair:
+            push_saved_tensors_hooks(*self.pair)
+        for hooks in reversed(later):
+            push_saved_tensors_hooks(*hooks)
+
+    def release(self) -> None:
+        """After a KeyboardInterrupt a call ends late. The hooks around it have then popped ours in place of their own.
+
+        So this pops whichever hooks are in force.
+        """
+        self.holders -= 1
+        if not self.holders and saved_tensors_hooks_in_force():
+            pop_saved_tensors_hooks()
+
 
 class Saving:
     """One call's part in the hooks. `end` must follow."""
@@ -150,14 +175,12 @@ class Saving:
         """Keep the hooks on until the call ends."""
         if not self._holds:
             self._holds = True
-            self.hooks.holders += 1
-        self.hooks.__enter__()
+            self.hooks.hold()
 
     def end(self) -> None:
         del self.hooks.buffers[: self._buffer_count]
         if self._holds:
-            self.hooks.holders -= 1
-            self.hooks.__exit__()
+            self.hooks.release()
 
 
 def _make_hooks(
@@ -190,6 +213,9 @@ def _make_hooks(
 
     def unpack(packed: Any) -> Tensor:
         if type(packed) is Position:
+            if buffers and in_backward() and is_grad_enabled() and not saved_tensors_hooks_in_force():
+                # Autograd turns them off again, since it restores the thread's state after each node.
+                push_saved_tensors_hooks(*_make_hooks(buffers, outer, phases, activations))
             return packed.values()
         saved, saved_version = packed
         if outer_unpack is not None:

@@ -156,6 +156,14 @@ class Use:
         if self.saving:
             self.saving.hold()
 
+    def forget_values(self) -> None:
+        """The call has ended. The compiler leaves this object in a reference cycle, which must not hold the buffer.
+
+        A buffer that lives on is a follower, which each update gathers again, until this rank's collector runs.
+        """
+        self.values = None
+        self.master = None
+
     def follow_requires_grad(self, tensor: Tensor) -> None:
         if self.values is not None and self.values.requires_grad != tensor.requires_grad:
             self.values = self._unshard_again()

@@ -1,5 +1,6 @@
 """The saved-tensor hooks are on wherever autograd can meet a gathered weight, and nowhere else."""
 
+import gc
 from contextlib import nullcontext
 from functools import partial
 
@@ -40,6 +41,17 @@ def before_other_hooks(x, weight):
     return x @ transposed
 
 
+def view_under_other_hooks(x, weight):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        transposed = weight.t()
+    return x @ transposed
+
+
+def derivative(x, weight):
+    (gradient,) = torch.autograd.grad(F.linear(x, weight).tanh().sum(), x, create_graph=True)
+    return gradient
+
+
 PRODUCTS = {
     "operator": F.linear,
     "view": lambda x, weight: x @ weight.t(),
@@ -48,6 +60,8 @@ PRODUCTS = {
     "function": Product.apply,
     "after other hooks": after_other_hooks,
     "before other hooks": before_other_hooks,
+    "view under other hooks": view_under_other_hooks,
+    "derivative": derivative,
 }
 
 
@@ -83,7 +97,7 @@ def test_no_graph_holds_a_gathered_buffer():
             return loss
 
         module, _ = assert_like_replicas(run, partial(Net, partial(Multiplying, product)), steps=2)
-        assert module.blocks[0].were_hooks_on == (name != "operator"), name
+        assert module.blocks[0].were_hooks_on == (name not in ("operator", "derivative")), name
 
 
 @distributed()
@@ -97,3 +111,32 @@ def test_an_error_leaves_the_hooks_as_they_were(outer):
             with pytest.raises(RuntimeError, match="cannot be multiplied"):
                 module(batch())
             assert saved_tensors_hooks_in_force() == before
+
+
+@distributed()
+def test_so_does_an_interrupt():
+    def interrupt(x, weight):
+        raise KeyboardInterrupt
+
+    module, engine, _ = twins(partial(Net, partial(Multiplying, interrupt)))
+    with pytest.raises(KeyboardInterrupt), engine.batch(), torch.autograd.graph.save_on_cpu():
+        module(batch())
+    assert saved_tensors_hooks_in_force() is None
+
+
+@distributed()
+def test_the_first_compiled_call_leaves_no_gathered_buffer():
+    """One that waited for the collector would be gathered again by each update, and on some ranks only."""
+    not_compiled()
+    module, _, _ = twins(compute_dtype=torch.bfloat16)
+    first = module.blocks[0]
+    first.compile(backend="aot_eager")
+    gc.disable()
+    try:
+        with torch.autocast("cpu"):
+            output = module(batch())
+        for param in first.parameters():
+            assert not param._storage.weight_of.escaped_buffers()
+        output.sum().backward()
+    finally:
+        gc.enable()
