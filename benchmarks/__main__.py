@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import checkpoints, plot, pretrained, report, scale, traffic
+from benchmarks import checkpoints, moved, plot, pretrained, report, scale, traffic
 from benchmarks.contenders import CONTENDERS
 from benchmarks.launch import Machine
 from benchmarks.losses import LossMismatch, check_losses
@@ -73,6 +73,8 @@ def run_workload(workload: Workload, machine: Machine, args: argparse.Namespace)
         timed = machine.run(partial(take_turns, workload=workload, names=names))
         method = f"Rounds: {workload.rounds}. Steps in each: {workload.warmup} to warm up, {workload.steps} timed."
         parts += [method, report.time_table(timed), report.host_table(timed), compared(timed)]
+    if workload.experts and (counted := [name for name in names if name.startswith("ours")]):
+        parts.append(moved.table(machine.run(partial(moved.count, workload=workload, names=counted))))
     if names and workload.measure != "time":
         jobs = [partial(weigh, workload=workload, name=name, steps=args.memory_steps) for name in names]
         weighed = [run for job in jobs for run in machine.run(job, prompt_free=True)]

@@ -83,6 +83,7 @@ CONTENDERS = {
     "ours-local": Contender(
         "fsdp_ext, gather_budget and local accumulation", ours(accumulation="local"), budget=ALL_UNITS
     ),
+    "ours-experts": Contender("fsdp_ext, expert_parallel", ours(expert_parallel=True)),
     "ours-monitor": Contender(
         "fsdp_ext, with GradientMonitor on every step", callbacks=lambda: [GradientMonitor(every_n_steps=1)]
     ),

@@ -11,14 +11,14 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-from benchmarks.measure import Run
-
-Job = Callable[[torch.device], list[Run]]
+Result = TypeVar("Result")
+Job = Callable[[torch.device], list[Result]]
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
@@ -27,7 +27,7 @@ class Machine:
     accelerator: str
     ranks: int
 
-    def run(self, job: Job, prompt_free: bool = False) -> list[Run]:
+    def run(self, job: Job[Result], prompt_free: bool = False) -> list[Result]:
         """Runs the job on every rank. If one rank fails, all are stopped.
 
         With `prompt_free`, glibc returns each freed tensor to the system, so that resident memory follows what is used.

@@ -19,6 +19,7 @@ from .core.flat import Flat
 from .core.forward import Inert
 from .core.unit import Unit
 from .errors import Unsupported
+from .experts import Traffic, traffic_of
 from .guard.failures import Health
 from .guard.signals import Alarms, Pause
 from .layout import extent, memory_order
@@ -71,6 +72,7 @@ __all__ = [
     "Settings",
     "ShardedModel",
     "ShardedTensor",
+    "Traffic",
     "Transport",
     "Unit",
     "Unsupported",
@@ -117,6 +119,7 @@ __all__ = [
     "swap_contents",
     "sync_points",
     "torch_private",
+    "traffic_of",
     "transformers",
     "uncompiled",
     "unshard",

@@ -61,7 +61,9 @@ class _PretendTransport(Transport):
         return self._launched([whole, shard], reduced=whole.nbytes)
 
     def _all_to_all(self, received: Tensor, sent: Tensor, sizes: SplitSizes | None = None) -> list[Finisher]:
-        if sizes:
+        if sizes and len(received) == len(sent):  # As many tokens come to this rank's experts as it has sent out.
+            received.data.copy_(sent.data)
+        elif sizes:
             received.data.zero_()
         else:
             received.data.view(self.size, -1).copy_(self.part(sent.data.view(-1), 0))

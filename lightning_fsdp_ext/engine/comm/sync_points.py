@@ -15,6 +15,7 @@ from typing import NamedTuple
 class Patience(enum.IntEnum):
     """A rank yields to those with more."""
 
+    SHORTCUT = -2  # Meeting only saves work, so it must not shake any rank off another sync point.
     NONE = -1  # A rank only asks whether all the others are here too, and must not shake them off anything.
     LEAST = 0  # Nothing is lost if the ranks do not meet.
     ORDINARY = 1  # A rank that is alone does the work by itself, or later.

@@ -178,12 +178,12 @@ class Reducer:
 
     def _agree_on_holders(self, params: list[Param], holders: list[Holder], are_equal: bool) -> None:
         """Afterwards each `.grad` is sharded on all ranks, or on none."""
-        if are_equal and not (self._shows_own_gradients and Holder.SHARDS in holders):
+        if are_equal and not (self.shows_own_gradients and Holder.SHARDS in holders):
             return
         schedule = self.mesh.schedule
         is_sharded = [holder is Holder.SHARDS for holder in holders]
         must_be_whole: Sequence[int] = is_sharded
-        if not self._shows_own_gradients and params:
+        if not self.shows_own_gradients and params:
             must_be_whole = schedule.control.all_reduce_max([not each for each in is_sharded])
             self._refuse_clearing_alone(params)
         for param, must in zip(params, must_be_whole, strict=True):
@@ -192,7 +192,7 @@ class Reducer:
         schedule.sync(sync_points.WHOLE_GRADIENTS)
 
     @property
-    def _shows_own_gradients(self) -> bool:
+    def shows_own_gradients(self) -> bool:
         """Only where the user chose local accumulation does `.grad` show it. A gather budget's choice is hidden."""
         return self.runtime.settings.accumulate_locally and self._averaging is not Averaging.NOW
 
@@ -368,7 +368,7 @@ class Reducer:
 
     def _end_for(self, bucket: Bucket, have_gradients: Sequence[int]) -> None:
         bucket.expected_gradients = 0
-        if self._shows_own_gradients or (isinstance(bucket, ReplicatedBucket) and not self.ends_window):
+        if self.shows_own_gradients or (isinstance(bucket, ReplicatedBucket) and not self.ends_window):
             bucket.end_backward_unreduced()
             return
         bucket.publish(have_gradients)

@@ -30,8 +30,8 @@ class Runtime:
         self.mesh = mesh
         self.settings = settings
         self.lifecycle = lifecycle
-        self.keep = KeepPolicy(units, mesh.backend, settings)
-        self.prefetcher = Prefetcher(units, self.keep, mesh, settings)
+        self.keep = KeepPolicy(self.routine_units, mesh.backend, settings)
+        self.prefetcher = Prefetcher(self.routine_units, self.keep, mesh, settings)
         self.planner: MemoryPlanner | None = None
         if settings.recomputes_as_needed:
             self.planner = MemoryPlanner(units, self.keep, mesh.backend, settings.node_size or mesh.world_group.size)
@@ -42,6 +42,11 @@ class Runtime:
     def __del__(self) -> None:
         # After a run, a rank may drop its model while another still uses its own.
         self.dissolve(keep_serving=not self.lifecycle.is_in_run)
+
+    @property
+    def routine_units(self) -> list[Unit]:
+        """The units that an ordinary step gathers."""
+        return [unit for unit in self.units if not unit.is_on_demand]
 
     @property
     def reduced_units(self) -> list[Unit]:

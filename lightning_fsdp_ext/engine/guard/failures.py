@@ -63,7 +63,7 @@ class Failures:
         self.has_raised = False  # The run has ended with an exception here, so the other ranks may never come.
         self.verdict: str | None = None  # what this rank is to raise when it next turns to the others
         self.caught = ""  # an error that may have taken this rank out of step, until the ranks meet again
-        self.committed = _Committed(self._end_run)
+        self.committed = _Committed(self.end_run)
         self.explain: Callable[[BaseException], None] = lambda error: None  # adds to an error what filled the memory
         # For work that launches nothing, so that leaving it out spoils only values. A trial throws those away.
         self.committed_values = _Committed(self._end_run_outside_trial)
@@ -163,7 +163,8 @@ class Failures:
                 self._store.add(f"told/{self._run}", 1)
         return self._first
 
-    def _end_run(self, error: BaseException) -> None:
+    def end_run(self, error: BaseException) -> None:
+        """This rank has left work that the others count on, so none can go on, even if the program catches `error`."""
         self.explain(error)
         if self.verdict is None and dist.get_world_size() > 1:
             self.verdict = _described(error)
@@ -172,7 +173,7 @@ class Failures:
 
     def _end_run_outside_trial(self, error: BaseException) -> None:
         if not self.is_in_trial:
-            self._end_run(error)
+            self.end_run(error)
 
     def _guard(self, stop: threading.Event, abort: Callable[[], None], is_ending: Callable[[], bool]) -> None:
         def ends_within(seconds: float) -> bool:
