@@ -31,7 +31,7 @@ from ..comm.writes import Writes
 from ..errors import Unsupported
 from ..guard.late_checks import differ, refusal
 from ..layout import ShardSpec
-from ..state import STEPPING
+from ..state import STEPPING, Lifecycle
 from .owner import Owner, Window
 
 GRADIENT_OF = "the gradient of "  # with the name of its weight, the name of a gradient
@@ -52,6 +52,7 @@ class ShardedStorage:
         self.is_rank_local = False
         self.weight_of: Owner | None = None
         self._gradient_of: weakref.ref[Owner] | None = None
+        self._gradients_lifecycle: Lifecycle | None = None  # It outlasts that parameter, which may die first.
         self.anchor = 0  # the id() of the parameter or gradient itself, as opposed to its views
         self.window: Window | None = None  # of a gradient, also after it has become rank-local inside a window
         self.pointer_copies: dict[torch.device, tuple[Tensor, int]] = {}  # whole, each with its checksum
@@ -60,7 +61,8 @@ class ShardedStorage:
     def __del__(self) -> None:
         if self._read is not None:
             # A bound storage dies only with its model, in the middle of a run that no rank can go on with.
-            self._retire(server=None if self.is_bound else self)
+            lifecycle = self.weight_of.lifecycle if self.weight_of else self._gradients_lifecycle
+            self._retire(server=None if lifecycle and lifecycle.is_in_run else self)
 
     @property
     def gradient_of(self) -> Owner | None:
@@ -70,6 +72,7 @@ class ShardedStorage:
     @gradient_of.setter
     def gradient_of(self, owner: Owner | None) -> None:
         self._gradient_of = weakref.ref(owner) if owner else None
+        self._gradients_lifecycle = owner.lifecycle if owner else None
 
     @property
     def owner(self) -> Owner | None:
