@@ -97,9 +97,14 @@ def try_load(
 def _leaving_no_trace(recipe: Recipe, mesh: Mesh) -> Iterator[None]:
     # These hooks keep an activation checkpoint around the call from counting what the trial saves.
     unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-    with torch.inference_mode(False), unseen, torch.random.fork_rng([]), mesh.backend.forked_random_state(0):
-        with Snapshot(recipe.module, list(attributes_of(recipe.module))).restored():
-            yield
+    with (
+        torch.inference_mode(False),
+        unseen,
+        torch.random.fork_rng([]),
+        mesh.backend.forked_random_state(0),
+        Snapshot(recipe.module, list(attributes_of(recipe.module))).restored(),
+    ):
+        yield
 
 
 @contextmanager
