@@ -29,6 +29,7 @@ from tests.support.parity import (
     assert_close,
     batch,
     build,
+    gradients,
     weights,
 )
 
