@@ -27,7 +27,11 @@ def experts():
 
 
 @distributed(ranks=2)
-@pytest.mark.parametrize("net", [lora, partial(lora, lora_dropout=0.3), partial(lora, use_dora=True), experts], ids=str)
+@pytest.mark.parametrize(
+    "net",
+    [lora, partial(lora, lora_dropout=0.3), partial(lora, use_dora=True), experts],
+    ids=["lora", "dropout", "dora", "experts"],
+)
 def test_adapters_under_bf16(net):
     assert_like_ddp(partial(Tuning, net), FSDPExtStrategy, data=tokens, precision="bf16-mixed")
 
