@@ -55,7 +55,7 @@ def table_rows(markdown):
 
 
 def run(contender, losses, rank=0):
-    return Run(contender, rank, losses, step_seconds=[1.0])
+    return Run(contender, rank, losses, step_seconds=[1.0], host_seconds=[1.0])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
@@ -68,7 +68,9 @@ def test_the_command_times_weighs_and_draws(tmp_path):
     hardware, budget, scaled = output.split("### ")
     assert "2 x CPU" in hardware
     timed, weighed = budget.split("Fresh processes")
-    assert list(table_rows(timed)) == [CONTENDERS[name].label for name in names]
+    for table in timed.split("\n\n| contender")[1:]:  # of the steps' times, and of the host's
+        assert list(table_rows(f"| contender{table}")) == [CONTENDERS[name].label for name in names]
+    assert timed.count("| contender") == 2
     limit, none, _ = (float(cells[0]) for cells in table_rows(weighed).values())
     # The upper bound is loose, but the interpreter and torch alone would break it.
     assert limit <= none < limit + 150

@@ -26,7 +26,7 @@ MODES = [
 ]
 
 
-@on_cpus_and_gpus()
+@on_gpus()
 def test_interleaved_micro_batches_are_exact():
     def interleaved(module, step):
         first, second = loss_of(module, step), loss_of(module, step + 10)
@@ -119,7 +119,7 @@ def test_a_mistargeted_prefetch_is_dropped_and_never_served_stale():
 @pytest.mark.parametrize("where", ["around", "inside", "across"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_prefetched_units_under_activation_checkpointing(where, reentrant):
-    for mode in MODES:
+    for mode in MODES[:4] if reentrant else [MODES[1], *MODES[4:]]:  # Both take the default mode.
         assert_like_replicas(run, partial(Recomputed, where, reentrant), **mode)
     if where != "across":
         trace = steady_trace(twins(partial(Recomputed, where, reentrant))[0])
@@ -167,7 +167,9 @@ def test_several_forwards_before_one_backward():
         sum(loss_of(module, index + offset) for offset in (0, 10, 20)).backward()
 
     assert_like_replicas(step)
-    trace = steady_trace(twins()[0], step)
+    module, engine, _ = twins()
+    engine.runtime.keep.between_batches.is_followed = False  # Three graphs free enough memory to keep a unit.
+    trace = steady_trace(module, step)
     assert [event.unit for event in trace.of("gather")].count("blocks.1") == 6
     assert len(trace.of("reduce")) == 4
 

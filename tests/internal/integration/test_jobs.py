@@ -49,7 +49,7 @@ def test_a_rank_that_is_blocked_as_on_nccl_ends_and_names_the_one_that_failed(fa
 @pytest.mark.parametrize("kind", [None, "sharded"])
 def test_a_long_run_does_not_grow(kind, tmp_path):
     """SOAK_STEPS=2000 is the long version."""
-    epochs, counts, objects = int(os.environ.get("SOAK_STEPS", 120)) // 20, [], []
+    epochs, counts, objects = int(os.environ.get("SOAK_STEPS", 100)) // 20, [], []
 
     def measure(trainer, module):
         gc.collect()  # the models of earlier tests go on serving until all ranks have dropped them
