@@ -232,7 +232,7 @@ class Transport(Link):
 
 
 class DirectTransport(Transport):
-    """For CPUs: sends straight between the callers' buffers, which takes half the time of gloo's own collectives."""
+    """For CPUs: sends straight between the callers' buffers, where gloo's own collectives copy through theirs."""
 
     @cached_property
     def _peers(self) -> list[int]:
