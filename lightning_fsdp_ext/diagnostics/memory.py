@@ -25,8 +25,8 @@ from lightning_fsdp_ext.engine import (
     Unit,
     has_local_shard,
     is_out_of_memory,
-    live_models,
     local_shard_of,
+    running_models,
     torch_private,
 )
 
@@ -95,10 +95,6 @@ def remedies(model: ShardedModel) -> Iterator[Remedy]:
 
 def spelled(arguments: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value!r}" for key, value in arguments.items())
-
-
-def running_models() -> list[ShardedModel]:
-    return [model for model in live_models() if model.lifecycle.is_in_run]
 
 
 class Ledger:

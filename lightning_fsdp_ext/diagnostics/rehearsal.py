@@ -18,10 +18,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from lightning_fsdp_ext.engine import STEPPING, Backend, ShardedModel, backend_of
+from lightning_fsdp_ext.engine import STEPPING, Backend, ShardedModel, backend_of, running_models
 
 from .host_meter import HostMeter
-from .memory import LEDGER, Breakdown, local_part, remedies, running_models, spelled
+from .memory import LEDGER, Breakdown, local_part, remedies, spelled
 
 STEPS = 4  # The third step is the first that spends spare memory, and the fourth starts from what the third has kept.
 _MOST_BATCHES = 256  # that end a window. A program that gets here has no optimizer that we see, or skips every step.

@@ -24,7 +24,7 @@ from .experts import Traffic, traffic_of
 from .guard.failures import Health
 from .guard.signals import Alarms, Pause
 from .layout import extent, memory_order
-from .model import ShardedModel, live_models, models_of
+from .model import ShardedModel, live_models, models_of, running_models
 from .optim import placement, step
 from .plan import quantised
 from .plan.materialize import make_room, spill
@@ -111,6 +111,7 @@ __all__ = [
     "placement",
     "pose_as_rank_zero",
     "quantised",
+    "running_models",
     "shard",
     "shard_like",
     "signals",

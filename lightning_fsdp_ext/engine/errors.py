@@ -45,3 +45,10 @@ def _users_frame() -> FrameType:
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_PATHS):
         frame = frame.f_back
     return frame
+
+
+def modified_in_place(details: str) -> RuntimeError:
+    """In torch's own words, for the places where the engine makes autograd's check for a saved tensor."""
+    return RuntimeError(
+        f"One of the variables needed for gradient computation has been modified by an inplace operation: {details}"
+    )

@@ -245,6 +245,11 @@ def live_models() -> list[ShardedModel]:
     return list(World.latest.models) if World.latest else []
 
 
+def running_models() -> list[ShardedModel]:
+    """Those whose run is not over, oldest first."""
+    return [model for model in live_models() if model.lifecycle.is_in_run]
+
+
 def models_of(module: nn.Module) -> list[ShardedModel]:
     """The sharded models that `module` is, or that it shares a parameter with."""
     return [model for model in live_models() if model.root() is module or model.owns_any(module.parameters())]

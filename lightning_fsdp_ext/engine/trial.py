@@ -20,7 +20,7 @@ from .comm import sync_points
 from .comm.schedule import RanksDisagree
 from .compat.device import HOST
 from .guard.failures import Health
-from .model import ShardedModel, live_models
+from .model import running_models
 from .tensor.local_shards import has_local_shard, local_shard_of, local_shard_to_write
 from .tensor.storage import update_followers
 from .world import World
@@ -50,7 +50,7 @@ def fits(world: World, work: Callable[[], object], is_out_of_memory: Callable[[E
         outcome = _Outcome.OUT_OF_MEMORY
     if outcome is not _Outcome.FINISHED:
         gc.collect()
-    for model in _running_models():  # Serving the others needs memory.
+    for model in running_models():  # Serving the others needs memory.
         model.runtime.reshard()
     spread = None
     while spread is None:
@@ -60,15 +60,11 @@ def fits(world: World, work: Callable[[], object], is_out_of_memory: Callable[[E
             disagreement = disagreement or str(error)
     if spread.greatest == _Outcome.LEFT_ALONE:
         raise RanksDisagree(disagreement)
-    for model in _running_models():
+    for model in running_models():
         model.forget_step()
     if spread.greatest == _Outcome.OUT_OF_MEMORY:
         world.forget_checks()
     return spread.greatest == _Outcome.FINISHED
-
-
-def _running_models() -> list[ShardedModel]:
-    return [model for model in live_models() if model.lifecycle.is_in_run]
 
 
 class HostCopy:

@@ -20,7 +20,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_fsdp_ext.engine import Averaging, ShardedModel, World, cues, has_local_shard, live_models, sync_points
+from lightning_fsdp_ext.engine import (
+    Averaging,
+    ShardedModel,
+    World,
+    cues,
+    has_local_shard,
+    live_models,
+    running_models,
+    sync_points,
+)
 
 STEP = "step"
 
@@ -138,7 +147,7 @@ class Following(cues.Leader, ABC):
         return self._cue(action, numbers[0], args, kwargs) if numbers else cues.NO_CUE
 
     def _situation(self) -> _Situation:
-        models = running_models()
+        models = models_by_number()
         return _Situation(
             requires_grad={number: [p.requires_grad for p in model.names] for number, model in models.items()},
             has_gradient={number: [p.grad is not None for p in model.names] for number, model in models.items()},
@@ -168,7 +177,7 @@ class Following(cues.Leader, ABC):
         situation = control.all_reduce(self._situation() if control.rank == source else None, lambda a, b: a or b)
         if situation and not is_source:
             self._adopt(situation)
-        for model in running_models().values():  # An edit of a replicated tensor needs no other rank, so gives no cue.
+        for model in running_models():  # An edit of a replicated tensor needs no other rank, so gives no cue.
             model.sync_replicated(source, self._known_optimizers().values())
         return source
 
@@ -185,7 +194,7 @@ class Following(cues.Leader, ABC):
 
     def _join_backward(self, number: int, averaging: Averaging) -> None:
         """One backward of the leaders' may pass through several models. So this rank follows from inside its own."""
-        start = partial(running_models()[number].start_empty_backward, averaging)
+        start = partial(models_by_number()[number].start_empty_backward, averaging)
         if self._is_in_backward:
             start()
             return
@@ -203,7 +212,7 @@ class Following(cues.Leader, ABC):
             self._is_in_backward = False
 
     def _adopt(self, situation: _Situation) -> None:
-        for number, model in running_models().items():
+        for number, model in models_by_number().items():
             flags = zip(situation.requires_grad.get(number, ()), situation.has_gradient.get(number, ()), strict=True)
             for param, (requires_grad, has_gradient) in zip(model.names, flags, strict=False):
                 if param.requires_grad != requires_grad:
@@ -217,8 +226,8 @@ class Following(cues.Leader, ABC):
             scheduler.load_state_dict(state)
 
 
-def running_models() -> dict[int, ShardedModel]:
-    return {model.number: model for model in live_models() if model.lifecycle.is_in_run}
+def models_by_number() -> dict[int, ShardedModel]:
+    return {model.number: model for model in running_models()}
 
 
 def zero_loss(device: torch.device) -> Tensor:

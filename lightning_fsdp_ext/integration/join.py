@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from lightning_fsdp_ext.engine import ShardedModel, Unsupported, World, cues, sync_points
 
-from .following import STEP, Following, running_models
+from .following import STEP, Following, models_by_number
 from .run import Run
 
 _FOREIGN = sync_points.FOREIGN_COLLECTIVE.name.partition("{")[0]
@@ -37,7 +37,7 @@ class FabricFollowing(Following):
 
     def _take(self, cue: cues.Cue) -> None:
         if cue.action == "buffers":
-            running_models()[cue.details].sync_buffers()
+            models_by_number()[cue.details].sync_buffers()
         else:
             super()._take(cue)
 

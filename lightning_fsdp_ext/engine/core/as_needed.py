@@ -32,6 +32,7 @@ from ..compat.torch_private import (
     tree_leaves,
     write_count,
 )
+from ..errors import modified_in_place
 from .forward import HookedModule
 from .planner import BlockCall, MemoryPlanner, Size
 from .recompute import Checkpointed
@@ -155,10 +156,7 @@ def _in_users_checkpoint() -> bool:
 def _unchanged(tensor: Tensor, writes: int) -> Tensor:
     """Hooks switch off autograd's check for tensors that have changed since they were saved, so it is made here."""
     if write_count(tensor) != writes:
-        raise RuntimeError(
-            "One of the variables needed for gradient computation has been modified by an inplace operation: a tensor "
-            f"of shape {tuple(tensor.shape)}."
-        )
+        raise modified_in_place(f"a tensor of shape {tuple(tensor.shape)}.")
     return tensor
 
 

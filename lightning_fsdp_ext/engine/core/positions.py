@@ -36,6 +36,7 @@ from ..compat.torch_private import (
     share_memory,
     version,
 )
+from ..errors import modified_in_place
 from ..state import Phases
 from ..tensor.local_shards import WeightSource
 from ..tensor.sharded import ShardedTensor
@@ -44,7 +45,6 @@ from .backward import Reducer
 from .flat import Flat, Weights
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack and unpack
-_MODIFIED = "One of the variables needed for gradient computation has been modified by an inplace operation"
 
 
 class Position:
@@ -69,9 +69,7 @@ class Position:
             if saved.values is not None and source.is_cast:
                 return self._within(saved.values)
             if version(source.counter) != self._version:
-                raise RuntimeError(
-                    f"{_MODIFIED}: {source.owner.name}. Run backward before the optimizer step that changes it."
-                )
+                raise modified_in_place(f"{source.owner.name}. Run backward before the optimizer step that changes it.")
             if saved.values is not None and saved.is_rebound and self._is_view:  # A view does not follow `p.data = t`.
                 return self._within(saved.values)
         return alias(source.read(), self._shape, self._strides, source.offset + self._offset)
@@ -222,7 +220,7 @@ def _make_hooks(
             return outer_unpack(saved)
         # Hooks switch off autograd's check for tensors that have changed since they were saved, so it is made here.
         if version(saved) != saved_version:
-            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {tuple(saved.shape)}.")
+            raise modified_in_place(f"a tensor of shape {tuple(saved.shape)}.")
         return saved
 
     vars(pack).update(is_recomputed=is_recomputed)  # for another model's calls inside this one

@@ -38,6 +38,7 @@ from ..core.autograd import unshard
 from ..core.backward import will_accumulate
 from ..core.param import Param
 from ..core.unsharded import Forward
+from ..errors import modified_in_place
 from ..guard.failures import Health
 from .exchange import Exchange
 from .recipe import Recipe
@@ -131,10 +132,7 @@ class Call:
     def refuse_changed_weights(self) -> None:
         for param, saved_version in zip(self._params, self._versions, strict=True):
             if not param.flats or version(param.tensor) != saved_version:
-                raise RuntimeError(
-                    "One of the variables needed for gradient computation has been modified by an inplace operation: "
-                    f"{param.name}. Run backward before the optimizer step that changes it."
-                )
+                raise modified_in_place(f"{param.name}. Run backward before the optimizer step that changes it.")
 
     def backward(self, grad: Tensor, index: Tensor, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         """`inputs` are the tokens, their scores and the extras. The result has the weights' gradients too."""
