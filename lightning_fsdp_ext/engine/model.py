@@ -13,8 +13,9 @@ from .compat.torch_private import own_buffers, shared_buffers
 from .core.backward import Reducer
 from .core.bucket import ReplicatedBucket
 from .core.budget import AutoBudget
+from .core.call import Forward
 from .core.runtime import Runtime
-from .core.unsharded import Forward, UnshardedParameter
+from .core.unsharded import UnshardedParameter
 from .state import COMPLETE, FORWARD, Averaging, Stage
 from .tensor.contents import unshard_parameter
 from .tensor.local_shards import is_sharded, storage_of

@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from lightning_fsdp_ext.engine.compat import guesses, optimizers
-from lightning_fsdp_ext.engine.core import unsharded
+from lightning_fsdp_ext.engine.core import call
 from lightning_fsdp_ext.engine.optim import step
 from lightning_fsdp_ext.engine.tensor import dispatch, elementwise
 
@@ -19,7 +19,7 @@ def general_path():
         (optimizers, "author", lambda optimizer: optimizers.UNKNOWN),
         (step, "author", lambda optimizer: optimizers.UNKNOWN),
         # Modules see the sharded parameters themselves, so no weight or gradient is held in the compute dtype.
-        (unsharded.Forward, "usable", lambda *args: {}),
+        (call.Forward, "usable", lambda *args: {}),
         (guesses, "may_recompute", lambda *args: False),
     ]
     with ExitStack() as stack:

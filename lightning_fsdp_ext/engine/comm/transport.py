@@ -117,9 +117,9 @@ class Transport(Link):
         return torch.empty(numel, dtype=dtype, device=self.device)
 
     def part(self, whole: Tensor, rank: int) -> Tensor:
-        """The rank's equal share of a flat buffer, as a view."""
+        """The rank's equal share of a flat buffer, in the same memory."""
         size = whole.numel() // self.size
-        return whole[rank * size : (rank + 1) * size]
+        return torch_private.alias(whole, (size,), (1,), rank * size)
 
     def all_gather(self, whole: Tensor, shard: Tensor, stream: Any = None) -> Handle:
         """Fill `whole` with every rank's shard. `shard` may be this rank's part of `whole`.
@@ -212,11 +212,11 @@ class Transport(Link):
         return _NOTHING if stream is None else self._backend.streams.stream(stream)
 
     def _waiter(self, work: Any, timeout: timedelta | None = None) -> Finisher:
-        return partial(self._timed, super()._waiter(work, timeout))
+        return partial(self._timed, partial(work.wait, timeout) if timeout else work.wait)
 
     def _timed(self, wait: Finisher) -> None:
         with self.timer() if self.timer else _NOTHING:
-            wait()
+            self._attempt(wait)
 
     def _track(self, finishers: list[Finisher]) -> Handle:
         self._monitor.issued += 1

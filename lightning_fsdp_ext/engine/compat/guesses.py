@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -75,7 +75,7 @@ def may_call_own_kernels(module: nn.Module) -> bool:
     return not type(module).forward.__module__.startswith("torch.")
 
 
-def references(*values: object) -> list[int]:
+def references(values: Iterable[object]) -> list[int]:
     """Counts to compare with earlier ones, to learn whether the user has kept an object. Too many only cost a copy."""
     return list(map(sys.getrefcount, values))
 

@@ -8,7 +8,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, reduce
-from operator import attrgetter
+from itertools import chain, filterfalse
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ alias: Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor] = _rein
 share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 version = attrgetter("_version")  # counts in-place writes
 is_view = Tensor._is_view
+base_of = attrgetter("_base")  # of a view, and None for any other tensor
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_zero_ = torch._foreach_zero_
@@ -209,16 +211,17 @@ def shared_buffers(root: nn.Module) -> list[Tensor]:
         return [buffer for name, buffer in root.named_buffers() if name not in rank_local]
     # Each step asks, and `buffers()` would build the name of every module on its way.
     found: dict[Tensor | None, None] = {}
-    modules: list[Any] = [root]
-    seen = {root, None}
-    for module in modules:
-        if module._buffers:
-            found.update(dict.fromkeys(module._buffers.values()))
-        for child in module._modules.values():
-            if child not in seen:
-                seen.add(child)
-                modules.append(child)
+    seen: set[nn.Module | None] = {None}
+    level = [root]  # the modules at one depth of the tree
+    while level:
+        seen.update(level)
+        found.update(dict.fromkeys(_values_of(map(own_buffers, level))))
+        level = list(filterfalse(seen.__contains__, _values_of(map(own_modules, level))))
     return [buffer for buffer in found if buffer is not None]
+
+
+def _values_of(tables: Iterable[Any]) -> Iterator[Any]:
+    return chain.from_iterable(map(methodcaller("values"), filter(None, tables)))
 
 
 def chosen_by(wrap_policy: Any, root: nn.Module) -> Iterable[nn.Module]:

@@ -19,7 +19,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,7 +29,7 @@ from torch.utils.hooks import RemovableHandle
 from ..comm import sync_points
 from ..comm.requests import Request
 from ..comm.transport import DONE
-from ..compat.torch_private import backward_id, backward_will_run, post_accumulate_hooks
+from ..compat.torch_private import NO_BACKWARD, backward_id, backward_will_run, post_accumulate_hooks
 from ..errors import Unsupported, warn
 from ..state import Averaging
 from ..tensor.storage import drop_pointers_to_gradients
@@ -66,6 +66,7 @@ class Reducer:
         self._reached: set[Bucket] = set()
         self._awaited: dict[Bucket, set[Param]] = {}  # for each bucket that it has reached, what is yet to arrive
         self._current: Bucket | None = None  # the bucket that got the latest gradient
+        self._current_in = NO_BACKWARD  # the id of the backward in which it did
         self._reducing: Unit | None = None  # the unit whose reduce was launched last
         self._finished: list[_Finished] = []
 
@@ -140,7 +141,8 @@ class Reducer:
         self._averaging = self.arming.current or Averaging.NOW
         runtime.prefetcher.ends_window = self._averaging is Averaging.NOW
         self._refuse_replaced_gradients()
-        trainable = self._agree_on_start()
+        cleared = {flat for unit in runtime.reduced_units for flat in unit.flats if flat.are_gradients_cleared}
+        trainable = self._agree_on_start(cleared)
         drop_pointers_to_gradients(self.mesh.writes)
         self.mesh.phases.after_backward(runtime.prefetcher.reshard_all)
         self.mesh.phases.after_backward(self._end)
@@ -151,10 +153,10 @@ class Reducer:
         self._finished = []
         with self.mesh.backend.on_engine_stream(), self.mesh.failures.committed:
             for bucket in runtime.buckets:
-                bucket.start_backward(trainable)
+                bucket.start_backward(trainable, cleared)
         runtime.keep.between_batches.stop_taking()  # The last backward may have raised.
         runtime.prefetcher.before_backward()
-        runtime.keep.between_batches.start_backward(self.ends_window)
+        runtime.keep.between_batches.start_backward(self.ends_window, trainable)
         if runtime.planner:
             runtime.planner.start_backward(self.ends_window)
 
@@ -162,11 +164,15 @@ class Reducer:
         for unit in self.runtime.reduced_units:
             unit.refuse_replaced_gradients()
 
-    def _agree_on_start(self) -> set[Flat]:
+    def _agree_on_start(self, cleared: set[Flat]) -> set[Flat]:
         """The sync point at the start of backward. It returns the flat buffers that are trainable on any rank."""
         schedule = self.mesh.schedule
-        params = [param for unit in self.runtime.reduced_units for param in unit.params]
-        holders = [Holder.NOWHERE if param.tensor.grad is None else Holder.of(param) for param in params]
+        params: list[Param] = []
+        holders: list[Holder] = []
+        for unit in self.runtime.reduced_units:
+            for flat in unit.flats:
+                params += flat.params
+                holders += [Holder.NOWHERE] * len(flat.params) if flat in cleared else map(Holder.of, flat.params)
         flats = [flat for bucket in self.runtime.buckets for flat in bucket.flats]
         are_trainable: Sequence[int] = [flat.is_trainable for flat in flats]
         checksum = zlib.crc32(bytes([*holders, *are_trainable]))
@@ -210,34 +216,42 @@ class Reducer:
 
     def add(self, unit: Unit, grads: list[tuple[Param, Tensor]]) -> None:
         """Take the gradients of one call's weights. Other uses of those weights may have more to come."""
-        self._turn_to(unit)
+        self.turn_to(unit)
         self._take(unit, grads)
         unit.expected_gradients -= len(grads)
         if unit.is_halfway:
             self._ask_for_reduce(unit)
 
+    def is_at(self, bucket: Bucket) -> bool:
+        """Whether the running backward gave its latest gradient to this bucket, and so is armed and has started."""
+        return bucket is self._current and backward_id() == self._current_in
+
     def arrived(self, param: Param, grad: Tensor | None) -> None:
-        """Autograd has no more for this parameter in the current graph."""
-        bucket, tensor = param.bucket, param.tensor
-        if bucket is not self._current or not self.is_running:
-            self._turn_to(bucket)
-        if tensor.requires_grad and not param.was_trainable:
-            self._warn_of_thawing(param)
-        if isinstance(bucket, ReplicatedBucket):
-            bucket.has_unreduced = True
-            if tensor.grad is not None:
-                self.mesh.backend.adopt(tensor.grad)
-        elif post_accumulate_hooks(tensor):
+        """Autograd has no more for this sharded parameter in the current graph. The reducer must be at its unit."""
+        tensor = param.tensor
+        if post_accumulate_hooks(tensor):
             raise Unsupported(
                 f"{param.name} has a post-accumulate-grad hook, but a sharded parameter never accumulates this rank's "
                 "own gradient. Use register_hook for that gradient, or on_after_backward for the averaged one."
             )
-        elif grad is not None and tensor.requires_grad:
-            self._take(bucket, [(param, grad)])
-        awaited = self._awaited[bucket]
+        if grad is not None and tensor.requires_grad:
+            self._take(param.bucket, [(param, grad)])
+        self._tick_off(param)
+
+    def accumulated(self, param: Param, bucket: ReplicatedBucket) -> None:
+        """The same for a replicated parameter, whose gradient autograd has stored."""
+        bucket.has_unreduced = True
+        if param.tensor.grad is not None:
+            self.mesh.backend.adopt(param.tensor.grad)
+        self._tick_off(param)
+
+    def _tick_off(self, param: Param) -> None:
+        if not param.was_trainable and param.tensor.requires_grad:
+            self._warn_of_thawing(param)
+        awaited = self._awaited[param.bucket]
         awaited.discard(param)
         if not awaited:
-            self._all_arrived(bucket)
+            self._all_arrived(param.bucket)
 
     def _listen(self, param: Param) -> None:
         tensor = param.tensor
@@ -261,7 +275,8 @@ class Reducer:
             for param, grad in grads:
                 param.flats[0].add_gradient(param, grad, for_long)
 
-    def _turn_to(self, bucket: Bucket) -> None:
+    def turn_to(self, bucket: Bucket) -> None:
+        """A gradient is about to arrive in this bucket."""
         self.start()
         self._reached.add(bucket)
         if self.early_step:
@@ -273,6 +288,7 @@ class Reducer:
         if bucket not in self._awaited:
             self._awaited[bucket] = {param for param in bucket.params if param.tensor.requires_grad}
         self._current = bucket
+        self._current_in = backward_id()
 
     def _warn_of_thawing(self, param: Param) -> None:
         if self._has_warned_of_thawing or self.mesh.world_group.size == 1:
@@ -319,7 +335,7 @@ class Reducer:
 
     def _reduces(self, bucket: Bucket) -> bool:
         """Replicated gradients wait for the window's end, as under DDP, since reducing them sooner frees nothing."""
-        return self.ends_window or (isinstance(bucket, Unit) and not self.accumulates_locally)
+        return (isinstance(bucket, Unit) and not self.accumulates_locally) or self.ends_window
 
     def _ask_for_reduce(self, bucket: Bucket) -> None:
         request = bucket.reduce_request() if self._reduces(bucket) else None
@@ -360,7 +376,7 @@ class Reducer:
 
     def _on_any_rank(self, lists: list[list[bool]]) -> Sequence[Sequence[int]]:
         """The sync point at the end of backward. Each flag of the result is set if it is set on any rank."""
-        flags = [flag for each in lists for flag in each]
+        flags = list(chain.from_iterable(lists))
         if self.mesh.schedule.sync(sync_points.BACKWARD_END, zlib.crc32(bytes(flags))).is_equal:
             return lists
         merged = iter(self.mesh.schedule.control.all_reduce_max(flags))
@@ -392,15 +408,20 @@ def _before_accumulation(owner: "weakref.ref[Reducer]", param: Param, grads: Any
     reducer = owner()
     if reducer is None or not reducer.runtime.lifecycle.is_in_run:
         return None
-    if not reducer.takes_gradients:  # Autograd is about to add this rank's own gradient to `.grad`.
-        param.flats[0].make_gradient_rank_local(param)
-        return None
-    reducer.arrived(param, grads[0])
-    return (None,)
+    if not reducer.is_at(param.bucket):
+        if not reducer.takes_gradients:  # Autograd is about to add this rank's own gradient to `.grad`.
+            param.flats[0].make_gradient_rank_local(param)
+            return None
+        reducer.turn_to(param.bucket)
+    (grad,) = grads
+    reducer.arrived(param, grad)
+    return None if grad is None else (None,)
 
 
-def _after_accumulation(owner: "weakref.ref[Reducer]", param: Param, *grads: Any) -> None:
+def _after_accumulation(owner: "weakref.ref[Reducer]", param: Any, *grads: Any) -> None:
     """For a replicated parameter, whose gradient autograd has stored."""
     reducer = owner()
     if reducer is not None and reducer.takes_gradients:
-        reducer.arrived(param, None)
+        if not reducer.is_at(param.bucket):
+            reducer.turn_to(param.bucket)
+        reducer.accumulated(param, param.bucket)

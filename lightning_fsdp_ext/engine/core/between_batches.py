@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..compat.device import Backend
 from .activations import activations_on
+from .flat import Flat
 from .unit import Unit
 
 _UNITS_TO_PEAK = 2  # Backward may peak as late as after this many units, when gathers and reduces are all under way.
@@ -53,13 +54,13 @@ class BetweenBatches:
         self.stop_taking()
         self.activations.start_forward(self._weight_bytes())
 
-    def start_backward(self, ends_window: bool) -> None:
+    def start_backward(self, ends_window: bool, trainable: set[Flat]) -> None:
         if ends_window:
             self._backwards_since_update += 1
         if self._backwards_since_update > 1:
             self._accumulates_by_hand = True  # From now on, any backward may be inside a window.
         flats = [flat for unit in self._reduced_units for flat in unit.flats]
-        frozen = {flat.shard for flat in flats if not flat.is_trainable}
+        frozen = {flat.shard for flat in flats if flat not in trainable}
         self._has_frozen = bool(frozen)
         if not self.is_followed:
             return

@@ -47,8 +47,8 @@ class Bucket(ABC):
             param.bucket = self
             param.window = self.window
 
-    def start_backward(self, trainable: set[Flat]) -> None:
-        """All ranks are here, and agree on the flat buffers that are `trainable`."""
+    def start_backward(self, trainable: set[Flat], cleared: set[Flat]) -> None:
+        """All ranks are here, and agree on the flat buffers that are `trainable`. The `cleared` ones have no `.grad`."""
         if self.state is not COMPLETE or not trainable.isdisjoint(self.flats):
             self._move_to(COLLECTING)
 
@@ -125,8 +125,8 @@ class ReplicatedBucket(Bucket):
         self.has_unreduced = False
         self._mean: Tensor | None = None
 
-    def start_backward(self, trainable: set[Flat]) -> None:
-        super().start_backward(trainable)
+    def start_backward(self, trainable: set[Flat], cleared: set[Flat]) -> None:
+        super().start_backward(trainable, cleared)
         self._mean = None
 
     def reduce_request(self) -> Request | None:

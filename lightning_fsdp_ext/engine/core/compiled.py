@@ -9,43 +9,15 @@ gets fp32 master values, which autocast casts, so that the two gradients are sum
 gets them too, since a graph cannot tell what will use it. The master values are gathered only if the graph takes them.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..compat import compiler, guesses
 from ..compat.guesses import Takes
-from ..compat.torch_private import never_traced, without_torch_function
-from ..tensor.local_shards import source_of
-from ..tensor.sharded import stand_in_for
 
-if TYPE_CHECKING:
-    from .param import Param
-    from .unsharded import Forward
-
-
-class MasterValues:
-    """The fp32 values of one weight in one call. The compiler takes `tensor` for this object."""
-
-    __slots__ = ("_forward", "_param", "_tensor")
-
-    def __init__(self, forward: "Forward", param: "Param") -> None:
-        self._forward = forward
-        self._param = param
-        self._tensor: Tensor | None = None
-
-    @property
-    @never_traced
-    def tensor(self) -> Tensor:
-        if self._tensor is None:
-            weight: Any = self._param.tensor
-            with without_torch_function(), torch.inference_mode(False), torch.enable_grad():
-                self._tensor = stand_in_for(weight)
-                source = source_of(weight, self._tensor.dtype)
-            self._forward.runtime.mesh.phases.keep((self._tensor, source))  # so that autograd saves only a position
-            self._forward.copied_in_call.append((self._tensor, weight))
-        return self._tensor
+GATHERED_VALUES = ("_use", "values")  # the attributes that lead there from an unsharded parameter
+MASTER_VALUES = ("tensor", "_use", "master")  # from a `Param`. Reading the last one gathers them
 
 
 class Tracing:
@@ -57,10 +29,10 @@ def is_graph_input(tensor: Any) -> bool:
     """The compiler asks this of each unsharded parameter that it meets."""
     Tracing.has_met_weights = True
     use = tensor._use
-    use.hold_hooks()  # This call may have begun before anything was compiled.
-    if use.forward.backend.is_gpu:
+    use.call.hold_hooks()  # This call may have begun before anything was compiled.
+    if use.call.forward.backend.is_gpu:
         compiler.refuse_cuda_graphs()
-    return use.values is not None and (use.forward.cast_all or not use.is_cast)
+    return use.values is not None and (use.call.forward.cast_all or not use.flat.is_cast)
 
 
 def in_graph(kind: type, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -84,11 +56,12 @@ def _values(weight: Any, is_cast_function: bool) -> Any:
     use = weight._use
     if use.values is None:
         compiler.break_graph()
+    master = use.param  # The compiler takes a `Param` for the tensor at `MASTER_VALUES`.
     if not (is_cast_function and use.autocast_would_cast()):
-        return use.master
+        return master
     if use.values.requires_grad and torch.is_grad_enabled():
         if use.is_taken:
-            return use.master
+            return master
         compiler.with_side_effects(_mark_taken, use)
     return use.values
 

@@ -20,6 +20,7 @@ import enum
 import weakref
 from collections.abc import Iterator
 from functools import partial
+from itertools import compress
 from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +71,8 @@ class Flat:
         self.dtypes = dtypes
         self.is_cast = dtypes.compute != dtypes.master
         self.compute_itemsize = dtypes.compute.itemsize
+        # The narrowest dtype in which its gradients can be sent. Autograd makes them in the compute dtype.
+        self.travel_dtype = min(dtypes.reduce, dtypes.compute, key=lambda dtype: dtype.itemsize)
         self.layout = Layout((tensor.numel() for tensor in tensors.values()), ranks, alignment)
         pairs = zip(tensors.items(), self.layout.specs, strict=True)
         self.params = [Param(name, tensor, spec, dtypes, lifecycle) for (name, tensor), spec in pairs]
@@ -77,7 +80,7 @@ class Flat:
 
         self.buffer: Any = None
         self.upload = DONE  # the latest copy from an offloaded shard
-        self._old_buffers: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []  # each with its storage offset
+        self.old_buffers: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []  # each with its storage offset
 
         self.unreduced: dict[Param, Tensor] = {}
         self.gradient_shard: Tensor | None = None
@@ -107,6 +110,9 @@ class Flat:
             if each.start < each.stop
         }
         *gaps, self._tail = self.layout.gaps()
+        if any(gaps) and len(self._tail) < ALIGNMENT * mesh.shard_group.size:  # One kernel then zeroes all the padding.
+            gaps.append(self._tail)
+            self._tail = range(0)
         padding = [index for gap in gaps for index in gap]
         self._padding = torch.tensor(padding, dtype=torch.int64, device=mesh.device) if padding else None
 
@@ -120,13 +126,14 @@ class Flat:
         twin.dtypes = self.dtypes._replace(compute=dtype)
         twin.is_cast = dtype != self.dtypes.master
         twin.compute_itemsize = dtype.itemsize
+        twin.old_buffers = []
         return twin
 
     def free(self) -> None:
         """The parameters and their `.grad`s have moved to other memory, and no step will come here again."""
         for param in self.params:
             if param.tensor.grad is not param.gradient:
-                param.disown_gradient_if_kept()
+                Param.disown_kept_gradients([param])
                 param.point_gradient_at(self._no_gradient)
         self.keep_only_shard()
         self.shard = self.shard.new_empty(0)
@@ -144,25 +151,24 @@ class Flat:
     def drop_buffer(self) -> None:
         if self.buffer is None:
             return
-        dropped = weakref.ref(self.buffer.untyped_storage()), self.buffer.storage_offset()
+        memory = weakref.ref(self.buffer.untyped_storage())
+        offset = self.buffer.storage_offset()
         self.buffer = None
-        self._old_buffers = [each for each in (*self._old_buffers, dropped) if each[0]() is not None]
+        if self.old_buffers:
+            self.old_buffers = [each for each in self.old_buffers if each[0]() is not None]
+        if memory() is not None:
+            self.old_buffers.append((memory, offset))
 
     def escaped_buffers(self) -> list[Tensor]:
         """The dropped buffers that are still alive, because a module has kept a view of a weight from its forward."""
         dtype, buffers = self.dtypes.compute, []
-        for reference, offset in self._old_buffers:
+        for reference, offset in self.old_buffers:
             if (memory := reference()) is not None:
                 numel = memory.nbytes() // dtype.itemsize - offset
                 buffers.append(torch.empty(0, dtype=dtype, device=memory.device).set_(memory, offset, [numel]))  # type: ignore[call-overload]
         return buffers
 
     # Gradients, before their reduce.
-
-    @property
-    def travel_dtype(self) -> torch.dtype:
-        """The narrowest dtype in which its gradients can be sent. Autograd makes them in the compute dtype."""
-        return min(self.dtypes.reduce, self.dtypes.compute, key=lambda dtype: dtype.itemsize)
 
     def add_gradient(self, param: Param, grad: Tensor, for_long: bool) -> None:
         """Keep autograd's tensor as it is, unless it is to be held `for_long` or there is another to add it to."""
@@ -232,11 +238,13 @@ class Flat:
 
     def have_gradients(self) -> list[bool]:
         """For each parameter, whether it has a gradient on this rank."""
+        if len(self._reached) == len(self.params):
+            return [True] * len(self.params)
         return [param in self._reached or param.tensor.grad is not None for param in self.params]
 
     def publish(self, have_gradients: Iterator[int]) -> None:
         """Give a `.grad` to the parameters that have a gradient on any rank. Takes one flag for each."""
-        params = [param for param, has_gradient in zip(self.params, have_gradients, strict=False) if has_gradient]
+        params = list(compress(self.params, have_gradients))
         if params:
             self._ensure_gradient_shard()
         for param in params:
@@ -271,11 +279,11 @@ class Flat:
             make_rank_local(param.tensor.grad)
             self._published.discard(param)
 
-    def start_backward(self) -> None:
+    def start_backward(self, is_cleared: bool) -> None:
         """Take up the gradients as the user left them. All ranks are here, and no reduce is in flight."""
         self._reached.clear()
         self._published.clear()
-        if self.are_gradients_cleared:
+        if is_cleared:
             self._free_gradient_shard()
             return
         rank_local: dict[Param, Any] = {p: p.tensor.grad for p in self.params if Holder.of(p) is Holder.THIS_RANK}
@@ -305,7 +313,7 @@ class Flat:
         self.unreduced.pop(param, None)
         self._summed.discard(param)
         self._ensure_gradient_shard()
-        param.disown_gradient_if_kept()
+        Param.disown_kept_gradients([param])
         if grad is None:
             param.gradient_shard().zero_()
         else:
@@ -316,8 +324,7 @@ class Flat:
         self._forget_unreduced()
         if self.gradient_shard is not None:
             self.gradient_shard = None
-            for param in self.params:
-                param.disown_gradient_if_kept()
+            Param.disown_kept_gradients(self.params)
             for param in self._local_geometries:
                 param.point_gradient_at(self._no_gradient)
 

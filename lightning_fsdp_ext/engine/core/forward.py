@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
+from itertools import compress, repeat
 from typing import Any
 
 import torch
@@ -34,16 +34,16 @@ from ..compat.torch_private import (
 from ..state import FORWARD, Stage
 from ..tensor.owner import write_refused
 from ..tensor.sharded import ShardedTensor
-from .autograd import unshard
+from .autograd import Unsharding
+from .call import Call, Forward, Unsharded, Use
 from .compiled import Tracing
 from .flat import Flat, Weights
+from .functions import refuse_write_later, refuse_write_to_copy
 from .param import Param
-from .positions import Saving
-from .unsharded import Forward, Unsharded, UnshardedParameter, Use, refuse_write_later, refuse_write_to_copy
+from .unsharded import UnshardedParameter
 
 # torch chooses the fused inference kernels of these only for weights that override no function.
 _FUSED = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward}
-_unit_of = attrgetter("unit")
 
 
 class Parameters(dict[str, Any]):
@@ -56,13 +56,13 @@ class Parameters(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         tensor = dict.__getitem__(self, name)
-        if tensor is None or torch.compiler.is_dynamo_compiling():
+        if type(tensor) is not ShardedTensor or torch.compiler.is_dynamo_compiling():
             return tensor
-        if type(tensor) is ShardedTensor and in_backward() and torch.is_grad_enabled() and name in self.weights:
+        if in_backward() and torch.is_grad_enabled() and name in self.weights:
             param, flat = self.weights[name]
             if param.flats and param.tensor is tensor:
-                _set_use(tensor, Use(self.forward, param, flat, values=None, saving=None))
-                self.forward.runtime.mesh.phases.after_backward(partial(_end_use, tensor, None))
+                _set_use(tensor, Use(Call(self.forward), param, flat, values=None))
+                self.forward.runtime.mesh.phases.after_backward(partial(_end_recompute, tensor))
         return tensor
 
     @never_compiled
@@ -82,11 +82,28 @@ def _set_use(tensor: Any, use: Use | None) -> None:
     tensor.__class__ = UnshardedParameter if use else ShardedTensor
 
 
-def _end_use(tensor: Any, outer: Use | None) -> None:
-    if type(tensor) is UnshardedParameter:  # The call may have made it an ordinary parameter.
-        if Tracing.has_met_weights and tensor._use is not outer:
-            tensor._use.forget_values()
-        _set_use(tensor, outer)
+def _end_recompute(tensor: Tensor) -> None:
+    if type(tensor) is UnshardedParameter:
+        _set_use(tensor, None)
+
+
+def _begin_uses(tensors: list[Any], uses: list[Use]) -> dict[Param, Use]:
+    """Make the parameters unsharded ones. Returns the uses that enclosing calls have of them."""
+    outer_uses = {}
+    for tensor, use in zip(tensors, uses, strict=True):
+        if type(tensor) is UnshardedParameter:
+            outer_uses[use.param] = tensor._use
+        _set_use(tensor, use)
+    return outer_uses
+
+
+def _end_uses(tensors: list[Tensor], uses: list[Use], outer_uses: dict[Param, Use]) -> None:
+    for tensor, use in zip(tensors, uses, strict=True):
+        if type(tensor) is UnshardedParameter:  # The call may have made it an ordinary parameter.
+            _set_use(tensor, outer_uses.get(use.param))
+    if Tracing.has_met_weights:
+        for use in uses:
+            use.forget_values()
 
 
 class HookedModule:
@@ -98,6 +115,7 @@ class HookedModule:
         self._module = weakref.ref(modules[0]) if modules else lambda: None
         self._fused = [weakref.ref(m) for m in modules if type(m).forward in _FUSED and _is_batch_first(m)]
         self._weights: Weights = {}
+        self._unsharding = Unsharding({})  # for the latest call
         # A kernel takes a weight's memory past torch's operators. So for a call these parameters get the gathered
         # buffer as their real memory. Afterwards they get this tensor's again, which is none.
         self._without_memory: dict[Param, Tensor] = {}
@@ -109,6 +127,7 @@ class HookedModule:
 
     def add_weights(self, module: nn.Module, weights: Iterable[tuple[Param, Flat]]) -> None:
         """The call holds these weights of `module` too."""
+        self._weights = self._weights.copy()  # An `Unsharding` knows its weights by the identity of this table.
         for param, flat in weights:
             self._weights[param] = flat
             if may_call_own_kernels(module) and not flat.is_cast:
@@ -118,83 +137,86 @@ class HookedModule:
     def running(self) -> Iterator[None]:
         forward, mesh = self.forward, self.forward.runtime.mesh
         weights = forward.usable(self._weights)
-        units = dict.fromkeys(map(_unit_of, weights.values()))
+        if not self._unsharding.is_for(weights):
+            self._unsharding = Unsharding(weights)
+        unsharding = self._unsharding
         if weights:
-            mesh.threads.admit(next(iter(weights)).name)
-        for unit in units:
+            mesh.threads.admit(unsharding.params[0].name)
+        for unit in unsharding.units:
             unit.running_calls += 1
-        made_in_outer_call = forward.made_in_call
-        forward.made_in_call = []
-        copied_in_outer_call = forward.copied_in_call
-        forward.copied_in_call = []
-        outer_saving = forward.saving
-        saving = None
-        outer_uses: list[tuple[Tensor, Use | None]] = []
-        given_memory: dict[Tensor, Param] = {}
+        call = Call(forward)
+        tensors: list[Tensor] = []
+        uses: list[Use] = []
+        outer_uses: dict[Param, Use] = {}
+        given_memory: list[tuple[Tensor, Tensor]] = []
         try:
             with mesh.phases.begin(FORWARD):
-                for unit in units:
+                for unit in unsharding.units:
                     forward.need(unit)
-                values = unshard(forward.reducer, weights)
+                values = unsharding.run(forward.reducer)
                 if weights and torch.is_grad_enabled():
-                    saving = Saving(forward.reducer, weights, outer_saving)
-                    forward.saving = saving
-                    if saving.must_hold or Tracing.has_met_weights:
-                        saving.hold()
-                for param, flat in self._overriding(weights).items():
-                    tensor: Any = param.tensor
-                    outer = tensor._use if type(tensor) is UnshardedParameter else None
-                    outer_uses.append((tensor, outer))
-                    if param in self._without_memory and (outer is None or outer.values is None):
-                        given_memory[tensor] = param
-                    _set_use(tensor, Use(forward, param, flat, values[param], saving))
-                _set_memory(given_memory, values)
+                    call.start_recording(weights)
+                    if Tracing.has_met_weights:
+                        call.hold_hooks()
+                every_use = list(map(Use, repeat(call), unsharding.params, unsharding.flats, values))
+                tensors, uses = self._overriding(unsharding.tensors, every_use)
+                outer_uses = _begin_uses(tensors, uses)
+                if self._without_memory:
+                    given_memory = self._give_memory(uses, outer_uses)
                 yield
             if weights and forward.runtime.lifecycle.stage is not Stage.DETACHED:
-                self._refuse_writes(weights, values)
+                self._refuse_writes(call, unsharding, values)
         finally:
-            if saving:
-                saving.end()
-            forward.saving = outer_saving
-            forward.made_in_call = made_in_outer_call
-            forward.copied_in_call = copied_in_outer_call
-            for unit in units:
+            call.end()
+            for unit in unsharding.units:
                 unit.running_calls -= 1
-            _set_memory(given_memory, self._without_memory)
-            for tensor, outer in outer_uses:
-                _end_use(tensor, outer)
+            if given_memory:
+                _set_memory(given_memory)
+            _end_uses(tensors, uses, outer_uses)
 
     def note_output(self, output: Any) -> None:
         if self._weights and not in_backward():
             is_counted = type(output) is Tensor and output.requires_grad and output.layout is torch.strided
             self.forward.runtime.keep.between_batches.output_bytes = output.nbytes if is_counted else 0
 
-    def _overriding(self, weights: Weights) -> Weights:
+    def _overriding(self, tensors: list[Tensor], uses: list[Use]) -> tuple[list[Tensor], list[Use]]:
         """The weights that become `UnshardedParameter`s: all but those that DDP would give to a fused kernel."""
         if not self._fused or torch.is_autocast_enabled():
-            return weights
+            return tensors, uses
         evaluating = [module for reference in self._fused if (module := reference()) and not module.training]
-        tensors = (tensor for module in evaluating for tensor in module.parameters())
-        fused = {tensor for tensor in tensors if not (tensor.requires_grad and torch.is_grad_enabled())}
-        return {param: flat for param, flat in weights.items() if param.tensor not in fused}
+        theirs = (tensor for module in evaluating for tensor in module.parameters())
+        fused = {tensor for tensor in theirs if not (tensor.requires_grad and torch.is_grad_enabled())}
+        is_overriding = [tensor not in fused for tensor in tensors]
+        return list(compress(tensors, is_overriding)), list(compress(uses, is_overriding))
 
-    def _refuse_writes(self, weights: Weights, values: dict[Param, Tensor]) -> None:
+    def _give_memory(self, uses: list[Use], outer_uses: dict[Param, Use]) -> list[tuple[Tensor, Tensor]]:
+        """Returns each parameter that has got memory, with the tensor from which it gets none again."""
+        giving: list[tuple[Tensor, Any]] = []
+        undoing: list[tuple[Tensor, Tensor]] = []
+        for use in uses:
+            param = use.param
+            if param in self._without_memory and (param not in outer_uses or outer_uses[param].values is None):
+                giving.append((param.tensor, use.values))
+                undoing.append((param.tensor, self._without_memory[param]))
+        _set_memory(giving)
+        return undoing
+
+    def _refuse_writes(self, call: Call, unsharding: Unsharding, values: list[Tensor]) -> None:
         """A write through `.data` or a pointer bumps no version, so the values are compared with the shard.
 
         The first call in each mode compares all weights, and waits for the result. Later calls compare only the weights
         whose memory the user's code has seen, and on a GPU they raise when the result has reached the host.
         """
         module, forward = self._module(), self.forward
-        for copy, weight in forward.copied_in_call:
+        for copy, weight in call.copied:
             with without_torch_function():
                 refuse_write_to_copy(copy, weight)
         mode = module is not None and module.training, torch.is_grad_enabled()
         is_first = mode not in self._compared_modes
-        has_suspects = is_first or forward.made_in_call or not forward.exposed.isdisjoint(weights)
-        if not (has_suspects or any(map(version, values.values()))):
+        has_suspects = is_first or call.made or not forward.exposed.isdisjoint(unsharding.params)
+        if not (has_suspects or any(map(version, values))):
             return
-        unsharded = [Unsharded(param, flat, values[param]) for param, flat in weights.items()]
-        for each in unsharded + forward.made_in_call:
+        for each in [*map(Unsharded, unsharding.params, unsharding.flats, values), *call.made]:
             is_written = bool(version(each.values))
             if is_first or each.param in forward.exposed:
                 forward.exposed.discard(each.param)
@@ -215,12 +237,11 @@ class HookedModule:
         return False
 
 
-def _set_memory(params: dict[Tensor, Param], memory: dict[Param, Tensor]) -> None:
-    if params:
-        with without_torch_function(), without_dispatch():
-            for tensor, param in params.items():
-                if type(tensor) is UnshardedParameter:
-                    set_data(tensor, memory[param])
+def _set_memory(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    with without_torch_function(), without_dispatch():
+        for tensor, memory in pairs:
+            if type(tensor) is UnshardedParameter:
+                set_data(tensor, memory)
 
 
 def _hollow_like(tensor: Tensor) -> Tensor:

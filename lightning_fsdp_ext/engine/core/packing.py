@@ -21,7 +21,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..compat.torch_private import alias
+
 WORD = torch.int64  # rows are copied as words, which every backend takes and which divide most shards
+_SENT_AS_THEY_ARE = (torch.float32, torch.bfloat16, torch.float16)  # Every backend takes these too.
 
 # Moving the heads one by one takes a kernel for each rank. Moving them at once takes two, which move four times the
 # bytes. The first is chosen for few ranks, if the longest head is more than 1/64 of a shard.
@@ -45,10 +48,13 @@ class Packing:
         self.dtypes = dtypes
         self._ranks = ranks
         nbytes = [size * dtype.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
-        # Only a flat buffer with an alignment of its own can have other shards, and it is alone in its unit.
-        self.word = dtypes[0] if nbytes[0] % WORD.itemsize else WORD
+        # A flat buffer that is alone is its own rows, with no view between. Only such a one can have an alignment of its
+        # own, and so shards that words do not divide.
+        self.is_plain = len(sizes) == 1 and (dtypes[0] in _SENT_AS_THEY_ARE or nbytes[0] % WORD.itemsize > 0)
+        self.word = dtypes[0] if self.is_plain else WORD
         self._widths = [each // self.word.itemsize for each in nbytes]
         self.row = sum(self._widths)
+        self.row_bytes = sum(nbytes)
 
         order = sorted(range(len(sizes)), key=self._widths.__getitem__, reverse=True)  # of the shards in a row
         largest = order[0]
@@ -80,8 +86,8 @@ class Packing:
 
     def in_rows(self, rows: Tensor) -> list[Tensor]:
         """For each of the `parts`, its view in `rows`, whose last dimension is this rank's row."""
-        if len(self._parts) == 1:
-            return [rows.view(self.dtypes[0])]
+        if self.is_plain:
+            return [rows]
         views = rows.split_with_sizes(self._part_widths, -1)
         return [view.view(self.dtypes[part.buffer]) for part, view in zip(self._parts, views, strict=True)]
 
@@ -91,6 +97,8 @@ class Packing:
 
     def unpack(self, rows: Tensor, empty: Allocate) -> list[Tensor]:
         """The flat buffers, from all ranks' rows. The main one takes over the memory of `rows`."""
+        if self.is_plain:
+            return [rows]
         buffers = self._buffers(rows, empty)
         for buffer, in_rows in self._copied_buffers(buffers, rows):
             buffer.copy_(in_rows)
@@ -100,6 +108,9 @@ class Packing:
     def pack(self, fills: Sequence[Callable[[Tensor], None]], empty: Allocate) -> Tensor:
         """All ranks' rows. Each of `fills` writes one flat buffer into the tensor that it is given."""
         rows = empty(self._ranks * self.row, self.word)
+        if self.is_plain:
+            fills[0](rows)
+            return rows
         buffers = self._buffers(rows, empty)
         for fill, buffer, dtype in zip(fills, buffers, self.dtypes, strict=True):
             fill(buffer.view(dtype))
@@ -110,8 +121,6 @@ class Packing:
 
     def _buffers(self, rows: Tensor, empty: Allocate) -> list[Tensor]:
         """Memory for each flat buffer, as words: the start of `rows` for the main one, and new memory for the rest."""
-        if not self._others_width:
-            return [rows]
         sizes = [self._ranks * width for width in self._widths]
         return [rows[:size] if index == self._main else empty(size, WORD) for index, size in enumerate(sizes)]
 
@@ -119,7 +128,8 @@ class Packing:
         """Each flat buffer but the main one, and its shards in `rows`. Both have the shape (ranks, width)."""
         for index, (buffer, start, width) in enumerate(zip(buffers, self._starts, self._widths, strict=True)):
             if index != self._main:
-                yield buffer.view(-1, width), rows.as_strided((self._ranks, width), (self.row, 1), start)
+                shape = self._ranks, width
+                yield alias(buffer, shape, (width, 1), 0), alias(rows, shape, (self.row, 1), start)
 
     def _move_heads(self, rows: Tensor, unpacking: bool) -> None:
         """Unpacking moves each head from the start of the next shard to the start of its own. Packing moves it back."""
@@ -137,14 +147,14 @@ class Packing:
             for rank in ranks:
                 start = rank * width
                 length = rank * self._others_width
-                rows.narrow(0, start + target, length).copy_(rows.narrow(0, start + source, length))
+                alias(rows, (length,), (1,), start + target).copy_(alias(rows, (length,), (1,), start + source))
             return
 
         # View the longest head's worth of each shard from rank 1 on. The heads are the lower triangle of that view.
         shape = (heads, heads, self._others_width)
         strides = (width, self._others_width, 1)
-        sources = rows.as_strided(shape, strides, width + source)
-        targets = rows.as_strided(shape, strides, width + target)
+        sources = alias(rows, shape, strides, width + source)
+        targets = alias(rows, shape, strides, width + target)
         targets.copy_(torch.where(_lower_triangle(heads, rows.device), sources, targets))
 
 

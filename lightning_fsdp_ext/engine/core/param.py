@@ -12,7 +12,9 @@ The user's `nn.Parameter` keeps its identity and its shape. Its contents change 
 A replicated parameter has a `Param` too, for its bucket and its place there. Its tensor stays an ordinary one.
 """
 
+from collections.abc import Collection
 from functools import partial
+from operator import add, attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -45,6 +47,11 @@ if TYPE_CHECKING:
     from .flat import Flat
     from .prefetch import Prefetcher
 
+_owner_of_tensor = attrgetter("tensor._storage.weight_of")
+_old_buffers = attrgetter("old_buffers")
+_gradient = attrgetter("gradient")
+_gradient_storage = attrgetter("gradient._storage")
+
 
 class Dtypes(NamedTuple):
     master: torch.dtype  # of the stored shard, which the optimizer updates
@@ -76,6 +83,14 @@ class Param(Owner):
         """Whether the tensor still shows this parameter's shard. It may have become whole, for a while or for good."""
         tensor = self.tensor
         return isinstance(tensor, ShardedTensor) and storage_of(tensor).weight_of is self
+
+    @staticmethod
+    def are_sharded(params: "Collection[Param]") -> bool:
+        """Whether each one `is_sharded`."""
+        try:
+            return list(map(_owner_of_tensor, params)) == list(params)
+        except AttributeError:  # A tensor that has become whole has no storage.
+            return False
 
     # Birth and death.
 
@@ -131,6 +146,10 @@ class Param(Owner):
     @property
     def compute_dtypes(self) -> list[torch.dtype]:
         return [flat.dtypes.compute for flat in self.flats]
+
+    @property
+    def may_have_followers(self) -> bool:
+        return self.assigned() is not None or any(map(_old_buffers, self.flats))
 
     def gather(self, dtype: torch.dtype) -> Tensor | None:
         if not self.lifecycle.can_gather:
@@ -201,7 +220,7 @@ class Param(Owner):
 
     def make_gradient(self, empty: Tensor, mesh: Mesh) -> None:
         self._show_as_gradient(new_gradient(self, empty, self.spec, mesh, self.tensor))
-        self._own_references = self._references()
+        (self._own_references,) = _references([self])
 
     def point_gradient_at(self, local_shard: Tensor) -> None:
         storage_of(self.gradient).local_shard = local_shard
@@ -222,17 +241,21 @@ class Param(Owner):
         old.pass_on_role_and_memory(new)
         self._show_as_gradient(wrap(ShardedTensor, new, self.gradient))
 
-    def disown_gradient_if_kept(self) -> None:
+    @staticmethod
+    def disown_kept_gradients(params: "list[Param]") -> None:
         """A gradient that the user has kept past `zero_grad()` keeps its values, as it does in torch."""
-        if self._references() != self._own_references:
-            self.disown_gradient()
+        for param, count in zip(params, _references(params), strict=True):
+            if count != param._own_references:
+                param.disown_gradient()
 
     def _show_as_gradient(self, gradient: Any) -> None:
         self.gradient = gradient
         storage_of(gradient).anchor = id(gradient)
 
-    def _references(self) -> list[int]:
-        return references(self.gradient, storage_of(self.gradient))
+
+def _references(params: list[Param]) -> list[int]:
+    """For each parameter, how many there are to its gradient and to the storage that the gradient's views share."""
+    return list(map(add, references(map(_gradient, params)), references(map(_gradient_storage, params))))
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:

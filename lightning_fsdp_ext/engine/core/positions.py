@@ -64,7 +64,8 @@ class Position:
     def values(self) -> Tensor:
         """What autograd would have found under DDP, also if the weight has been written since."""
         source, saved = self._source, self._saved
-        if saved is not None:  # A checkpoint has none, and takes the weight as it is now.
+        # A checkpoint has no `saved`, and takes the weight as it is now.
+        if saved is not None:
             # The graph would hold autocast's copy, from before a write.
             if saved.values is not None and source.is_cast:
                 return self._within(saved.values)
@@ -107,7 +108,6 @@ class PositionHooks:
         self.outer = outer  # the user's hooks, which get all the tensors that are no weights
         self.buffers: list[_Buffer] = []  # those of the innermost call first
         self.holders = 0  # the running calls that hold the hooks
-        self.counts_activations = activations is not None
         self.pair = _make_hooks(self.buffers, outer, phases, activations)
 
     def __enter__(self) -> None:
@@ -148,8 +148,8 @@ class Saving:
 
     __slots__ = ("_buffer_count", "_holds", "hooks")
 
-    def __init__(self, reducer: Reducer, weights: Weights, enclosing: "Saving | None") -> None:
-        in_force = saved_tensors_hooks_in_force()
+    def __init__(self, reducer: Reducer, weights: Weights, enclosing: "Saving | None", in_force: Hooks | None) -> None:
+        """`in_force` are the hooks under which the call began."""
         if enclosing and in_force in (enclosing.hooks.outer, enclosing.hooks.pair):
             self.hooks: PositionHooks = enclosing.hooks
         else:
@@ -164,11 +164,6 @@ class Saving:
         self._buffer_count = len(buffers)
         self._holds = False
 
-    @property
-    def must_hold(self) -> bool:
-        """Whether the hooks are needed for more than the weights."""
-        return self.hooks.outer is not None or self.hooks.counts_activations
-
     def hold(self) -> None:
         """Keep the hooks on until the call ends."""
         if not self._holds:
@@ -179,6 +174,18 @@ class Saving:
         del self.hooks.buffers[: self._buffer_count]
         if self._holds:
             self.hooks.release()
+
+
+def turn_on_for_node(hooks: Hooks) -> None:
+    """A node that unpacks a weight under `create_graph=True` saves it again."""
+    if in_backward() and not saved_tensors_hooks_in_force():
+        # Autograd turns them off again, since it restores the thread's state after each node.
+        push_saved_tensors_hooks(*hooks)
+
+
+def changed_since_saved(tensor: Tensor) -> RuntimeError:
+    """Hooks switch off autograd's check for tensors that have changed since they were saved, so they make it."""
+    return modified_in_place(f"a tensor of shape {tuple(tensor.shape)}.")
 
 
 def _make_hooks(
@@ -211,16 +218,14 @@ def _make_hooks(
 
     def unpack(packed: Any) -> Tensor:
         if type(packed) is Position:
-            if buffers and in_backward() and is_grad_enabled() and not saved_tensors_hooks_in_force():
-                # Autograd turns them off again, since it restores the thread's state after each node.
-                push_saved_tensors_hooks(*_make_hooks(buffers, outer, phases, activations))
+            if buffers and is_grad_enabled():
+                turn_on_for_node(_make_hooks(buffers, outer, phases, activations))
             return packed.values()
         saved, saved_version = packed
         if outer_unpack is not None:
             return outer_unpack(saved)
-        # Hooks switch off autograd's check for tensors that have changed since they were saved, so it is made here.
         if version(saved) != saved_version:
-            raise modified_in_place(f"a tensor of shape {tuple(saved.shape)}.")
+            raise changed_since_saved(saved)
         return saved
 
     vars(pack).update(is_recomputed=is_recomputed)  # for another model's calls inside this one

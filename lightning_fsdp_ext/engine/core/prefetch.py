@@ -37,6 +37,7 @@ class Prefetcher:
         self._keep = keep
         self._mesh = mesh
         self._settings = settings
+        self._is_on_side_stream = mesh.backend.is_on_side_stream
 
         # What earlier passes did.
         self._next: dict[_Position, Unit | None] = {}
@@ -47,6 +48,8 @@ class Prefetcher:
         self._position: _Position | None = None  # None between passes
         self._in_backward = False  # Between passes, this tells of the last one.
         self._latest_backward = NO_BACKWARD  # the id of the one that needed a unit last
+        self._ready: Unit | None = None  # the unit that was needed last, if nothing has been asked for since
+        self._ready_in = NO_BACKWARD  # the id of the backward that needed it
         self._units_passed = 0
         self._carried_over: set[Unit] = set()  # the units that were gathered already as this forward began
         self._state_at_start: Hashable = None  # What was gathered then decides the requests, and so their forecasts.
@@ -54,6 +57,13 @@ class Prefetcher:
     def need(self, unit: Unit) -> None:
         """Have the unit's weights ready for the current stream."""
         running_backward = backward_id()
+        # Backward asks again for each weight that it unpacks.
+        if unit is not self._ready or running_backward != self._ready_in or unit.absent:
+            self._make_ready(unit, running_backward)
+        if self._is_on_side_stream():
+            unit.share_with_current_stream()
+
+    def _make_ready(self, unit: Unit, running_backward: int) -> None:
         backward = running_backward != NO_BACKWARD
         if backward and running_backward != self._latest_backward:
             self._latest_backward = running_backward
@@ -69,8 +79,8 @@ class Prefetcher:
         elif unit.absent:  # A write has dropped it.
             self._ask_for_gather(unit)
         unit.wait_for_gather()
-        if self._mesh.backend.is_on_side_stream():
-            unit.share_with_current_stream()
+        self._ready = None if unit.is_on_demand else unit
+        self._ready_in = running_backward
 
     def before_backward(self) -> None:
         """Memory peaks now, so keep only what backward needed first last time. That may not be forward's last unit."""
@@ -105,6 +115,7 @@ class Prefetcher:
             self._next[self._position] = None
             self._forward_end = None if self._in_backward else self._position
         self._position = None
+        self._ready = None
 
     def reshard_all(self) -> None:
         """End the pass, and reshard all units but those that the policy keeps for a later one."""
@@ -154,6 +165,7 @@ class Prefetcher:
         return units
 
     def _ask_for_gather(self, unit: Unit) -> None:
+        self._ready = None
         self._keep.note_use(unit)
         if request := unit.gather_request():
             kind_of_pass = ("backward", self.ends_window) if in_backward() else ("forward", torch.is_grad_enabled())

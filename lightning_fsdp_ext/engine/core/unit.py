@@ -14,6 +14,7 @@ cannot, because it has summed two in fp32, serves that request with zeros and th
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from torch import Tensor
 from ..comm.copier import Transfer
 from ..comm.requests import Request
 from ..comm.transport import DONE, named
+from ..compat.torch_private import alias
 from .bucket import Bucket
 from .flat import Flat
 from .offload import ShardMemory
@@ -36,6 +38,7 @@ class _GatherPlan(NamedTuple):
     flats: list[Flat]
     packing: Packing
     parts: list[Tensor]  # of this rank's shards, in the order of its row
+    shard_as_row: Tensor | None  # the one shard, if it can be sent as it is
 
 
 class _ReducePlan(NamedTuple):
@@ -132,7 +135,7 @@ class Unit(Bucket):
         if bits & ~self.absent:
             self.wait_for_gather()
             self.absent |= bits
-            for flat in self._chosen(bits):
+            for flat in [only] if only else self.flats:
                 flat.drop_buffer()
 
     def _launch_gather(self, is_wanted: bool, variant: int) -> None:
@@ -157,7 +160,9 @@ class Unit(Bucket):
     def _plan_gather(self, flats: list[Flat]) -> _GatherPlan:
         packing = self._packing(flats, [flat.dtypes.compute for flat in flats])
         with torch.inference_mode(False):
-            return _GatherPlan(flats, packing, packing.parts([flat.shard for flat in flats]))
+            parts = packing.parts([flat.shard for flat in flats])
+            can_send = len(flats) == 1 and self._memory.can_send(flats[0].shard, flats[0].dtypes.compute)
+            return _GatherPlan(flats, packing, parts, parts[0].view(packing.word) if can_send else None)
 
     def _packing(self, flats: list[Flat], dtypes: list[torch.dtype]) -> Packing:
         group = self.mesh.shard_group
@@ -165,9 +170,8 @@ class Unit(Bucket):
 
     def _own_row(self, plan: _GatherPlan, rows: Tensor) -> Tensor:
         """What this rank sends: the shard itself if that will do, and otherwise a copy in its own row of `rows`."""
-        first = plan.flats[0]
-        if len(plan.flats) == 1 and self._memory.can_send(first.shard, first.dtypes.compute):
-            return plan.parts[0].view(plan.packing.word)
+        if plan.shard_as_row is not None:
+            return plan.shard_as_row
         group = self.mesh.shard_group
         row = group.part(rows, group.rank)
         targets = plan.packing.in_rows(row)
@@ -182,20 +186,20 @@ class Unit(Bucket):
 
     # The course of a backward. `Bucket` describes these methods.
 
-    def start_backward(self, trainable: set[Flat]) -> None:
+    def start_backward(self, trainable: set[Flat], cleared: set[Flat]) -> None:
         self.wait()
         self.window.was_read = False
-        if all(flat.are_gradients_cleared for flat in self.flats):
+        if cleared.issuperset(self.flats):
             self.window.averaged_early = None
         self._replicas_differ = True
         self._trainable = sum(bit for flat, bit in self._bits.items() if flat in trainable)
         self._ever_trainable |= self._trainable
-        super().start_backward(trainable)
+        super().start_backward(trainable, cleared)
         for flat in self.flats:
-            flat.start_backward()
+            flat.start_backward(is_cleared=flat in cleared)
 
     def have_gradients(self) -> list[bool]:
-        return [flag for flat in self.flats for flag in flat.have_gradients()]
+        return list(chain.from_iterable(map(Flat.have_gradients, self.flats)))
 
     def publish(self, have_gradients: Sequence[int]) -> None:
         flags = iter(have_gradients)
@@ -270,14 +274,13 @@ class Unit(Bucket):
             store = partial(self._store, plan, shards, are_new)
             if plan.is_all_to_all:
                 received = group.empty(group.size * plan.packing.row, plan.packing.word)
-                self.reducing = group.all_to_all(
-                    received, rows.view(plan.packing.word), partial(store, received.view(group.size, -1))
-                )
+                by_rank = alias(received, (group.size, plan.packing.row), (plan.packing.row, 1), 0)
+                self.reducing = group.all_to_all(received, _in(rows, plan.packing.word), partial(store, by_rank))
             elif is_single and are_new[0] and self._memory.can_send(shards[0], dtype):
-                self.reducing = group.reduce_scatter(shards[0], rows.view(dtype))
+                self.reducing = group.reduce_scatter(shards[0], _in(rows, dtype))
             else:
                 mean = group.empty(plan.packing.row, plan.packing.word)
-                self.reducing = group.reduce_scatter(mean.view(dtype), rows.view(dtype), partial(store, mean))
+                self.reducing = group.reduce_scatter(_in(mean, dtype), _in(rows, dtype), partial(store, mean))
 
     def _plan_reduce(self, flats: list[Flat], is_narrow: bool) -> _ReducePlan:
         """See [Note: the dtype of a reduce]."""
@@ -286,7 +289,7 @@ class Unit(Bucket):
         common_dtype = reduce(torch.promote_types, reduce_dtypes)
         by_all_to_all = self._packing(flats, own_dtypes)
         by_reduce_scatter = self._packing(flats, [common_dtype] * len(flats))
-        if self._allows_all_to_all and by_all_to_all.row <= _MOST_BYTES * by_reduce_scatter.row:
+        if self._allows_all_to_all and by_all_to_all.row_bytes <= _MOST_BYTES * by_reduce_scatter.row_bytes:
             return _ReducePlan(flats, by_all_to_all, is_all_to_all=True)
         return _ReducePlan(flats, by_reduce_scatter, is_all_to_all=False)
 
@@ -345,3 +348,8 @@ class Unit(Bucket):
                     store = partial(self._store_in_shards, [Transfer(shard, staged)])
                     self.averaging = group.all_reduce_mean(staged, stream, store)
         self._replicas_differ = False  # Only now, since a launch that ran out of memory may start again.
+
+
+def _in(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Its bytes as elements of `dtype`. A view that changes nothing would still cost the host an operator."""
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)

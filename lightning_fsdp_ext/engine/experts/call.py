@@ -36,8 +36,8 @@ from ..compat.libraries import has_transformers_experts_forward
 from ..compat.torch_private import apply_function, gradient_hooks, version
 from ..core.autograd import unshard
 from ..core.backward import will_accumulate
+from ..core.call import Forward
 from ..core.param import Param
-from ..core.unsharded import Forward
 from ..errors import modified_in_place
 from ..guard.failures import Health
 from .exchange import Exchange
@@ -198,7 +198,7 @@ class Call:
         values = unshard(self._forward.reducer, weights)
         for flat in weights.values():
             flat.unit.reshard()
-        return [values[param] for param in weights]
+        return values
 
     def _run_whole(
         self, index: Tensor, hidden: Tensor, scores: Tensor, extras: Sequence[Tensor], weights: Sequence[Tensor]

@@ -21,9 +21,9 @@ from ..compat import peft
 from ..compat.compiler import outside_graphs
 from ..compat.libraries import experts_token_shape
 from ..compat.torch_private import call_hooks, outside_selective_checkpoint, own_parameters
+from ..core.call import Forward
 from ..core.forward import HookedModule, Inert
 from ..core.recompute import Checkpointed
-from ..core.unsharded import Forward
 from ..errors import warn
 from .call import Call
 from .recipe import Recipe, attributes_of

@@ -53,6 +53,9 @@ class Threads:
 
     def acquire(self, label: str) -> None:
         """Admit this thread, and take the lock."""
+        if self.is_training_thread and not self.is_forked:
+            self.lock.acquire()
+            return
         while True:
             self.admit(label)
             self.lock.acquire()

@@ -16,6 +16,7 @@ A sync point before the writes checks the options and the gradients, and on the 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial, wraps
+from itertools import filterfalse
 from types import MethodType
 from typing import Any
 
@@ -109,16 +110,17 @@ class _Step:
         world = self._world
         # Only a fused update overlaps with the final reduce. The temporaries of any other would add to its buffers.
         loss = self._run_closure(overlaps_final_reduce=is_fused(self._optimizer))
-        params = [param for param in self._with_gradients() if id(param) not in self._updated_early]
+        params, _ = _split(self._with_gradients(), self._updated_early)
         self._note_updated({*map(id, params), *self._updated_early})
         still_reducing = {id(param) for model in self._models for param in model.reducer.still_reducing()}
         self._compare_inputs(params)
         world.failures.worsen(Health.HALF_WRITTEN)
         committed = world.failures.committed_values if is_elementwise(self._optimizer) else world.failures.committed
         with world.phases.begin(STEPPING), committed:
-            self._update([param for param in params if id(param) not in still_reducing])
-            if still_reducing:
-                self._update([param for param in params if id(param) in still_reducing])
+            reduced, pending = _split(params, still_reducing)
+            self._update(reduced)
+            if pending:
+                self._update(pending)
         for model in self._models:
             model.mesh.wait()
         world.schedule.number_new_tensors()
@@ -212,9 +214,9 @@ class _Step:
         """The sync point before an update. It returns whether the ranks agree on the optimizer's options."""
         name, schedule = type(self._optimizer).__name__, self._world.schedule
         options = [value for group in self._optimizer.param_groups for value in group.values() if type(value) is float]
-        sharded = [param for param in params if is_sharded(param) and param.grad is not None]
-        rank_local: list[Any] = [param.grad for param in sharded if not is_sharded(param.grad)]
-        summary = rounded(fingerprint(options)) + len(sharded) * _PER_PARAMETER
+        grads = [grad for param in params if is_sharded(param) and (grad := param.grad) is not None]
+        rank_local = list(filterfalse(is_sharded, grads))
+        summary = rounded(fingerprint(options)) + len(grads) * _PER_PARAMETER
         spread = schedule.sync(sync_points.STEP, _HAS_RANK_LOCAL if rank_local else summary)
         if spread.greatest == _HAS_RANK_LOCAL:
             self._compare_gradients(rank_local)
@@ -258,3 +260,10 @@ class _Step:
     def _any_mesh(self) -> Mesh:
         """For a collective over the world group, which each mesh on the present device can run."""
         return next(mesh for mesh in self._world.meshes.values() if mesh.backend is self._world.schedule.backend)
+
+
+def _split(params: list[Tensor], ids: set[int]) -> tuple[list[Tensor], list[Tensor]]:
+    """The parameters whose ids are not in `ids`, and those whose ids are."""
+    if not ids:
+        return params, []
+    return [param for param in params if id(param) not in ids], [param for param in params if id(param) in ids]

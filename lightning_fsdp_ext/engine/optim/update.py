@@ -161,8 +161,9 @@ def _scalars_on_host(optimizer: Optimizer, mesh: Mesh) -> Iterator[None]:
 def _showing(optimizer: Optimizer, shown: dict[Tensor, Tensor]) -> Iterator[None]:
     """Leave only some parameters in the groups, each replaced by what stands in for it."""
     originals = [group["params"] for group in optimizer.param_groups]
+    by_id = {id(param): stand_in for param, stand_in in shown.items()}  # A tensor's hash runs Python.
     for group, members in zip(optimizer.param_groups, originals, strict=True):
-        group["params"] = [shown[param] for param in members if param in shown]
+        group["params"] = [by_id[key] for key in filter(by_id.__contains__, map(id, members))]
     try:
         yield
     finally:

@@ -95,8 +95,8 @@ class Owner(ABC):
         self.is_quantised = False
         self.kind_bytes = ShardedBytes()  # shared by all trainable weights of the model, or all frozen ones
         self.tie: Tie | None = None
-        self.saved: Callable[[], Saved | None] = lambda: None  # a weak reference
-        self.assigned: Callable[[], Tensor | None] = lambda: None  # `t` of `p.data = t`, flat, while the user has it
+        self.saved: Callable[[], Saved | None] = _dead_reference  # a weak reference
+        self.assigned: Callable[[], Tensor | None] = _dead_reference  # `t` of `p.data = t`, flat, while it lives
 
     def note_saved(self, is_copy: bool) -> Saved:
         """Autograd saves the weight. The graph must hold on to the result."""
@@ -118,6 +118,11 @@ class Owner(ABC):
     @abstractmethod
     def compute_dtypes(self) -> list[torch.dtype]:
         """The dtypes in which its units gather it."""
+
+    @property
+    @abstractmethod
+    def may_have_followers(self) -> bool:
+        """False if it has neither an `assigned` tensor nor an escaped buffer."""
 
     @abstractmethod
     def gather(self, dtype: torch.dtype) -> Tensor | None:
@@ -156,6 +161,10 @@ class Owner(ABC):
     @abstractmethod
     def disown_gradient(self) -> None:
         """Leave the present gradient tensor to the user, as a derived tensor with a copy of its values."""
+
+
+def _dead_reference() -> None:
+    return None
 
 
 def write_refused(name: str) -> Unsupported:

@@ -261,7 +261,7 @@ class ShardedStorage:
             self.mesh.wait()
         if self.weight_of:
             self.weight_of.before_write(in_call)
-            if self.mesh.phases.current is STEPPING and self.followers():
+            if self.weight_of.may_have_followers and self.mesh.phases.current is STEPPING and self.followers():
                 self.mesh.writes.followers_due[self] = None  # One gather at the end serves all of the step's writes.
 
     def after_write(self) -> None:

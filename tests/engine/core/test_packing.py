@@ -37,7 +37,7 @@ def same(first, second):
 def test_a_gather_gives_the_flat_buffers_and_a_reduce_the_shards(ranks):
     for seed in range(40):
         flats, packings = draw(seed, ranks)
-        gathered = junk(ranks * packings[0].row, WORD)
+        gathered = junk(ranks * packings[0].row, packings[0].word)
         packed = packings[0].pack([partial(torch.Tensor.copy_, other=flat) for flat in flats], junk)
         for rank, packing in enumerate(packings):
             shards = [flat.chunk(ranks)[rank] for flat in flats]
