@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.torch_private import alias, apply_function, gradient_hooks, in_backward
+from ..compat.torch_private import alias, apply_function, gradient_hooks, in_backward, without_torch_function
 from ..tensor.contents import INTERNAL, user_attributes
 from .backward import Reducer, will_accumulate
 from .flat import Weights
@@ -26,14 +26,14 @@ _requires_grad = attrgetter("requires_grad")
 
 
 class Unsharding:
-    """Makes the unsharded parameters for some weights. A hooked module keeps one for as long as it `is_for` them."""
+    """Makes the unsharded parameters for some weights. It is built once, and serves every call."""
 
     def __init__(self, weights: Weights) -> None:
+        self.weights = weights
         self.params = list(weights)
         self.flats = list(weights.values())
         self.tensors = [param.tensor for param in weights]
         self.units = list(dict.fromkeys(flat.unit for flat in self.flats))
-        self._weights = weights
         self._geometries = [[param.geometry[part] for param in weights] for part in range(3)]
 
         self._are_trainable = list(map(_requires_grad, self.tensors))
@@ -42,9 +42,9 @@ class Unsharding:
         self._trainable_params = list(compress(self.params, self._are_trainable))
         self._gradient_counts = Counter(param.bucket for param in self._trainable_params)
 
-    def is_for(self, weights: Weights) -> bool:
-        """Whether they are the same weights, of which the same ones are frozen."""
-        return weights is self._weights and list(map(_requires_grad, self.tensors)) == self._are_trainable
+    def is_up_to_date(self) -> bool:
+        """Whether the same weights are frozen as when it was built."""
+        return list(map(_requires_grad, self.tensors)) == self._are_trainable
 
     def run(self, reducer: Reducer) -> list[Tensor]:
         """The unsharded parameters for one call, in the order of the weights. Their units must be gathered."""
@@ -67,11 +67,6 @@ class Unsharding:
         return values
 
 
-def unshard(reducer: Reducer, weights: Weights) -> list[Tensor]:
-    """For weights that no hooked module keeps an `Unsharding` for."""
-    return Unsharding(weights).run(reducer)
-
-
 class _Unshard(torch.autograd.Function):
     apply: Any = classmethod(apply_function)
 
@@ -92,19 +87,20 @@ class _Unshard(torch.autograd.Function):
         is_armed = reducer.takes_gradients
         for_autograd: list[Tensor | None] = []
         for_reducer: dict[Any, list[tuple[Param, Tensor]]] = defaultdict(list)
-        for param, tensor, grad in zip(ctx.params, ctx.unshards, grads, strict=True):
-            if grad is None:
-                for_autograd.append(None)
-            elif is_armed and tensor.requires_grad and not gradient_hooks(tensor) and will_accumulate(param):
-                # Where nobody else is to see a gradient, it goes to the reduce in the dtype that it has.
-                for_reducer[param.bucket].append((param, grad))
-                for_autograd.append(None)
-            else:
-                for_autograd.append(grad.to(param.dtypes.master))
-                if not is_armed and param.flats:
-                    param.bucket.expected_gradients -= 1
-        for unit, pairs in for_reducer.items():
-            reducer.add(unit, pairs)
+        with without_torch_function():  # See [Note: the course of a backward].
+            for param, tensor, grad in zip(ctx.params, ctx.unshards, grads, strict=True):
+                if grad is None:
+                    for_autograd.append(None)
+                elif is_armed and tensor.requires_grad and not gradient_hooks(tensor) and will_accumulate(param):
+                    # Where nobody else is to see a gradient, it goes to the reduce in the dtype that it has.
+                    for_reducer[param.bucket].append((param, grad))
+                    for_autograd.append(None)
+                else:
+                    for_autograd.append(grad.to(param.dtypes.master))
+                    if not is_armed and param.flats:
+                        param.bucket.expected_gradients -= 1
+            for unit, pairs in for_reducer.items():
+                reducer.add(unit, pairs)
         return None, None, None, *for_autograd
 
 

@@ -12,6 +12,9 @@
 
 A reduce adds to the gradient shard, so reducing too early is never wrong. For example, a weight that is used both
 inside and outside a reentrant checkpoint arrives twice, and its unit is reduced twice.
+
+A recompute can leave parameters unsharded until backward ends, and reading an attribute of those runs Python. So steps
+2, 3 and 5 turn `__torch_function__` off.
 """
 
 import weakref
@@ -29,7 +32,13 @@ from torch.utils.hooks import RemovableHandle
 from ..comm import sync_points
 from ..comm.requests import Request
 from ..comm.transport import DONE
-from ..compat.torch_private import NO_BACKWARD, backward_id, backward_will_run, post_accumulate_hooks
+from ..compat.torch_private import (
+    NO_BACKWARD,
+    backward_id,
+    backward_will_run,
+    post_accumulate_hooks,
+    without_torch_function,
+)
 from ..errors import Unsupported, warn
 from ..state import Averaging
 from ..tensor.storage import drop_pointers_to_gradients
@@ -357,7 +366,7 @@ class Reducer:
     def _end(self) -> None:
         runtime, mesh = self.runtime, self.mesh
         between_batches = runtime.keep.between_batches
-        with mesh.backend.on_engine_stream(), mesh.failures.committed:
+        with mesh.backend.on_engine_stream(), mesh.failures.committed, without_torch_function():
             self.arming.after_backward()
             for bucket in reversed(runtime.buckets):
                 self._ask_for_reduce(bucket)
@@ -414,7 +423,8 @@ def _before_accumulation(owner: "weakref.ref[Reducer]", param: Param, grads: Any
             return None
         reducer.turn_to(param.bucket)
     (grad,) = grads
-    reducer.arrived(param, grad)
+    with without_torch_function():
+        reducer.arrived(param, grad)
     return None if grad is None else (None,)
 
 

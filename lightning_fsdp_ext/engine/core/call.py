@@ -31,7 +31,7 @@ from ..compat.torch_private import (
 )
 from ..tensor.local_shards import source_of
 from ..tensor.sharded import stand_in_for
-from .autograd import unshard
+from .autograd import Unsharding
 from .backward import Reducer
 from .budget import AutoBudget
 from .flat import Flat, Weights
@@ -60,6 +60,7 @@ class Forward:
         self.calls: list[tuple[object, Any]] = []  # each hooked module that is running, with its context
         self.recording: Call | None = None  # the innermost call that has weights and records gradients
         self.product_hooks = ProductHooks(self)
+        self._unshardings: dict[tuple[Param, Flat], Unsharding] = {}
         self.exposed: set[Param] = set()  # weights whose gathered memory the user's code could write to
         self.is_batch_new = False  # No unit has been needed since the batch began.
 
@@ -83,6 +84,15 @@ class Forward:
         if self.budget:
             self.budget.in_forward()
         self.runtime.prefetcher.need(unit)
+
+    def unshard(self, param: Param, flat: Flat) -> Tensor:
+        """An unsharded parameter for one weight alone, whose unit must be gathered."""
+        unsharding = self._unshardings.get((param, flat))
+        if unsharding is None or not unsharding.is_up_to_date():
+            unsharding = Unsharding({param: flat})
+            self._unshardings[param, flat] = unsharding
+        (values,) = unsharding.run(self.reducer)
+        return values
 
 
 class ProductHooks:
@@ -217,7 +227,7 @@ class Use:
             self.is_taken = False
 
     def _unshard_again(self) -> Tensor:
-        (values,) = unshard(self.call.forward.reducer, {self.param: self.flat})
+        values = self.call.forward.unshard(self.param, self.flat)
         if self.values is not None:
             self.call.made.append(Unsharded(self.param, self.flat, values))
         return values

@@ -137,7 +137,7 @@ class HookedModule:
     def running(self) -> Iterator[None]:
         forward, mesh = self.forward, self.forward.runtime.mesh
         weights = forward.usable(self._weights)
-        if not self._unsharding.is_for(weights):
+        if weights is not self._unsharding.weights or not self._unsharding.is_up_to_date():
             self._unsharding = Unsharding(weights)
         unsharding = self._unsharding
         if weights:

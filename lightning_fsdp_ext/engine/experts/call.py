@@ -34,7 +34,6 @@ from ..comm.transport import named
 from ..compat.device import HOST
 from ..compat.libraries import has_transformers_experts_forward
 from ..compat.torch_private import apply_function, gradient_hooks, version
-from ..core.autograd import unshard
 from ..core.backward import will_accumulate
 from ..core.call import Forward
 from ..core.param import Param
@@ -195,7 +194,7 @@ class Call:
         for param, flat in weights.items():
             param.note_use()
             self._forward.need(flat.unit)
-        values = unshard(self._forward.reducer, weights)
+        values = [self._forward.unshard(param, flat) for param, flat in weights.items()]
         for flat in weights.values():
             flat.unit.reshard()
         return values
