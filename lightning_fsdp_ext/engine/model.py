@@ -14,12 +14,11 @@ from .core.backward import Reducer
 from .core.bucket import ReplicatedBucket
 from .core.budget import AutoBudget
 from .core.call import Forward
+from .core.forward import end_recompute
 from .core.runtime import Runtime
-from .core.unsharded import UnshardedParameter
-from .state import COMPLETE, FORWARD, Averaging, Stage
+from .state import FORWARD, Averaging, Stage
 from .tensor.contents import unshard_parameter
 from .tensor.local_shards import is_sharded, storage_of
-from .tensor.sharded import ShardedTensor
 from .tensor.storage import check_copies
 from .world import World
 
@@ -174,19 +173,10 @@ class ShardedModel:
         self.arming.after_backward()
         self.runtime.keep.between_batches.before_update()
         self.last_updated = None
-        for unit in self.runtime.reduced_units:
-            unit.expected_gradients = 0
         for bucket in self.runtime.buckets:
-            bucket.state = COMPLETE
-            bucket.window.averaged_early = None
-            bucket.window.was_read = False
-            if isinstance(bucket, ReplicatedBucket):
-                bucket.has_unreduced = False
+            bucket.forget_step()
             for param in bucket.params:
-                if type(param.tensor) is UnshardedParameter:  # A recompute leaves it so until its backward ends.
-                    param.tensor.__class__ = ShardedTensor  # type: ignore[assignment]
-            for flat in bucket.flats:
-                flat.clear_gradients()
+                end_recompute(param.tensor)
 
     def finish_reduce(self) -> None:
         """Launch the reduces that an accumulation window has put off."""

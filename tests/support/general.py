@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from lightning_fsdp_ext.engine.compat import guesses, optimizers
-from lightning_fsdp_ext.engine.core import call
+from lightning_fsdp_ext.engine.core import call, layers
 from lightning_fsdp_ext.engine.optim import step
 from lightning_fsdp_ext.engine.tensor import dispatch, elementwise
 
@@ -25,4 +25,5 @@ def general_path():
     with ExitStack() as stack:
         for owner, name, replacement in replacements:
             stack.enter_context(mock.patch.object(owner, name, replacement))
+        stack.enter_context(mock.patch.dict(layers.FAST_PATHS, clear=True))
         yield

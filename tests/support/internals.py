@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_fsdp_ext import summon_full_params
 from lightning_fsdp_ext.engine import sharding as model
+from lightning_fsdp_ext.engine.core.compiled import Tracing
 from lightning_fsdp_ext.engine.model import models_of
 from lightning_fsdp_ext.engine.settings import Settings
 from lightning_fsdp_ext.engine.world import World
@@ -26,6 +27,12 @@ def twins(make=Net, **settings):
     module = make()
     twin = copy.deepcopy(module).to(device())
     return module, shard(module, **settings), twin
+
+
+def not_compiled():
+    """Another test may have compiled a model in this process, after which all calls hold the hooks."""
+    Tracing.has_met_weights = False
+    torch.compiler.reset()
 
 
 def gathered(engine):

@@ -61,5 +61,7 @@ def forecast(earlier: tuple[_Place, ...]) -> list[int]:
 
 def common_prefix(first: list[int], second: list[int]) -> list[int]:
     """Zeros are padding, and end it."""
+    if first == second:
+        return list(itertools.takewhile(bool, first))
     pairs = zip(first, second, strict=False)
     return [request for request, _ in itertools.takewhile(lambda pair: pair[0] == pair[1] != 0, pairs)]

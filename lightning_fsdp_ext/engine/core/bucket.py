@@ -75,6 +75,14 @@ class Bucket(ABC):
         if self.state is not COMPLETE:
             self.mesh.schedule.launch(Request(self._finish))
 
+    def forget_step(self) -> None:
+        """Drop the gradients, in whatever state a step that raised has left them. No reduce is in flight."""
+        self.state = COMPLETE
+        self.expected_gradients = 0
+        self.window.close()
+        for flat in self.flats:
+            flat.clear_gradients()
+
     def wait(self) -> None:
         """Until the gradients may be used."""
         self.reducing.wait()
@@ -128,6 +136,10 @@ class ReplicatedBucket(Bucket):
     def start_backward(self, trainable: set[Flat], cleared: set[Flat]) -> None:
         super().start_backward(trainable, cleared)
         self._mean = None
+
+    def forget_step(self) -> None:
+        super().forget_step()
+        self.has_unreduced = False
 
     def reduce_request(self) -> Request | None:
         return Request(self._reduce) if self.has_unreduced else None

@@ -11,7 +11,7 @@ autocast gets them. `w.norm()` in the same forward gets the sharded tensor, and 
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +22,6 @@ from ..compat.torch_private import (
     in_backward,
     in_functorch_transform,
     never_traced,
-    pop_saved_tensors_hooks,
-    push_saved_tensors_hooks,
     saved_tensors_hooks_in_force,
     share_memory,
     version,
@@ -59,7 +57,7 @@ class Forward:
         self.cast_all = runtime.settings.cast_all
         self.calls: list[tuple[object, Any]] = []  # each hooked module that is running, with its context
         self.recording: Call | None = None  # the innermost call that has weights and records gradients
-        self.product_hooks = ProductHooks(self)
+        self.layer_hooks = LayerHooks(self)
         self._unshardings: dict[tuple[Param, Flat], Unsharding] = {}
         self.exposed: set[Param] = set()  # weights whose gathered memory the user's code could write to
         self.is_batch_new = False  # No unit has been needed since the batch began.
@@ -95,18 +93,22 @@ class Forward:
         return values
 
 
-class ProductHooks:
-    """Saved-tensor hooks for one product at a time. Graphs refer to them, so between products they hold nothing."""
+class LayerHooks:
+    """Saved-tensor hooks for one function of `layers.py` at a time. Graphs refer to them, so at rest they hold nothing.
+
+    Those functions save no output that has a gradient. So unlike the general hooks, these need not detach a tensor.
+    """
 
     def __init__(self, forward: Forward) -> None:
-        self.use: Any = None  # of the weight in the running product
+        self.uses: Sequence[Use] = ()  # of the weights in the running function
         self._forward = weakref.ref(forward)
 
     @never_traced
     def pack(self, tensor: Tensor) -> Any:
-        use = self.use
-        if base_of(tensor) is use.values or tensor is use.values:  # Any view that a product makes starts where it does.
-            return Position(tensor, 0, use.param.source_in(use.flat), False)
+        base = base_of(tensor)
+        for use in self.uses:
+            if base is use.values or tensor is use.values:  # A transpose starts where the weight does.
+                return Position(tensor, 0, use.param.source_in(use.flat), False)
         return tensor, version(tensor)
 
     @never_traced
@@ -179,14 +181,16 @@ class Call:
 class Use:
     """One weight in one call. Without `values`, it serves a recompute that runs outside its module's call."""
 
-    is_taken = False  # An operator has had `values` in the compute dtype.
-    _master: Tensor | None = None
+    # With a `__dict__`, the compiler would hold on to its values until the collector runs.
+    __slots__ = ("_master", "call", "flat", "is_taken", "param", "values")
 
     def __init__(self, call: Call, param: Param, flat: Flat, values: Tensor | None) -> None:
         self.call = call
         self.param = param
         self.flat = flat
         self.values = values
+        self.is_taken = False  # An operator has had `values` in the compute dtype.
+        self._master: Tensor | None = None
 
     def autocast_would_cast(self) -> bool:
         """Whether autocast is on, with the very dtype in which the weight is gathered."""
@@ -231,23 +235,6 @@ class Use:
         if self.values is not None:
             self.call.made.append(Unsharded(self.param, self.flat, values))
         return values
-
-    def run_product(self, func: Callable[..., Tensor], *args: Any) -> Tensor:
-        """Run a function whose only weight to save is `values`. See [Note: products] in `unsharded.py`."""
-        forward = self.call.forward
-        if forward.backend.is_on_side_stream():
-            forward.backend.share(self.values)  # type: ignore[arg-type]
-        if saved_tensors_hooks_in_force():
-            self.call.saving()  # They may be an enclosing call's, which must learn of this call's buffers.
-            return func(*args)
-        hooks = forward.product_hooks
-        hooks.use = self
-        push_saved_tensors_hooks(hooks.pack, hooks.unpack)
-        try:
-            return func(*args)
-        finally:
-            pop_saved_tensors_hooks()
-            hooks.use = None
 
     @property
     @never_traced

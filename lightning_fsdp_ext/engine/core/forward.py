@@ -62,7 +62,7 @@ class Parameters(dict[str, Any]):
             param, flat = self.weights[name]
             if param.flats and param.tensor is tensor:
                 _set_use(tensor, Use(Call(self.forward), param, flat, values=None))
-                self.forward.runtime.mesh.phases.after_backward(partial(_end_recompute, tensor))
+                self.forward.runtime.mesh.phases.after_backward(partial(end_recompute, tensor))
         return tensor
 
     @never_compiled
@@ -82,7 +82,8 @@ def _set_use(tensor: Any, use: Use | None) -> None:
     tensor.__class__ = UnshardedParameter if use else ShardedTensor
 
 
-def _end_recompute(tensor: Tensor) -> None:
+def end_recompute(tensor: Tensor) -> None:
+    """A recompute outside its module's call leaves a parameter unsharded until its backward ends."""
     if type(tensor) is UnshardedParameter:
         _set_use(tensor, None)
 

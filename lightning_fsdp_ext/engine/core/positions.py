@@ -16,6 +16,8 @@ are on for that operator alone. Where the values go further, the call *holds* th
 - the call runs under other hooks, such as a checkpoint's, whose recompute must save the same tensors as its forward;
 - the hooks count the activations, since no allocator does.
 
+The functions of `layers.py` turn on `LayerHooks` instead, which do less, unless some hooks are on already.
+
 A backward with `create_graph=True` inside the call saves the weights that it unpacks, so that turns the hooks on too.
 """
 

@@ -4,14 +4,10 @@ FSDP2 swaps a module's parameter for another object during the call. Here `modul
 code that goes by its identity, such as a tie or an optimizer's state, works as under DDP. For the call, the parameter's
 class becomes `UnshardedParameter`, which hands the gathered values to each operator that computes with them.
 
-[Note: products]
-Nearly every use of a weight is a linear layer, or the multiplication in a hand-written norm. These two functions of
-torch's are known to return new memory, and to save only their operands. So where the other operand is a plain tensor,
-they take a fast path. It looks for no further weights and no escaping view, and its saved-tensor hooks know the one
-weight by identity. In any doubt it returns NotImplemented before it has changed anything, and `_Operator` runs.
+This is the general path, for any operator. `layers.py` has a faster one for the most common three.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -19,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn.functional import linear
 
 from ..compat import guesses
 from ..compat.guesses import CAST_VALUES, FLAG, ITSELF, TARGET, Takes
@@ -27,6 +22,7 @@ from ..compat.torch_private import never_traced, without_torch_function
 from ..tensor.sharded import ShardedTensor
 from .call import Use
 from .compiled import in_graph
+from .layers import FAST_PATHS
 from .promotion import call_promoting
 
 _NO_HOOKS = nullcontext()
@@ -40,13 +36,13 @@ class UnshardedParameter(ShardedTensor):
     @classmethod
     @never_traced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
         if is_dynamo_compiling():
-            return in_graph(cls, func, args, kwargs or {})
-        if func in PRODUCTS and not kwargs:
-            result = PRODUCTS[func](*args)
+            return in_graph(cls, func, args, kwargs)
+        if func in FAST_PATHS:
+            result = FAST_PATHS[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        kwargs = kwargs or {}
         takes = guesses.takes(func)
         if takes is ITSELF or takes is FLAG:
             return _on_parameter(func, takes, args, kwargs)
@@ -117,53 +113,6 @@ class UnshardedParameter(ShardedTensor):
     @property
     def T(self) -> Tensor:  # type: ignore[override]
         return self.t() if len(self.shape) == 2 else super().T
-
-
-# The fast paths. See [Note: products].
-
-
-def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if type(input) is not Tensor or type(weight) is not UnshardedParameter:
-        return NotImplemented
-    use = weight._use
-    if not _is_ready_for_linear(use, input):
-        return NotImplemented
-    if bias is not None:
-        if type(bias) is not UnshardedParameter or not _is_ready_for_linear(bias._use, input):
-            return NotImplemented
-        if bias._use.flat is not use.flat:  # `run_product` shares one buffer with a side stream.
-            return NotImplemented
-        bias._use.is_taken = True
-        bias = bias._use.values
-    use.is_taken = True
-    return use.run_product(linear, input, use.values, bias)
-
-
-def _is_ready_for_linear(use: Use, input: Tensor) -> bool:
-    """Whether `Use.take` would give the values as they are, and their dtype cannot need a promotion."""
-    if use.values is None:
-        return False
-    if not use.flat.is_cast:
-        return True
-    return not use.is_taken and input.dtype is not torch.float64 and use.autocast_would_cast()
-
-
-def _multiply(first: Any, second: Any) -> Any:
-    is_weight_first = type(second) is Tensor
-    if not is_weight_first and type(first) is not Tensor:
-        return NotImplemented
-    use = first._use if is_weight_first else second._use
-    if use.values is None or (use.flat.is_cast and not use.call.forward.cast_all):
-        return NotImplemented
-    if is_weight_first:
-        return use.run_product(torch.mul, use.values, second)
-    return use.run_product(torch.mul, first, use.values)
-
-
-PRODUCTS: dict[Any, Callable[..., Any]] = {linear: _linear, Tensor.mul: _multiply}
-
-
-# The general path.
 
 
 def _on_parameter(func: Any, takes: Takes, args: Any, kwargs: dict[str, Any]) -> Any:

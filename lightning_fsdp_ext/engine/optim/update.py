@@ -205,7 +205,9 @@ def _local_shard_and_state(
     param: ShardedTensor, state: dict[str, Any], upcast: bool, pads_empty: bool
 ) -> tuple[Tensor, dict[str, Any]]:
     local_shard = local_shard_to_write(param).data
-    grad = matching_shard(param.grad, param).to(local_shard.device, local_shard.dtype if upcast else None)
+    grad = matching_shard(param.grad, param)
+    if grad.dtype != local_shard.dtype or grad.device != local_shard.device:
+        grad = grad.to(local_shard.device, local_shard.dtype if upcast else None)
     local_state = {key: _local_state(state, key, param) for key in state}
     if pads_empty and not local_shard.numel():
         local_shard = local_shard.new_zeros(1)

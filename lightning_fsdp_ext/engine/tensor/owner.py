@@ -43,6 +43,11 @@ class Window:
         """Whether the user's code sees an average where DDP would show this rank's own gradient."""
         return self.averaged_early is not None and self._world_size > 1 and not in_backward()
 
+    def close(self) -> None:
+        """Its gradients have been dropped."""
+        self.averaged_early = None
+        self.was_read = False
+
     def note_read(self, label: str) -> None:
         if not self.shows_average:
             return

@@ -10,9 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_fsdp_ext.engine.compat.torch_private import saved_tensors_hooks_in_force
-from lightning_fsdp_ext.engine.core.compiled import Tracing
 from tests.support.harness import distributed
-from tests.support.internals import assert_like_replicas, twins
+from tests.support.internals import assert_like_replicas, not_compiled, twins
 from tests.support.parity import WIDTH, Block, Net, batch
 
 
@@ -75,12 +74,6 @@ class Multiplying(Block):
         x = self.product(x, self.weight)
         self.were_hooks_on = saved_tensors_hooks_in_force() is not None
         return x.tanh()
-
-
-def not_compiled():
-    """Another test may have compiled a model in this process, after which all calls hold the hooks."""
-    Tracing.has_met_weights = False
-    torch.compiler.reset()
 
 
 @distributed()
