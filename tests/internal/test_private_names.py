@@ -79,7 +79,7 @@ TORCH = {
     "_pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks": lambda: torch._C._autograd,
     "_engine_run_backward _profiler_enabled": lambda: torch.autograd,
     "_execution_engine": lambda: torch.autograd.Variable,
-    "_backward_hooks _is_view _make_wrapper_subclass _post_accumulate_grad_hooks _version": lambda: Tensor,
+    "_backward_hooks _base _is_view _make_wrapper_subclass _post_accumulate_grad_hooks _version": lambda: Tensor,
     "_is_param": lambda: nn.Parameter(torch.zeros(1).as_subclass(Subclass)),
     "_cdata": lambda: torch.UntypedStorage(1),
     "_ops": lambda: torch,

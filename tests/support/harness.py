@@ -38,6 +38,7 @@ TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 90))
 PRELOADED = ["lightning_fsdp_ext", "torch._dynamo", "pytest"]
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(PRELOADED)
+_MANY_MODULES = 50  # An import of this many is a library, such as transformers.
 _groups = {}  # by size and backend
 warning_filters = []  # those of the running test, as pytest spells them
 
@@ -168,7 +169,7 @@ def _serve(rank, size, backend, folder, pipe):
     os.chdir(folder)
     # Each Trainer and Fabric looks for callbacks in every installed package, which is a tenth of a small test.
     registry.entry_points = functools.cache(registry.entry_points)
-    gc.freeze()  # Otherwise each collection walks through all that was imported.
+    collect_less_often()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     join_group(rank, size, backend, os.path.join(folder, "store"), TIMEOUT)
@@ -180,7 +181,7 @@ def _serve(rank, size, backend, folder, pipe):
             with no_unexpected_warnings(filters), pytest.MonkeyPatch.context() as patch:
                 os.environ.pop("PL_GLOBAL_SEED", None)  # A Trainer would reseed with that of an earlier test.
                 _use_transport(transport, meshes[transport], patch)
-                getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
+                getattr(_imported(module), name).__wrapped__(**kwargs)
             if backend == "nccl":
                 gpu.reset()
             dist.barrier()
@@ -188,6 +189,23 @@ def _serve(rank, size, backend, folder, pipe):
         except BaseException:
             pipe.send(traceback.format_exc())
         faulthandler.cancel_dump_traceback_later()
+
+
+def collect_less_often():
+    """With Python's own settings, a tenth of the tests' time goes to walking through what was imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@functools.cache
+def _imported(module):
+    """Earlier tests' garbage is collected first, since nothing that is frozen is ever freed."""
+    known = len(sys.modules)
+    imported = importlib.import_module(module)
+    if len(sys.modules) > known + _MANY_MODULES:
+        gc.collect()
+        gc.freeze()
+    return imported
 
 
 def _use_transport(name, meshes, patch):

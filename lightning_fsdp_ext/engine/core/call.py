@@ -101,6 +101,7 @@ class LayerHooks:
 
     def __init__(self, forward: Forward) -> None:
         self.uses: Sequence[Use] = ()  # of the weights in the running function
+        self.pair: Hooks = self.pack, self.unpack  # Each saved tensor holds these two, so they are bound only once.
         self._forward = weakref.ref(forward)
 
     @never_traced

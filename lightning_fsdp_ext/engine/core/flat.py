@@ -110,9 +110,6 @@ class Flat:
             if each.start < each.stop
         }
         *gaps, self._tail = self.layout.gaps()
-        if any(gaps) and len(self._tail) < ALIGNMENT * mesh.shard_group.size:  # One kernel then zeroes all the padding.
-            gaps.append(self._tail)
-            self._tail = range(0)
         padding = [index for gap in gaps for index in gap]
         self._padding = torch.tensor(padding, dtype=torch.int64, device=mesh.device) if padding else None
 

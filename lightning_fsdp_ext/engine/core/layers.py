@@ -85,7 +85,7 @@ def _run(uses: Sequence[Use], func: Callable[..., Tensor], *args: Any) -> Tensor
         return func(*args)
     hooks = forward.layer_hooks
     hooks.uses = uses
-    push_saved_tensors_hooks(hooks.pack, hooks.unpack)
+    push_saved_tensors_hooks(*hooks.pair)
     try:
         return func(*args)
     finally:

@@ -37,6 +37,7 @@ from ..tensor.local_shards import (
     matching_shard,
     moved_like,
     storage_of,
+    weight_owner_of,
     wrap,
 )
 from ..tensor.owner import Owner, write_refused
@@ -47,10 +48,9 @@ if TYPE_CHECKING:
     from .flat import Flat
     from .prefetch import Prefetcher
 
-_owner_of_tensor = attrgetter("tensor._storage.weight_of")
+_tensor = attrgetter("tensor")
 _old_buffers = attrgetter("old_buffers")
 _gradient = attrgetter("gradient")
-_gradient_storage = attrgetter("gradient._storage")
 
 
 class Dtypes(NamedTuple):
@@ -88,7 +88,7 @@ class Param(Owner):
     def are_sharded(params: "Collection[Param]") -> bool:
         """Whether each one `is_sharded`."""
         try:
-            return list(map(_owner_of_tensor, params)) == list(params)
+            return list(map(weight_owner_of, map(_tensor, params))) == list(params)
         except AttributeError:  # A tensor that has become whole has no storage.
             return False
 
@@ -255,7 +255,8 @@ class Param(Owner):
 
 def _references(params: list[Param]) -> list[int]:
     """For each parameter, how many there are to its gradient and to the storage that the gradient's views share."""
-    return list(map(add, references(map(_gradient, params)), references(map(_gradient_storage, params))))
+    gradients = list(map(_gradient, params))
+    return list(map(add, references(gradients), references(map(storage_of, gradients))))
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:

@@ -36,6 +36,7 @@ local_shard_of: Callable[[Tensor], Tensor] = attrgetter("_storage.local_shard") 
 span_of: Callable[[Tensor], slice] = attrgetter("_storage.span")  # where the local shard lies in the tensor's memory
 spec_of: Callable[[Tensor], ShardSpec] = attrgetter("_storage.spec")
 storage_of: Callable[[Tensor], ShardedStorage] = attrgetter("_storage")  # for its owner
+weight_owner_of: Callable[[Tensor], Owner | None] = attrgetter("_storage.weight_of")
 mesh_of: Callable[[Tensor], Mesh] = attrgetter("_storage.mesh")
 
 
