@@ -21,8 +21,13 @@ def pytest_configure(config):
     races.touch()
     # Every process of a test inherits these. With an empty cache, a test that needs the Hub fails on all machines.
     os.environ[gpu.RACES] = str(races)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(gpu.STARTUP), os.environ.get("PYTHONPATH")]))
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["HF_HUB_CACHE"] = os.path.join(folder.name, "hub")
+
+
+def pytest_collection_finish(session):
+    harness.collect_less_often()
 
 
 def pytest_runtest_setup(item):

@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import gc
 import itertools
 import os
 import pickle
 import shutil
 import signal
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -211,3 +213,33 @@ def test_mismatch_names_keys_and_shapes(kind, tmp_path):
         train(strategy(kind), lambda: Run(Other), path=tmp_path / "a")
     with pytest.raises(ValueError, match=r"state 'exp_avg' of net\..* has the shape"):
         train(strategy(kind), Reordered, path=tmp_path / "a")
+
+
+class Saving(Run):
+    """Saves after each batch, and notes whether a tensor of that hook is still alive when the next batch starts."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path = path
+        self.markers = []
+        self.were_alive = []
+
+    def on_train_batch_start(self, batch, index):
+        self.were_alive += [reference() is not None for reference in self.markers[-1:]]
+
+    def on_train_batch_end(self, outputs, batch, index):
+        marker = torch.zeros(1)
+        self.markers.append(weakref.ref(marker))
+        self.trainer.save_checkpoint(self.path)
+
+
+@FORMATS
+@distributed(2)
+def test_a_save_leaves_none_of_its_callers_tensors_to_the_collector(kind, tmp_path):
+    module = Saving(tmp_path / "a")
+    gc.disable()
+    try:
+        trainer(strategy(kind)).fit(module, loader(2))
+    finally:
+        gc.enable()
+    assert module.were_alive == [False]

@@ -11,11 +11,14 @@ from unittest import mock
 
 import pytest
 
+from tests.support.gpu import STARTUP
+
 ROOT = Path(__file__).parents[2]
 
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
+PATHS = os.pathsep.join(map(str, [STARTUP, ROOT]))
+ENVIRONMENT = {**os.environ, "PYTHONPATH": PATHS, "PYTHONUTF8": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
 LINE = "Grüße, мир! 你好。\n"
 
 

@@ -38,7 +38,8 @@ def handler_interrupted_engine() -> bool:
 def _interrupted_frames() -> list[FrameType]:
     """The frames that a running signal handler has interrupted, innermost first."""
     handlers = _handler_code()
-    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    # With this function's own frame the list would be a cycle, and keep all callers' tensors until the collector runs.
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     for index, frame in enumerate(stack):
         if frame.f_code in handlers:
             return stack[index + 1 :]

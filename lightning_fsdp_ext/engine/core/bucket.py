@@ -48,7 +48,7 @@ class Bucket(ABC):
             param.window = self.window
 
     def start_backward(self, trainable: set[Flat], cleared: set[Flat]) -> None:
-        """All ranks are here, and agree on the flat buffers that are `trainable`. The `cleared` ones have no `.grad`."""
+        """All ranks are here, and agree on the flat buffers that are `trainable`. `cleared` ones have no `.grad`."""
         if self.state is not COMPLETE or not trainable.isdisjoint(self.flats):
             self._move_to(COLLECTING)
 

@@ -48,8 +48,8 @@ class Packing:
         self.dtypes = dtypes
         self._ranks = ranks
         nbytes = [size * dtype.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
-        # A flat buffer that is alone is its own rows, with no view between. Only such a one can have an alignment of its
-        # own, and so shards that words do not divide.
+        # A flat buffer that is alone is its own rows, which spares the host some views. Only such a one can have
+        # an alignment of its own, and so shards that words do not divide.
         self.is_plain = len(sizes) == 1 and (dtypes[0] in _SENT_AS_THEY_ARE or nbytes[0] % WORD.itemsize > 0)
         self.word = dtypes[0] if self.is_plain else WORD
         self._widths = [each // self.word.itemsize for each in nbytes]

@@ -14,6 +14,7 @@ import pytest
 from . import build
 
 ROOT = Path(__file__).parents[3]
+STARTUP = ROOT / "tests" / "support" / "startup"  # has the sitecustomize.py of the tests' processes
 RACES = "SIMULATED_GPU_RACES"  # names the file to which every process appends its races
 REQUIRED = "REQUIRE_GPU"  # if it is set, a test that finds no GPU of either kind fails instead of skipping
 
@@ -57,13 +58,12 @@ def environment():
 
 
 def _environment(simulated):
-    paths = [str(ROOT), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    if simulated:
-        paths.insert(0, str(build.HERE / "startup"))
+    paths = [str(STARTUP), str(ROOT), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     return {
         "OMP_NUM_THREADS": "1",
         **os.environ,
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),
+        "SIMULATED_GPU": "1" if simulated else "",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "USE_HUB_KERNELS": "0",  # or transformers would fetch CUDA kernels
