@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -119,7 +120,7 @@ class Mesh:
     failures: Failures
     threads: Threads
 
-    @property
+    @cached_property
     def transports(self) -> list[Transport]:
         return [each for each in (self.shard_group, self.replicate_group, self.world_group) if each]
 

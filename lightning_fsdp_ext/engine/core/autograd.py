@@ -44,7 +44,8 @@ class Unsharding:
 
     def is_up_to_date(self) -> bool:
         """Whether the same weights are frozen as when it was built."""
-        return list(map(_requires_grad, self.tensors)) == self._are_trainable
+        with without_torch_function():  # Inside an enclosing call they are unsharded parameters, whose flags cost more.
+            return list(map(_requires_grad, self.tensors)) == self._are_trainable
 
     def run(self, reducer: Reducer) -> list[Tensor]:
         """The unsharded parameters for one call, in the order of the weights. Their units must be gathered."""

@@ -7,11 +7,17 @@ that, and must leave no trace of its own.
 A snapshot records the contents of each *holder*, a mutable container or generator that the forward can reach, and
 copies the module's state tensors. For example, a BatchNorm's recompute gets a copy of `running_mean` as it was before
 the forward. It updates that copy, and the real buffer keeps the one update that the forward made.
+
+A block has over a hundred holders, and usually none changes. So their contents are read and compared all at once, with
+no Python run for each holder unless that comparison finds a difference.
 """
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from itertools import chain, compress, filterfalse, repeat
+from operator import is_, methodcaller
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -25,9 +31,11 @@ from ..guard.late_checks import LateChecks, differ, refusal
 _SMALL_BYTES = 2**20  # the copy of a tensor up to this size is kept whether or not the forward changes the tensor
 _ARGUMENT_DEPTH = 3  # levels searched in an argument: a cache has a list of layers, and each layer has its tensors
 _HOLDERS = (dict, list, set, torch.Generator)
+_PLAIN = {Tensor, nn.Parameter}
 _OPAQUE = (Tensor, nn.Module, type, FunctionType, ModuleType)  # the search in an argument stops at these
 # A module's tables of hooks for state dicts and for backward, which a recompute has no need to restore.
 _SKIPPED_TABLES = {name for name in vars(nn.Module()) if "state_dict" in name or "backward" in name}
+_values = methodcaller("values")
 
 Holder = dict[Any, Any] | list[Any] | set[Any] | torch.Generator
 
@@ -43,16 +51,14 @@ class Snapshot:
     """Made just before the forward of `root`."""
 
     def __init__(self, root: nn.Module, arguments: Iterable[Any]) -> None:
-        self._modules = list(root.modules())
-        self._holders: list[Holder] = []
-        for module in self._modules:
-            self._holders += _holders_of(module)
+        modules = list(root.modules())
+        holders = _holders_of(modules)
         for argument in arguments:
-            self._holders += _holders_in(argument, _ARGUMENT_DEPTH)
+            holders += _holders_in(argument, _ARGUMENT_DEPTH)
+        self._holders = _Holders.sort(holders)
         self._before = _Contents(self._holders)
-        self._copies = {
-            tensor: _Copy(tensor.detach().clone(), write_count(tensor)) for _, _, tensor in self._state_tensors()
-        }
+        self._state = list(_state_tensors(modules))
+        self._copies = {tensor: _Copy(tensor.detach().clone(), write_count(tensor)) for _, _, tensor in self._state}
 
     def after_forward(self, checks: LateChecks) -> None:
         """Free the copies of large tensors that the forward has only read, such as masks."""
@@ -89,20 +95,20 @@ class Snapshot:
         # Copied again, since `retain_graph=True` allows another recompute.
         scratch = {tensor: before.values.clone() for tensor, before in self._copies.items()}
         try:
-            self._before.restore()
-            for table, name, tensor in list(self._state_tensors()):
-                table[name] = scratch.get(tensor, tensor)
+            self._before.restore(present)
+            for table, name, tensor in self._state:
+                if tensor in scratch:
+                    table[name] = scratch[tensor]
             yield
         finally:
             present.restore()
 
-    def _state_tensors(self) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
-        """Each state tensor, after the table that holds it and its name there."""
-        for module in self._modules:
-            for table in (vars(module), own_buffers(module), own_parameters(module)):
-                for name, value in table.items():
-                    if _is_state(value):
-                        yield table, name, value
+
+def _state_tensors(modules: list[nn.Module]) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
+    """Each state tensor, after the table that holds it and its name there."""
+    for table in chain(map(vars, modules), map(own_buffers, modules), map(own_parameters, modules)):
+        if not _PLAIN.isdisjoint(map(type, table.values())):
+            yield from ((table, name, value) for name, value in table.items() if _is_state(value))
 
 
 def _is_state(value: Any) -> bool:
@@ -110,18 +116,28 @@ def _is_state(value: Any) -> bool:
 
     A tensor that is part of the graph, or is made of other tensors, is used as it is.
     """
-    if type(value) not in (Tensor, nn.Parameter) or value.layout is not torch.strided:
+    if type(value) not in _PLAIN or value.layout is not torch.strided:
         return False
     if value.requires_grad or has_python_dispatch(value):
         return False
     return value.nbytes <= _SMALL_BYTES or not isinstance(value, nn.Parameter)
 
 
-def _holders_of(module: nn.Module) -> list[Holder]:
-    """The module's attributes and the holders among them, such as its tables of parameters, children and hooks."""
-    attributes = vars(module)
-    inner = [value for name, value in attributes.items() if name not in _SKIPPED_TABLES and isinstance(value, _HOLDERS)]
-    return [attributes, *inner]
+def _holders_of(modules: list[nn.Module]) -> list[Holder]:
+    """The modules' attributes and the holders among them, such as their tables of parameters, children and hooks."""
+    tables = list(map(vars, modules))
+    values: list[Any] = []
+    for attributes in tables:
+        values += map(attributes.__getitem__, filterfalse(_SKIPPED_TABLES.__contains__, attributes))
+    return [*tables, *_of_kind(values, _HOLDERS)]
+
+
+def _of_kind(values: list[Any], kinds: tuple[type, ...]) -> list[Any]:
+    """The instances of those kinds. `isinstance` would run Python for torch's classes, so the answers are cached."""
+    return list(compress(values, map(_is_subclass, map(type, values), repeat(kinds))))
+
+
+_is_subclass = lru_cache(1024)(issubclass)
 
 
 def _holders_in(value: Any, depth: int) -> list[Holder]:
@@ -140,52 +156,74 @@ def _holders_in(value: Any, depth: int) -> list[Holder]:
     return found
 
 
+class _Holders(NamedTuple):
+    dicts: list[dict[Any, Any]]
+    collections: list[list[Any] | set[Any]]
+    generators: list[torch.Generator]
+
+    @staticmethod
+    def sort(holders: list[Holder]) -> "_Holders":
+        return _Holders(
+            _of_kind(holders, (dict,)), _of_kind(holders, (list, set)), _of_kind(holders, (torch.Generator,))
+        )
+
+
 class _Contents:
     """What some holders contain now, with the state of Python's and NumPy's generators.
 
     torch's checkpoint restores torch's default generators itself.
     """
 
-    def __init__(self, holders: list[Holder]) -> None:
+    def __init__(self, holders: _Holders) -> None:
+        self._holders = holders
         self._python_state = random.getstate()
         self._numpy_state = np.random.get_state()
-        self._holders = holders
-        self._contents = [_contents(holder) for holder in holders]
+        self._generator_states = [generator.get_state() for generator in holders.generators]
+        self.items = _Items.of(holders)
 
-    def restore(self) -> None:
+    def restore(self, present: "_Contents | None" = None) -> None:
+        """`present` spares a look at the holders, if they have not changed since it was made."""
         random.setstate(self._python_state)
         np.random.set_state(self._numpy_state)
-        for holder, contents in zip(self._holders, self._contents, strict=True):
-            _refill(holder, contents)
+        for generator, state in zip(self._holders.generators, self._generator_states, strict=True):
+            generator.set_state(state)
+        if not self.items.are_same(present.items if present else _Items.of(self._holders)):
+            self.items.refill(self._holders)
 
 
-def _contents(holder: Holder) -> Any:
-    if isinstance(holder, torch.Generator):
-        return holder.get_state()
-    return list(holder.items() if isinstance(holder, dict) else holder)
+class _Items(NamedTuple):
+    """The contents of many dicts, lists and sets, as one tuple for each."""
+
+    keys: list[tuple[Any, ...]]
+    values: list[tuple[Any, ...]]
+    members: list[tuple[Any, ...]]  # of the lists and sets
+
+    @staticmethod
+    def of(holders: _Holders) -> "_Items":
+        keys = list(map(tuple, holders.dicts))
+        values = list(map(tuple, map(_values, holders.dicts)))
+        return _Items(keys, values, list(map(tuple, holders.collections)))
+
+    def are_same(self, other: "_Items") -> bool:
+        own, others = list(chain(*self)), list(chain(*other))
+        if list(map(len, own)) != list(map(len, others)):
+            return False
+        return all(map(is_, chain(*own), chain(*others)))
+
+    def refill(self, holders: _Holders) -> None:
+        """An unchanged holder is left alone, since some containers refuse all changes."""
+        for table, keys, values in zip(holders.dicts, self.keys, self.values, strict=True):
+            if not (_are_same(table, keys) and _are_same(table.values(), values)):
+                table.clear()
+                for key, value in zip(keys, values, strict=True):
+                    table[key] = value
+        for collection, members in zip(holders.collections, self.members, strict=True):
+            if not _are_same(collection, members):
+                collection.clear()
+                add = collection.extend if isinstance(collection, list) else collection.update
+                add(members)
 
 
-def _refill(holder: Holder, contents: Any) -> None:
-    if isinstance(holder, torch.Generator):
-        holder.set_state(contents)
-        return
-    if _has_contents(holder, contents):  # an unchanged holder is left alone, since some containers refuse all changes
-        return
-    holder.clear()
-    if isinstance(holder, dict):
-        for key, value in contents:
-            holder[key] = value
-    elif isinstance(holder, list):
-        holder.extend(contents)
-    else:
-        holder.update(contents)
-
-
-def _has_contents(holder: dict[Any, Any] | list[Any] | set[Any], contents: list[Any]) -> bool:
+def _are_same(first: Collection[Any], second: Collection[Any]) -> bool:
     """Compares by identity, since `==` on tensors is elementwise."""
-    if len(holder) != len(contents):
-        return False
-    if isinstance(holder, dict):
-        pairs = zip(holder.items(), contents, strict=True)
-        return all(key is old_key and value is old_value for (key, value), (old_key, old_value) in pairs)
-    return all(item is old_item for item, old_item in zip(holder, contents, strict=True))
+    return len(first) == len(second) and all(map(is_, first, second))

@@ -99,6 +99,8 @@ class Unit(Bucket):
 
     @property
     def present_bytes(self) -> int:
+        if not self.absent and self._arriving is None:
+            return self.gathered_bytes
         return sum(flat.buffer.nbytes for flat in self.flats if flat.buffer is not None)
 
     @property

@@ -26,6 +26,7 @@ During forward or backward it reads `p` from its unit's unsharded buffer instead
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ from torch.distributed import Work
 
 from ..comm import sync_points
 from ..compat.device import HOST, backend_of
-from ..compat.torch_private import FOREACH, TO_COPY, UNSCALE, without_dispatch
+from ..compat.torch_private import FOREACH, TO_COPY, UNSCALE, foreach_copy_, without_dispatch
 from ..errors import Unsupported
 from . import elementwise, ops
 from .agreement import (
@@ -283,16 +284,16 @@ def _try_reduction(call: OpCall) -> Any:
         return NotImplemented
     local_shards = [operand._storage.local_shard for operand in call.operands]
     with mesh.failures.committed:
-        totals = iter(ops.reduce(call.op.name, call.arguments, local_shards, mesh.shard_group).unbind())
+        totals = ops.reduce(call.op.name, call.arguments, local_shards, mesh.shard_group).unbind()
 
     # torch reduces a one-element placeholder for each sharded tensor, which gives a result of the right dtype and shape
     # to fill in. The same call reduces the plain tensors in a foreach operator's list.
     inputs = call.arguments["self"]
-    results = call.run({**call.arguments, "self": replace_views(inputs, _placeholder)})
+    new_placeholder = cache(_placeholder)  # Clipping brings hundreds of tensors, which can share a few.
+    placeholders = replace_views(inputs, lambda tensor: new_placeholder(tensor.ndim, tensor.dtype, tensor.device))
+    results = call.run({**call.arguments, "self": placeholders})
     pairs = zip(inputs, results, strict=True) if call.op.on_lists else [(call.operands[0], results)]
-    for tensor, result in pairs:
-        if isinstance(tensor, StorageView):
-            result.copy_(next(totals))
+    foreach_copy_([result for tensor, result in pairs if isinstance(tensor, StorageView)], totals)
     return results
 
 
@@ -330,8 +331,8 @@ def _name_of_reduction(call: OpCall) -> str:
     return f"{name} #{code_of((tensors, options)):x}"
 
 
-def _placeholder(tensor: StorageView) -> Tensor:
-    return torch.empty((1,) * tensor.ndim, dtype=tensor.dtype, device=tensor.device)
+def _placeholder(ndim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty((1,) * ndim, dtype=dtype, device=device)
 
 
 # The general path.

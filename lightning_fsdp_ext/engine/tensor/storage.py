@@ -185,8 +185,8 @@ class ShardedStorage:
             self.window.note_read(self.label)
 
     def finish_reduce(self) -> None:
-        if self.gradient_of:
-            self.gradient_of.finish_reduce()
+        if owner := self.gradient_of:
+            owner.finish_reduce()
             self.mesh.backend.share(self.local_shard)
 
     def all_gather(self) -> Tensor:
