@@ -70,7 +70,7 @@ TORCH = {
     "_set_throw_on_mutable_data_ptr _swap_tensor_impl _will_engine_execute_node": lambda: torch._C,
     "_DisableFuncTorch _DisableTorchDispatch _FunctionBase": lambda: torch._C,
     "_FrameAction _FrameExecStrategy": lambda: torch._C._dynamo.eval_frame,
-    "_type_dispatch": lambda: load("torch._dynamo.variables.builder").VariableBuilder,
+    "_can_lift_attrs_to_inputs _type_dispatch": lambda: load("torch._dynamo.variables.builder").VariableBuilder,
     "_SingleLevelFunction": lambda: torch.autograd.function,
     "_raw_saved_tensors": lambda: torch._C._FunctionBase,
     "_get_current_dispatch_mode _pop_mode_temporarily": lambda: torch.utils._python_dispatch,

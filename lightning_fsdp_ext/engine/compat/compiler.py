@@ -6,6 +6,7 @@ the weights are inputs of the graph. `tests/internal/test_private_names.py` chec
 
 from collections.abc import Callable, Sequence
 from functools import reduce, wraps
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
 from ..errors import Unsupported
 from .torch_private import never_compiled, never_traced
@@ -112,6 +114,16 @@ def refuse_cuda_graphs() -> None:
         )
 
 
+class _Opaque(UserDefinedObjectVariable):
+    """A parameter that the compiler treats as any Python object.
+
+    On meeting a module, the compiler marks the graph inputs of those of its parameters that it has met already. This
+    one is no input, so its mark goes nowhere.
+    """
+
+    proxy = SimpleNamespace(node=SimpleNamespace(meta={"tensor_dict": {}}))
+
+
 def show_as_attribute(kind: type, path: Sequence[str], is_shown: Callable[[Any], bool]) -> None:
     """Have the compiler take the tensor at the attributes `path` for a value of this kind, if it `is_shown`.
 
@@ -120,9 +132,12 @@ def show_as_attribute(kind: type, path: Sequence[str], is_shown: Callable[[Any],
     """
 
     def wrap(builder: Any, value: Any) -> Any:
-        if not is_shown(value):
-            return builder.wrap_user_defined(value)
         builder.install_guards(GuardBuilder.TYPE_MATCH)
+        if not is_shown(value):
+            return builder.tx.output.side_effects.track_object_existing(value, _Opaque(value, source=builder.source))
+        # The compiler must not remember the value. Meeting it again under another name, it would take it for the very
+        # tensor that is an input of the graph. It does remember that tensor, and so still sees two names as one.
+        builder._can_lift_attrs_to_inputs = lambda variable: False
         source = reduce(AttrSource, path, builder.source)
         return VariableBuilder(builder.tx, source)(reduce(getattr, path, value))
 

@@ -108,8 +108,10 @@ class LayerHooks:
     def pack(self, tensor: Tensor) -> Any:
         base = base_of(tensor)
         for use in self.uses:
-            if base is use.values or tensor is use.values:  # A transpose starts where the weight does.
-                return Position(tensor, 0, use.param.source_in(use.flat), False)
+            values: Any = use.values
+            if base is values or tensor is values:
+                offset = int(tensor.storage_offset()) - int(values.storage_offset())
+                return Position(tensor, offset, use.param.source_in(use.flat), False)
         return tensor, version(tensor)
 
     @never_traced
@@ -132,19 +134,19 @@ class LayerHooks:
 class Call:
     """One call of a hooked module. A recompute that runs outside its module's call has one that never starts."""
 
-    __slots__ = ("_enclosing", "_outer_hooks", "_recorded", "_saving", "copied", "forward", "made")
+    __slots__ = ("_enclosing", "_outer_hooks", "_saving", "copied", "forward", "made", "recorded")
 
     def __init__(self, forward: Forward) -> None:
         self.forward = forward
         self.made: list[Unsharded] = []  # unsharded parameters beyond the first of each weight
         self.copied: list[tuple[Tensor, Tensor]] = []  # master values for its graphs, each with its weight
-        self._recorded: Weights | None = None  # its weights, while it runs and records gradients
+        self.recorded: Weights | None = None  # its weights, while it runs and records gradients
         self._saving: Saving | None = None
 
     def start_recording(self, weights: Weights) -> None:
         """Autograd may save these weights from now on. `end` must follow."""
         forward = self.forward
-        self._recorded = weights
+        self.recorded = weights
         self._enclosing = forward.recording
         self._outer_hooks: Hooks | None = saved_tensors_hooks_in_force()
         forward.recording = self
@@ -156,10 +158,10 @@ class Call:
         """The compiler may leave this object in a reference cycle, so it lets go of all gathered memory."""
         self.made.clear()
         self.copied.clear()
-        if self._recorded is None:
+        if self.recorded is None:
             return
         self.forward.recording = self._enclosing
-        self._recorded = None
+        self.recorded = None
         self._enclosing = None
         self._outer_hooks = None
         if self._saving:
@@ -168,9 +170,9 @@ class Call:
 
     def saving(self) -> Saving | None:
         """Its part in the general saved-tensor hooks, which is made when it is first asked for."""
-        if self._saving is None and self._recorded is not None:
+        if self._saving is None and self.recorded is not None:
             enclosing = self._enclosing.saving() if self._enclosing else None
-            self._saving = Saving(self.forward.reducer, self._recorded, enclosing, self._outer_hooks)
+            self._saving = Saving(self.forward.reducer, self.recorded, enclosing, self._outer_hooks)
         return self._saving
 
     def hold_hooks(self) -> None:

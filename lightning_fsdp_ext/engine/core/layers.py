@@ -75,13 +75,15 @@ FAST_PATHS: dict[Any, Callable[..., Any]] = {F.linear: _linear, Tensor.mul: _mul
 
 def _run(uses: Sequence[Use], func: Callable[..., Tensor], *args: Any) -> Tensor:
     """`args` have the values of the `uses` in them, and otherwise only plain tensors."""
-    forward = uses[0].call.forward
+    call = uses[0].call
+    forward = call.forward
     if forward.backend.is_on_side_stream():  # The module may have switched streams since its unit was gathered.
         for use in uses:
             forward.backend.share(use.values)  # type: ignore[arg-type]
-    if saved_tensors_hooks_in_force():
+    # A call that began without gradients has no hooks, as on the general path, so that torch.func works in it.
+    if call.recorded is None or saved_tensors_hooks_in_force():
         for use in uses:
-            use.call.saving()  # They may be an enclosing call's, which must learn of this call's buffers.
+            use.call.saving()  # Hooks that an enclosing call holds must learn of this call's buffers.
         return func(*args)
     hooks = forward.layer_hooks
     hooks.uses = uses

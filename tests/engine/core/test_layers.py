@@ -178,3 +178,22 @@ def test_the_tables_follow_weights_that_are_frozen_and_thawed():
         return step(module, number)
 
     assert_like_replicas(run)
+
+
+def own_derivative(x, weight, bias):
+    with torch.enable_grad():
+        (derivative,) = torch.autograd.grad((bias * bias[5]).sum() + F.linear(weight[3:6], weight).sum(), bias)
+    return x * derivative
+
+
+def transformed(x, weight, bias):
+    return torch.func.grad(lambda y: F.linear(y, weight, bias).tanh().sum())(x)
+
+
+@distributed()
+@pytest.mark.parametrize("use", [own_derivative, transformed])
+def test_a_call_that_began_without_gradients_may_take_some(use):
+    not_compiled()
+    module, _, twin = twins(net(use))
+    with torch.no_grad():
+        assert_close(module(batch()), twin(batch()))

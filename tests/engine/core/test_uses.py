@@ -308,3 +308,29 @@ def test_plain_use_of_low_weights_reads_no_master():
     with tracing() as trace, torch.autocast("cpu"):
         module(batch()).sum().backward()
     assert trace.of("gather") and not trace.of("read")
+
+
+class Aliased(Block):
+    """Two of its parameters each have a second name."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = self.norm.weight
+        self.again = nn.Linear(WIDTH, self.up.out_features, bias=False)
+        self.again.weight = self.up.weight
+
+    def forward(self, x):
+        return super().forward(x * self.gain) + self.again(x)[..., :WIDTH]
+
+
+@distributed(ranks=2)
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_compiled_block_may_hold_a_parameter_under_two_names(precision):
+    def make():
+        torch.compiler.reset()
+        task = Task(partial(Net, Aliased, 2))
+        for block in task.net.blocks:
+            block.compile(backend="eager", fullgraph=True)
+        return task
+
+    assert_like_ddp(make, precision=precision)
