@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -27,7 +28,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish(session):
-    harness.collect_less_often()
+    gc.freeze()  # Otherwise each collection walks through all that was imported.
 
 
 def pytest_runtest_setup(item):

@@ -221,6 +221,7 @@ def assert_explained(error, may_step_in_backward):
 @on_gpus(ranks=1)
 @pytest.mark.parametrize("where", ["forward", "backward", "the loop"])
 def test_a_real_error_has_the_breakdown_and_the_advice(where):
+    gc.collect()  # The traceback of the case before holds its activations.
     torch.cuda.reset_peak_memory_stats()
     if where != "the loop":
         with pytest.raises(torch.OutOfMemoryError) as caught:

@@ -169,7 +169,7 @@ def _serve(rank, size, backend, folder, pipe):
     os.chdir(folder)
     # Each Trainer and Fabric looks for callbacks in every installed package, which is a tenth of a small test.
     registry.entry_points = functools.cache(registry.entry_points)
-    collect_less_often()
+    gc.freeze()  # Otherwise each collection walks through all that was imported.
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     join_group(rank, size, backend, os.path.join(folder, "store"), TIMEOUT)
@@ -189,12 +189,6 @@ def _serve(rank, size, backend, folder, pipe):
         except BaseException:
             pipe.send(traceback.format_exc())
         faulthandler.cancel_dump_traceback_later()
-
-
-def collect_less_often():
-    """With Python's own settings, a tenth of the tests' time goes to walking through what was imported."""
-    gc.freeze()
-    gc.set_threshold(20_000)
 
 
 @functools.cache

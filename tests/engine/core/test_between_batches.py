@@ -1,5 +1,6 @@
 """Weights that stay gathered from a backward to the next forward."""
 
+import gc
 import itertools
 import weakref
 from contextlib import nullcontext
@@ -102,6 +103,7 @@ def test_the_peak_is_no_higher(rows, in_window):
     def peak():
         with Live() as live:
             module, engine, _ = twins(partial(Net, depth=DEPTH) if in_window else Adapted)
+            gc.collect()  # Otherwise the peak would depend on when garbage from the set-up is freed.
             for step in range(4):
                 live.peak *= step > 2
                 with engine.no_sync() if in_window else nullcontext():
