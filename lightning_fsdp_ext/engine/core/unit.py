@@ -137,7 +137,8 @@ class Unit(Bucket):
         if bits & ~self.absent:
             self.wait_for_gather()
             self.absent |= bits
-            for flat in [only] if only else self.flats:
+            dropped = [only] if only else self.flats
+            for flat in dropped:
                 flat.drop_buffer()
 
     def _launch_gather(self, is_wanted: bool, variant: int) -> None:
