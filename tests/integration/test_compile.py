@@ -13,7 +13,18 @@ from torch.utils.data import DataLoader
 
 from lightning_fsdp_ext import MixedPrecisionPolicy, Unsupported
 from tests.support.harness import distributed, on_gpus
-from tests.support.parity import SGD, Net, Task, assert_close, assert_like_ddp, build, loader, ours, trainer, weights
+from tests.support.parity import (
+    SGD,
+    Task,
+    assert_close,
+    assert_like_ddp,
+    build,
+    loader,
+    ours,
+    trainer,
+    weights,
+    with_compiled_blocks,
+)
 
 
 class Counting:
@@ -117,13 +128,7 @@ class Reusing(nn.Module):
 
 @distributed()
 def test_a_weight_that_a_graph_uses_in_several_ways():
-    def make():
-        torch.compiler.reset()
-        task = Task(partial(Net, Reusing, 2))
-        for block in task.net.blocks:
-            block.compile(backend="eager", fullgraph=True)
-        return task
-
+    make = partial(with_compiled_blocks, Reusing)
     assert_like_ddp(make, partial(ours, auto_wrap_policy={Reusing}), precision="bf16-mixed")
 
 

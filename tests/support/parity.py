@@ -76,6 +76,15 @@ class Task(L.LightningModule):
         return self.make_optimizer(self.parameters())
 
 
+def with_compiled_blocks(block):
+    """A task of two such blocks, each of which must be one graph."""
+    torch.compiler.reset()
+    task = Task(partial(Net, block, 2))
+    for each in task.net.blocks:
+        each.compile(backend="eager", fullgraph=True)
+    return task
+
+
 class Rounded(Task):
     """The oracle for `cast_all`: an unsharded model that computes with copies of its masters in the compute dtype."""
 

@@ -212,11 +212,11 @@ class Transport(Link):
         return _NOTHING if stream is None else self._backend.streams.stream(stream)
 
     def _waiter(self, work: Any, timeout: timedelta | None = None) -> Finisher:
-        return partial(self._timed, partial(work.wait, timeout) if timeout else work.wait)
+        return partial(self._timed, super()._waiter(work, timeout))
 
     def _timed(self, wait: Finisher) -> None:
         with self.timer() if self.timer else _NOTHING:
-            self._attempt(wait)
+            wait()
 
     def _track(self, finishers: list[Finisher]) -> Handle:
         self._monitor.issued += 1

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.harness import distributed
 from tests.support.hostile import live_buffers, tracing
 from tests.support.internals import assert_like_replicas, twins
-from tests.support.parity import WIDTH, Block, Net, Task, assert_like_ddp, batch, ours
+from tests.support.parity import WIDTH, Block, Net, Task, assert_like_ddp, batch, ours, with_compiled_blocks
 from tests.support.steps import run
 
 
@@ -326,11 +326,5 @@ class Aliased(Block):
 @distributed(ranks=2)
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_a_compiled_block_may_hold_a_parameter_under_two_names(precision):
-    def make():
-        torch.compiler.reset()
-        task = Task(partial(Net, Aliased, 2))
-        for block in task.net.blocks:
-            block.compile(backend="eager", fullgraph=True)
-        return task
-
+    make = partial(with_compiled_blocks, Aliased)
     assert_like_ddp(make, precision=precision)
