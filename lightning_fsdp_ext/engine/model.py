@@ -97,9 +97,7 @@ class ShardedModel:
             forward.is_batch_new = False
             self.runtime.prefetcher.end_pass()
             self.mesh.schedule.forecaster.interrupt()
-            while len(forward.calls) > outer_calls:  # A KeyboardInterrupt has skipped their `Leave` hooks.
-                _, call = forward.calls.pop()
-                call.__exit__(None, None, None)
+            forward.end_calls(outer_calls)  # A KeyboardInterrupt skips their `Leave` hooks.
 
     def _count_step(self) -> None:
         if torch.is_grad_enabled() and not self.trains:

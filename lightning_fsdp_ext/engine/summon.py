@@ -149,7 +149,7 @@ def _differ(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None:
         return first is not second
     first, second = full_tensor(first).cpu(), full_tensor(second).cpu()
-    return first.nbytes != second.nbytes or bool(differ(first, second))
+    return first.numel() != second.numel() or first.itemsize != second.itemsize or bool(differ(first, second))
 
 
 def _broadcast(tensor: Tensor | None, param: Tensor, group: Transport) -> Tensor | None:

@@ -83,6 +83,12 @@ class Forward:
             self.budget.in_forward()
         self.runtime.prefetcher.need(unit)
 
+    def end_calls(self, remaining: int) -> None:
+        """End the innermost calls, until that many are left."""
+        while len(self.calls) > remaining:
+            _, context = self.calls.pop()
+            context.__exit__(None, None, None)
+
     def unshard(self, param: Param, flat: Flat) -> Tensor:
         """An unsharded parameter for one weight alone, whose unit must be gathered."""
         unsharding = self._unshardings.get((param, flat))
@@ -96,7 +102,8 @@ class Forward:
 class LayerHooks:
     """Saved-tensor hooks for one function of `layers.py` at a time. Graphs refer to them, so at rest they hold nothing.
 
-    Those functions save no output that has a gradient. So unlike the general hooks, these need not detach a tensor.
+    Those functions save no output that has a gradient, and no slice of a weight. So unlike the general hooks, these
+    need not detach a tensor, or find its offset.
     """
 
     def __init__(self, forward: Forward) -> None:
@@ -108,10 +115,8 @@ class LayerHooks:
     def pack(self, tensor: Tensor) -> Any:
         base = base_of(tensor)
         for use in self.uses:
-            values: Any = use.values
-            if base is values or tensor is values:
-                offset = int(tensor.storage_offset()) - int(values.storage_offset())
-                return Position(tensor, offset, use.param.source_in(use.flat), False)
+            if base is use.values or tensor is use.values:
+                return Position(tensor, 0, use.param.source_in(use.flat), False)
         return tensor, version(tensor)
 
     @never_traced

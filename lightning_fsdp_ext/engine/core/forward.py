@@ -287,8 +287,13 @@ class Leave(Inert):
 
     @outside_graphs
     def __call__(self, *args: Any) -> None:
-        calls = self._hooked.forward.calls
-        if calls and calls[-1][0] is self._hooked:  # torch also calls this hook when `Enter` has failed.
-            _, call = calls.pop()
-            call.__exit__(None, None, None)
-            self._hooked.note_output(args[-1])
+        """torch also calls this hook when `Enter` has failed, and then there may be no call to end.
+
+        And it skips this hook on a KeyboardInterrupt. If the module has caught that, calls inside it have yet to end.
+        """
+        forward = self._hooked.forward
+        for depth, (hooked, _) in reversed(list(enumerate(forward.calls))):
+            if hooked is self._hooked:
+                forward.end_calls(depth)
+                self._hooked.note_output(args[-1])
+                return

@@ -22,6 +22,7 @@ from ..compat.torch_private import version
 from ..errors import Unsupported, users_line
 
 _MAX_WAITING = 256  # flags. At this many, they are copied to the host without waiting for the next `poll`
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 Action = Callable[[], object]
 
@@ -111,11 +112,12 @@ class LateChecks:
 
 def differ(first: Tensor, second: Tensor) -> Tensor:
     """A flag on the tensors' device: whether any bit differs. Comparing bits makes a NaN equal to itself."""
-    return _bytes_of(first).ne(_bytes_of(second)).any()
+    return _bits_of(first).ne(_bits_of(second)).any()
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(-1).view(torch.uint8)
+def _bits_of(tensor: Tensor) -> Tensor:
+    """As integers of the elements' size. A comparison of single bytes would write a result as large as the tensor."""
+    return tensor.detach().reshape(-1).view(_INTEGERS[min(tensor.itemsize, 8)])
 
 
 def refusal(message: str) -> Action:

@@ -1,7 +1,7 @@
 """The saved-tensor hooks are on wherever autograd can meet a gathered weight, and nowhere else."""
 
 import gc
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import pytest
@@ -115,6 +115,28 @@ def test_so_does_an_interrupt():
     with pytest.raises(KeyboardInterrupt), engine.batch(), torch.autograd.graph.save_on_cpu():
         module(batch())
     assert saved_tensors_hooks_in_force() is None
+
+
+@distributed()
+def test_so_does_an_interrupt_that_an_enclosing_module_catches():
+    def interrupt(x, weight):
+        weight.t()  # The call holds the hooks from here on.
+        raise KeyboardInterrupt
+
+    class Catching(Net):
+        def forward(self, x):
+            x = self.stem(x)
+            with suppress(KeyboardInterrupt):
+                x = self.blocks[0](x)
+            return self.head(x)
+
+    def run(module, step):
+        loss = module(batch(step)).square().mean()
+        assert saved_tensors_hooks_in_force() is None
+        loss.backward()
+        return loss
+
+    assert_like_replicas(run, partial(Catching, partial(Multiplying, interrupt)), steps=2)
 
 
 @distributed()
