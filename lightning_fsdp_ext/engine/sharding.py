@@ -18,14 +18,13 @@ from torch import Tensor, nn
 
 from . import experts
 from .comm import sync_points
-from .compat import compiler, patches, peft
+from .compat import graph_inputs, patches, peft
 from .compat.device import HOST
 from .compat.torch_private import PARAMETERS, ignored_by_ddp, own_parameters
+from .core import compiled
 from .core.as_needed import CheckpointedAsNeeded
-from .core.compiled import GATHERED_VALUES, MASTER_VALUES, is_graph_input
 from .core.forward import Enter, HookedModule, Inert, Leave, Parameters
 from .core.functions import apply_to_plain_weights, parameter_behind
-from .core.param import Param
 from .core.recompute import Checkpointed
 from .core.unsharded import UnshardedParameter
 from .model import ShardedModel, models_of
@@ -224,8 +223,8 @@ def patch_torch() -> None:
     patches.guard_data_assignment((ShardedTensor, Deferred), _give_memory)
     patches.intercept_autograd_functions(apply_to_plain_weights)
     patches.wrap_backward(parameter_behind, _noting_out_of_memory)
-    compiler.show_as_attribute(UnshardedParameter, GATHERED_VALUES, is_graph_input)
-    compiler.show_as_attribute(Param, MASTER_VALUES, lambda param: True)
+    graph_inputs.show_as_opaque(ShardedTensor)
+    graph_inputs.show_as_parameter(UnshardedParameter, compiled.RULES)
     patches.announce_captures(unshard)
     patches.announce_uncaught(_explain)
 

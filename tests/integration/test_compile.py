@@ -5,20 +5,23 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_fsdp_ext import MixedPrecisionPolicy, Unsupported
+from tests.support.graphs import OTHER_USES, PRODUCTS, Uses
 from tests.support.harness import distributed, on_gpus
 from tests.support.parity import (
     SGD,
+    Block,
+    Net,
     Task,
     assert_close,
     assert_like_ddp,
     build,
+    ddp,
+    fit,
     loader,
     ours,
     trainer,
@@ -112,24 +115,110 @@ def test_a_full_graph_over_several_units_is_refused_with_the_remedy():
         trainer(ours()).fit(module, loader(1))
 
 
-class Reusing(nn.Module):
-    """Each use of its weight but the first needs the master values."""
+@distributed()
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.filterwarnings("ignore:.*(should not be instantiated|not a leaf Tensor)")
+def test_a_graph_may_use_a_weight_in_any_way(precision):
+    make = partial(with_compiled_blocks, partial(Uses, PRODUCTS | OTHER_USES))
+    assert_like_ddp(make, partial(ours, auto_wrap_policy={Uses}), data=partial(loader, 2), precision=precision)
 
+
+QUESTIONS = [
+    lambda weight: isinstance(weight, nn.Parameter),
+    lambda weight: torch.is_tensor(weight),
+    lambda weight: weight.is_leaf,
+    lambda weight: weight.grad is None,
+    lambda weight: weight.requires_grad,
+    lambda weight: weight.dtype == torch.float32,
+    lambda weight: getattr(weight, "is_marked", False),
+    lambda weight: len(weight) + weight.numel() + weight.dim(),
+]
+
+
+class Asking(Block):
     def __init__(self):
         super().__init__()
-        self.inner = nn.Linear(13, 13)
+        self.up.weight.is_marked = True
 
     def forward(self, x):
-        weight = self.inner.weight
-        x = self.inner(self.inner(x).tanh()).tanh()
-        x = checkpoint(self.inner, x, use_reentrant=False)
-        return x + F.linear(x, weight.T) * weight.t().square().sum() * torch.cat([weight, weight]).mean()
+        answers = torch.tensor([float(question(self.up.weight)) for question in QUESTIONS])
+        return super().forward(x), answers
 
 
 @distributed()
-def test_a_weight_that_a_graph_uses_in_several_ways():
-    make = partial(with_compiled_blocks, Reusing)
-    assert_like_ddp(make, partial(ours, auto_wrap_policy={Reusing}), precision="bf16-mixed")
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_compiled_code_gets_ddps_answers_about_a_weight(precision):
+    class Answering(Task):
+        def __init__(self):
+            super().__init__(partial(Net, Asking, 1))
+            torch.compiler.reset()
+            self.net.blocks[0].compile(backend="eager", fullgraph=True)
+            self.is_tensor = torch.compile(lambda weight: torch.tensor(torch.is_tensor(weight)), backend="eager")
+            self.seen = []
+
+        def forward(self, x):
+            x, answers = self.net.blocks[0](self.net.stem(x))
+            self.seen += [answers, self.is_tensor(self.net.head.weight)]  # The head's weight is outside its call.
+            return self.net.head(x)
+
+    assert_like_ddp(Answering, partial(ours, auto_wrap_policy={Asking}), data=partial(loader, 2), precision=precision)
+
+
+def clamp_data(block):
+    block.up.weight.data.clamp_(-0.1, 0.1)
+
+
+def scale_without_gradients(block):
+    with torch.no_grad():
+        torch._foreach_mul_([block.up.weight, block.norm.weight], 0.9)
+
+
+def assign_data(block):
+    block.up.weight.data = block.up.weight.data.clamp(-0.1, 0.1)
+
+
+class Writing(Block):
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+
+    def forward(self, x):
+        self.write(self)
+        return super().forward(x)
+
+
+@distributed()
+@pytest.mark.parametrize("write", [clamp_data, scale_without_gradients, assign_data])
+def test_a_compiled_block_may_write_to_its_weights(write):
+    """The oracle is not compiled, since torch's own graph gives other numbers after an assignment to `.data`."""
+
+    def make(**options):
+        torch.compiler.reset()
+        task = Task(partial(Net, partial(Writing, write), 2))
+        for block in task.net.blocks:
+            block.compile(**options)
+        return task
+
+    options = {"data": partial(loader, 2), "precision": "bf16-mixed"}
+    expected = fit(partial(Task, partial(Net, partial(Writing, write), 2)), ddp(), **options)
+    backend = Counting()
+    assert_close(fit(partial(make, backend=backend), ours(), **options), expected)
+    assert backend.sizes
+    with pytest.raises(Unsupported, match="write to none of them"):
+        fit(partial(make, backend="eager", fullgraph=True), ours(), **options)
+
+
+@distributed()
+def test_a_full_graph_with_a_weight_outside_its_call_is_refused_with_the_remedy():
+    class Outside(Task):
+        def forward(self, x):
+            return self.product(x, self.net.stem.weight)[:, :3]
+
+    torch.compiler.reset()
+    module = build(Outside)
+    module.product = torch.compile(lambda x, weight: x @ torch.t(weight), backend="eager", fullgraph=True)
+    with pytest.raises(Unsupported, match="use only its own weights"):
+        trainer(ours()).fit(module, loader(1))
 
 
 class Manual(Task):
@@ -154,8 +243,15 @@ class CompiledStep(Task):
         self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.increment_completed()
 
 
+class ReplacedStep(Task):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        return optimizer
+
+
 @distributed()
-@pytest.mark.parametrize("kind", [Manual, CompiledStep])
+@pytest.mark.parametrize("kind", [Manual, CompiledStep, ReplacedStep])
 def test_a_compiled_update(kind):
     def run(compiled):
         torch.compiler.reset()

@@ -60,7 +60,7 @@ def trainer(lightning):
 TORCH = {
     "_C _disable_dynamo _foreach_add_ _foreach_copy_ _foreach_norm _foreach_zero_": lambda: torch,
     "_cuda_getCurrentRawStream": lambda: names_in(load("torch._dynamo.device_interface")),
-    "_disable_side_effect_safety_checks_for_current_subtracer": lambda: load("torch._dynamo.utils"),
+    "_get_handlers": lambda: load("torch._dynamo.variables").TorchInGraphFunctionVariable,
     "_torchdynamo_orig_backend": lambda: names_in(load("torch._dynamo.repro.after_dynamo")),
     "_inductor": lambda: torch,
     "_dynamo": lambda: torch._C,
@@ -70,7 +70,7 @@ TORCH = {
     "_set_throw_on_mutable_data_ptr _swap_tensor_impl _will_engine_execute_node": lambda: torch._C,
     "_DisableFuncTorch _DisableTorchDispatch _FunctionBase": lambda: torch._C,
     "_FrameAction _FrameExecStrategy": lambda: torch._C._dynamo.eval_frame,
-    "_can_lift_attrs_to_inputs _type_dispatch": lambda: load("torch._dynamo.variables.builder").VariableBuilder,
+    "_type_dispatch": lambda: load("torch._dynamo.variables.builder").VariableBuilder,
     "_SingleLevelFunction": lambda: torch.autograd.function,
     "_raw_saved_tensors": lambda: torch._C._FunctionBase,
     "_get_current_dispatch_mode _pop_mode_temporarily": lambda: torch.utils._python_dispatch,
@@ -232,7 +232,7 @@ def test_the_search_tells_their_names_from_ours(source, names):
 
 
 def test_only_torch_private_uses_torchs_private_names():
-    allowed = ("torch_private.py", "compiler.py")
+    allowed = ("torch_private.py", "compiler.py", "graph_inputs.py")
     others = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py") if path.name not in allowed]
     # Users write this one, as the name of a sharding strategy.
     assert borrowed("\n".join(others)) & set(PRIVATE.findall(" ".join(TORCH))) == {"_HYBRID_SHARD_ZERO2"}

@@ -24,6 +24,7 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from ..compat.compiler import outside_graphs
 from ..compat.device import HOST, backend_of, is_out_of_memory
 from ..errors import Unsupported
 from ..guard.failures import Health
@@ -90,6 +91,7 @@ class Schedule:
         self._failures = monitor.failures
         self._plan: deque[tuple[int, Launcher]] = deque()  # packed requests that this rank has yet to launch
 
+    @outside_graphs
     def launch(self, request: Request, *, backward: bool = False, context: Hashable = None) -> Any:
         """Launch a request once all ranks are ready to, and return its result.
 
@@ -116,6 +118,7 @@ class Schedule:
         assert spread is not None, f"{point.name} is not a required sync point"
         return spread
 
+    @outside_graphs
     def try_sync(self, point: SyncPoint, value: int = 0, pause: Pause = Pause.NEVER) -> Spread | None:
         """Like `sync`, but it returns None if this rank has yielded to ranks that wait for something else."""
         while isinstance(outcome := self._meet(point, value, pause), _Message):

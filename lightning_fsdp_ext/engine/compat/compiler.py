@@ -4,27 +4,21 @@ The engine's own steps, such as a gather, run outside graphs. So a graph ends wh
 the weights are inputs of the graph. `tests/internal/test_private_names.py` checks that torch still has these names.
 """
 
-from collections.abc import Callable, Sequence
-from functools import reduce, wraps
-from types import SimpleNamespace
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import AttrSource
+from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
-from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
 from ..errors import Unsupported
 from .torch_private import never_compiled, never_traced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Calls its first argument with the others. That call may assign attributes even inside a traced `checkpoint`.
-with_side_effects = _disable_side_effect_safety_checks_for_current_subtracer
+uncompiled = innermost_fn  # the function inside torch.compile's wrapper. It returns any other function as it is
 _COMPILE_BLOCKS = """
     for block in model.blocks:
         block.compile(fullgraph=True)
@@ -39,7 +33,8 @@ class _RefusedWhileTracing(Unsupported, AssertionError):
 
 
 def break_graph() -> None:
-    torch._dynamo.graph_break(msg="a sharded weight is written, or handed to code that a graph cannot follow")
+    refuse_full_graph()
+    torch._dynamo.graph_break(msg="a sharded weight cannot be an input of this graph")
 
 
 @torch.compiler.assume_constant_result
@@ -50,8 +45,9 @@ def refuse_full_graph() -> None:
         raise _RefusedWhileTracing(
             "fullgraph=True cannot hold this code in one graph, because fsdp_ext gathers, recomputes or updates "
             f"weights in the middle of it. Remove fullgraph=True, or compile each block:\n{_COMPILE_BLOCKS}\n"
-            "A block must lie within one unit, and activation_checkpointing_policy must name the block itself. With "
-            "expert_parallel=True, a block that has experts is never one graph."
+            "A block must lie within one unit, use only its own weights and write to none of them. "
+            "activation_checkpointing_policy must name the block itself. With expert_parallel=True, a block that has "
+            "experts is never one graph."
         )
 
 
@@ -88,13 +84,9 @@ def call_with_compiler(compiler: Any, function: Callable[..., Any], args: Any, k
         eval_frame.set_eval_frame(outer)
 
 
-@torch.compiler.assume_constant_result
-def in_traced_function() -> bool:
-    """Whether the compiler is tracing the forward or the backward of an autograd.Function."""
-    tracer: Any = InstructionTranslator.current_tx().output.current_tracer
-    while tracer and tracer.source_target != "autograd.Function":
-        tracer = tracer.parent
-    return tracer is not None
+def subgraph(node: Any) -> torch.fx.Graph:
+    """Call this only while tracing. `node` names the body of an operator, such as a checkpoint."""
+    return InstructionTranslator.current_tx().output.nn_modules[node.target].graph
 
 
 def refuse_cuda_graphs() -> None:
@@ -112,33 +104,3 @@ def refuse_cuda_graphs() -> None:
             "at every step. Compile with the default mode, or with mode='max-autotune-no-cudagraphs'. For "
             "transformers' generate(), pass disable_compile=True."
         )
-
-
-class _Opaque(UserDefinedObjectVariable):
-    """A parameter that the compiler treats as any Python object.
-
-    On meeting a module, the compiler marks the graph inputs of those of its parameters that it has met already. This
-    one is no input, so its mark goes nowhere.
-    """
-
-    proxy = SimpleNamespace(node=SimpleNamespace(meta={"tensor_dict": {}}))
-
-
-def show_as_attribute(kind: type, path: Sequence[str], is_shown: Callable[[Any], bool]) -> None:
-    """Have the compiler take the tensor at the attributes `path` for a value of this kind, if it `is_shown`.
-
-    Otherwise the compiler treats the value as any Python object. The attributes are read each time that the graph or
-    its guards run, and are not traced. So one of them may be a property that does real work.
-    """
-
-    def wrap(builder: Any, value: Any) -> Any:
-        builder.install_guards(GuardBuilder.TYPE_MATCH)
-        if not is_shown(value):
-            return builder.tx.output.side_effects.track_object_existing(value, _Opaque(value, source=builder.source))
-        # The compiler must not remember the value. Meeting it again under another name, it would take it for the very
-        # tensor that is an input of the graph. It does remember that tensor, and so still sees two names as one.
-        builder._can_lift_attrs_to_inputs = lambda variable: False
-        source = reduce(AttrSource, path, builder.source)
-        return VariableBuilder(builder.tx, source)(reduce(getattr, path, value))
-
-    VariableBuilder._type_dispatch()[kind] = wrap

@@ -61,7 +61,7 @@ class Unsharding:
             if not in_backward():  # The graph of a recompute is seldom run.
                 for bucket, count in self._gradient_counts.items():
                     bucket.expected_gradients += count
-        # Compiled code and kernels may read the user's attributes.
+        # A library's operators may read the user's attributes.
         if not INTERNAL.issuperset(chain.from_iterable(map(vars, self.tensors))):
             for tensor, plain in zip(self.tensors, values, strict=True):
                 vars(plain).update(user_attributes(tensor))

@@ -244,10 +244,21 @@ class Use:
             self.call.made.append(Unsharded(self.param, self.flat, values))
         return values
 
+    # The inputs of compiled graphs. See `compiled.py`.
+
+    @never_traced
+    def __getitem__(self, product: int) -> Tensor:
+        """The values for one product. The number only tells a graph's inputs apart, since each read gives new ones."""
+        values: Any = self.values
+        if self.is_taken and values.requires_grad:
+            values = self._unshard_again()
+        self.is_taken = True
+        return values
+
     @property
     @never_traced
     def master(self) -> Tensor:
-        """The weight's values in the master dtype, gathered once for the call. See `compiled.py`."""
+        """The weight's values in the master dtype, gathered once for the call."""
         if self._master is None:
             weight: Any = self.param.tensor
             with without_torch_function(), torch.inference_mode(False), torch.enable_grad():

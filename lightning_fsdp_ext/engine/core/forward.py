@@ -22,7 +22,6 @@ from ..compat.compiler import outside_graphs
 from ..compat.guesses import may_call_own_kernels
 from ..compat.torch_private import (
     in_backward,
-    never_compiled,
     own_parameters,
     set_data,
     share_memory,
@@ -64,14 +63,6 @@ class Parameters(dict[str, Any]):
                 _set_use(tensor, Use(Call(self.forward), param, flat, values=None))
                 self.forward.runtime.mesh.phases.after_backward(partial(end_recompute, tensor))
         return tensor
-
-    @never_compiled
-    def __setitem__(self, name: str, value: Any) -> None:
-        """Compiled code, as in `functional_call`, puts back the gathered values that it took for the parameter."""
-        tensor = getattr(self.weights[name][0], "tensor", None) if name in self.weights else None
-        if type(tensor) is UnshardedParameter and value is not None and value is tensor._use.values:
-            value = tensor
-        super().__setitem__(name, value)
 
     def __reduce__(self) -> Any:
         return dict, (), None, None, iter(self.items())

@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..compat import guesses
+from ..compat.compiler import break_graph
 from ..compat.guesses import CAST_VALUES, FLAG, ITSELF, TARGET, Takes
 from ..compat.torch_private import never_traced, without_torch_function
 from ..tensor.sharded import ShardedTensor
 from .call import Use
-from .compiled import in_graph
 from .layers import FAST_PATHS
 from .promotion import call_promoting
 
@@ -37,8 +37,8 @@ class UnshardedParameter(ShardedTensor):
     @never_traced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if is_dynamo_compiling():
-            return in_graph(cls, func, args, kwargs)
+        if is_dynamo_compiling():  # The compiler comes here only with an opaque weight. See `graph_inputs.py`.
+            break_graph()
         if func in FAST_PATHS:
             result = FAST_PATHS[func](*args, **kwargs)
             if result is not NotImplemented:
@@ -101,18 +101,6 @@ class UnshardedParameter(ShardedTensor):
             return None
         use.note_result(use.values)
         return use.values
-
-    # torch.compile traces these three, where torch's own would break its graph.
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def t(self) -> Tensor:
-        return in_graph(UnshardedParameter, Tensor.t, [self], {}) if is_dynamo_compiling() else super().t()
-
-    @property
-    def T(self) -> Tensor:  # type: ignore[override]
-        return self.t() if len(self.shape) == 2 else super().T
 
 
 def _on_parameter(func: Any, takes: Takes, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -26,7 +26,7 @@ from torch.optim import Optimizer
 
 from ..comm import sync_points
 from ..comm.mesh import Mesh
-from ..compat.compiler import outside_graphs
+from ..compat.compiler import outside_graphs, uncompiled
 from ..compat.optimizers import (
     INNER,
     MUON,
@@ -57,8 +57,8 @@ _HAS_RANK_LOCAL = 2**60  # Stands in for that value, and is above any: this rank
 
 
 def adapt(optimizer: Optimizer, world: World) -> None:
-    """Replace the instance's `step`, as learning-rate schedulers do."""
-    inner = optimizer.step
+    """Replace the instance's `step`, as learning-rate schedulers do. The update never runs compiled."""
+    inner = uncompiled(optimizer.step)
     if hasattr(inner, INNER):
         return
     if is_zero_redundancy(optimizer):

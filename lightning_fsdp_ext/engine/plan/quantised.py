@@ -98,7 +98,8 @@ def prepare(root: nn.Module, device: torch.device) -> None:
             if param.requires_grad and _is_quantised(param):
                 raise ValueError(
                     f"{name} is a quantised weight that requires a gradient, but only frozen ones can be sharded. Call "
-                    "requires_grad_(False) on it and train adapters, or leave that layer unquantised."
+                    "requires_grad_(False) on it and train adapters, or leave that layer unquantised. For torchao's "
+                    "float8 training, leave enable_fsdp_float8_all_gather off."
                 )
             bitsandbytes.prepare(layer, name, param, device)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..comm.mesh import Mesh
+from ..compat.compiler import outside_graphs
 from ..compat.device import HOST
 from ..compat.torch_private import (
     apply_function,
@@ -47,13 +48,16 @@ class ShardedTensor(StorageView):
         return dispatch(func, args, kwargs or {})
 
     @property  # type: ignore[override]
+    @outside_graphs
     def data(self) -> Tensor:
         return view_of(self, self)
 
     @data.setter
+    @outside_graphs
     def data(self, value: Tensor) -> None:
         rebind(self, value)
 
+    @outside_graphs
     def set_(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """`set_(tensor)`, as parametrizations call it. `dispatch` refuses any other form."""
         if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
@@ -61,22 +65,27 @@ class ShardedTensor(StorageView):
         rebind(self, args[0])
         return self
 
+    @outside_graphs
     def cpu(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         """An ordinary, whole copy, also where the local shard is on the CPU already."""
         return self._differentiable_copy().cpu(*args, **kwargs)
 
+    @outside_graphs
     def numpy(self, *, force: bool = False) -> Any:
         array = self._differentiable_copy().numpy(force=force)
         array.flags.writeable = False  # A write to the copy would be lost.
         return array
 
+    @outside_graphs
     def tolist(self) -> Any:
         return self._differentiable_copy().tolist()
 
+    @outside_graphs
     def data_ptr(self) -> int:
         """For a kernel on the device that this tensor shows."""
         return shaped(_addressable(self, self.device), self).data_ptr()
 
+    @outside_graphs
     def untyped_storage(self) -> Any:
         """Outside a step it is in host memory, and says so: code that saves a model asks for that of every weight."""
         memory = _addressable(self, HOST)
@@ -86,9 +95,11 @@ class ShardedTensor(StorageView):
         start = int(memory.storage_offset()) * memory.itemsize
         return storage[start : start + memory.nbytes]
 
+    @outside_graphs
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
 
+    @outside_graphs
     def __repr__(self) -> str:  # type: ignore[override]
         """Printing a parameter or a state dict gathers nothing. A slice is printed for its values, so it shows them."""
         if not has_local_shard(self):
@@ -99,10 +110,12 @@ class ShardedTensor(StorageView):
             f"requires_grad={self.requires_grad}, local_shard={span.start}:{span.stop} of {numel})"
         )
 
+    @outside_graphs
     def __reduce_ex__(self, protocol: Any) -> Any:
         on_host = full_tensor(self).cpu()  # A whole model may not fit on the GPU.
         return as_plain(self, on_host).__reduce_ex__(protocol)
 
+    @outside_graphs
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # The copy of a model has no engine, so its weights are whole. The copy of a derived tensor can stay sharded.
         if self._storage.owner is None and not isinstance(self, nn.Parameter):

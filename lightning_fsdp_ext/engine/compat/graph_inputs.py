@@ -1,0 +1,181 @@
+"""Shows torch.compile a sharded weight as the plain parameter that it would be under DDP.
+
+The compiler has no hook for that, so this module extends the table by which it wraps values. It then traces the user's
+code on a copy of the weight, and every operator, method and attribute works as it does on a parameter. When the graph
+is complete, each use of the copy gets a real input, which a `Path` of attributes leads to from the weight.
+
+The invariant is that the compiler takes the weight itself for the source of that parameter. So outside the graph, as
+after a graph break or in a guard on `weight.grad`, the code finds the weight and none of its copies.
+
+A weight that cannot be in a graph is *opaque*: the compiler treats it as any Python object, and breaks the graph at
+each use. For example, a trace of `weight.data.clamp_(-1, 1)` writes to the copy. So the trace starts again with that
+weight opaque, and the write runs uncompiled, where it reaches the shard.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GetItemSource
+from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable, UserDefinedObjectVariable
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.fx import Node
+
+from .compiler import refuse_full_graph
+from .guesses import TARGET, takes
+from .torch_private import share_memory, tree_leaves, version
+
+Path = tuple[str | int, ...]  # attributes, and indices
+
+
+class Input(NamedTuple):
+    """What a graph reads from a weight each time that it runs. No guard reads it, so reading may do real work."""
+
+    path: Path
+    dtype: torch.dtype
+
+
+class Rules(NamedTuple):
+    values: tuple[str, ...]  # the path to the plain tensor that guards read, and that a use gets by default
+    is_shown: Callable[[Any], bool]  # If not, the weight is opaque.
+    choose_inputs: Callable[[Any, Node], dict[Node, Input]]  # takes a weight and its node. The keys use that node
+
+
+def show_as_parameter(kind: type[Tensor], rules: Rules) -> None:
+    """For the weights of exactly this class."""
+    VariableBuilder._type_dispatch()[kind] = partial(_wrap, rules)
+
+
+def show_as_opaque(kind: type[Tensor]) -> None:
+    """Unless it is told so here, the compiler would also conclude that such an object is no tensor."""
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    own_answer = handlers[torch.is_tensor]
+
+    def is_tensor(function: Any, tracer: Any, argument: Any) -> Any:
+        if isinstance(argument, UserDefinedObjectVariable) and isinstance(argument.value, kind):
+            return ConstantVariable.create(True)
+        return own_answer(function, tracer, argument)
+
+    handlers[torch.is_tensor] = is_tensor
+    handlers[torch.overrides.is_tensor_like] = is_tensor
+    VariableBuilder._type_dispatch()[kind] = _wrap_opaque
+
+
+class _Opaque(UserDefinedObjectVariable):
+    # On meeting a module, the compiler marks the graph inputs of those of its parameters that it has met already. This
+    # one is no input, so its mark goes nowhere.
+    proxy = SimpleNamespace(node=SimpleNamespace(meta={"tensor_dict": {}}))
+
+    def as_proxy(self) -> Any:
+        """The compiler asks this of an operator's arguments, and breaks the graph on the error that follows."""
+        refuse_full_graph()
+        return super().as_proxy()
+
+
+def _wrap_opaque(builder: Any, value: Tensor) -> Any:
+    builder.install_guards(GuardBuilder.TYPE_MATCH)
+    return builder.tx.output.side_effects.track_object_existing(value, _Opaque(value, source=builder.source))
+
+
+def _wrap(rules: Rules, builder: Any, weight: Tensor) -> Any:
+    tracer = builder.tx.output.root_tx
+    if not rules.is_shown(weight) or id(weight) in _opaque_weights(tracer):
+        return _wrap_opaque(builder, weight)
+    traced = _TracedWeight(tracer, builder.source, weight, rules)
+    # The compiler removes unused inputs once its graph is complete, and so this is the moment to choose them.
+    output = tracer.output
+    output.remove_unused_graphargs = partial(traced.finish, output.remove_unused_graphargs)
+    return traced.variable
+
+
+def _opaque_weights(tracer: Any) -> set[int]:
+    """Their ids. The log is the one object that lasts from one attempt to trace a function to the next."""
+    return vars(tracer.speculation_log).setdefault("opaque_weights", set())
+
+
+class _Unguarded(VariableBuilder):
+    def install_guards(self, *guards: Any) -> dict[str, Any]:
+        return {}
+
+
+class _TracedWeight:
+    """One weight in one graph."""
+
+    def __init__(self, tracer: Any, source: Any, weight: Tensor, rules: Rules) -> None:
+        self._tracer = tracer
+        self._source = source
+        self._weight = weight
+        self._rules = rules
+
+        self._copy, self.variable = self._add_input(Input(rules.values, weight.dtype))
+        self.variable.source = source
+        self._node = self.variable.as_proxy().node
+        if self._node.op != "placeholder":  # Inductor's freezing would make a constant of the copy.
+            self._start_again()
+        self._memory = self._node.meta["example_value"].untyped_storage()
+
+        install_guard(
+            source.make_guard(GuardBuilder.TYPE_MATCH),
+            AttrSource(source, "dtype").make_guard(GuardBuilder.EQUALS_MATCH),
+            self._source_at(rules.values).make_guard(GuardBuilder.TENSOR_MATCH),
+        )
+
+    def finish(self, then: Callable[[], None]) -> None:
+        if self._is_written():
+            self._start_again()
+        nodes: dict[Input, Node] = {}
+        for user, chosen in self._rules.choose_inputs(self._weight, self._node).items():
+            if chosen not in nodes:
+                _, variable = self._add_input(chosen)
+                nodes[chosen] = variable.as_proxy().node
+            user.replace_input_with(self._node, nodes[chosen])
+        if not self._node.users:
+            self._copy.untyped_storage().resize_(0)  # The compiler holds on to the copy while it compiles.
+        then()
+
+    def _add_input(self, new: Input) -> tuple[Tensor, Any]:
+        """Its example is a copy. Given the gathered buffer, the compiler would see that all weights share memory."""
+        values: Any = reduce(getattr, self._rules.values, self._weight)
+        with torch.inference_mode(False):
+            copy = nn.Parameter(values.detach().to(new.dtype, copy=True), values.requires_grad)
+        return copy, _Unguarded(self._tracer, self._source_at(new.path))(copy)
+
+    def _source_at(self, path: Path) -> Any:
+        source = self._source
+        for step in path:
+            source = AttrSource(source, step) if isinstance(step, str) else GetItemSource(source, step)
+        return source
+
+    def _is_written(self) -> bool:
+        """Whether the graph writes to the weight, to a view of it or to its `.data`, or gives it other `.data`."""
+        if self._node.meta["example_value"].untyped_storage() is not self._memory:
+            return True
+        return _writes_to(self._node)
+
+    def _start_again(self) -> None:
+        refuse_full_graph()
+        _opaque_weights(self._tracer).add(id(self._weight))
+        self._tracer.speculation_log.clear()
+        raise RestartAnalysis(restart_reason="a sharded weight cannot be an input of this graph")
+
+
+def _writes_to(node: Node) -> bool:
+    """`.data` has a version counter of its own, so this follows the nodes whose results share the node's memory.
+
+    A write that it misses, such as a kernel's, reaches the gathered buffer, and is refused when the call ends.
+    """
+    tensor = node.meta["example_value"]
+    if version(tensor):
+        return True
+    for user in node.users:
+        if takes(user.target) is TARGET and node in tree_leaves(user.args[:1]):  # A foreach operator bumps no version.
+            return True
+        result = user.meta.get("example_value")
+        if isinstance(result, Tensor) and share_memory(result, tensor) and _writes_to(user):
+            return True
+    return False
