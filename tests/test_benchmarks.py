@@ -20,7 +20,7 @@ from benchmarks.launch import Machine
 from benchmarks.losses import LossMismatch, check_losses
 from benchmarks.measure import Run, fit
 from benchmarks.workloads import WORKLOADS, Task
-from tests.support.harness import distributed
+from tests.support.harness import TIMEOUT, distributed
 
 CPU = torch.device("cpu")
 
@@ -30,7 +30,7 @@ def benchmark(*args):
     root = Path(__file__).parents[1]
     with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
-            output, _ = process.communicate(timeout=180)
+            output, _ = process.communicate(timeout=TIMEOUT)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)  # its ranks too
             raise

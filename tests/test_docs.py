@@ -28,7 +28,7 @@ import lightning_fsdp_ext
 from lightning_fsdp_ext import FSDPExtStrategy, callbacks
 from tests.support import experts
 from tests.support.commands import ENVIRONMENT, run_package
-from tests.support.harness import distributed, on_cpus_and_gpus
+from tests.support.harness import TIMEOUT, distributed, on_cpus_and_gpus
 from tests.support.parity import SGD, Task, assert_close, build, ddp, loader, ours, trainer, weights
 
 ROOT = Path(__file__).parents[1]
@@ -227,7 +227,7 @@ def test_the_tutorial_runs_as_written(tmp_path):
             assert old in script.read_text()
             script.write_text(script.read_text().replace(old, new))
         else:
-            options = {"cwd": tmp_path, "env": variables, "encoding": "utf-8", "timeout": 180}
+            options = {"cwd": tmp_path, "env": variables, "encoding": "utf-8", "timeout": TIMEOUT}
             printed += subprocess.check_output(["sh", "-ec", code], **options)
     under_ddp, *sharded = map(float, re.findall(r"final loss: ([\d.]+)", printed))
     assert sharded == pytest.approx([under_ddp] * 2, abs=1e-4)

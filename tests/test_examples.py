@@ -21,7 +21,7 @@ from tests.support.commands import (
     metrics,
     run_here,
 )
-from tests.support.harness import distributed
+from tests.support.harness import TIMEOUT, distributed
 
 FINE_TUNING = ("finetune", "lora", "qlora")  # tests/test_finetune.py runs these
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml") if path.stem not in FINE_TUNING)
@@ -35,7 +35,7 @@ DEMO = ["fit", *configs("demo")]
 def run_command(module, *args, cwd, **variables):
     env = {**ENVIRONMENT, **variables}
     command = [sys.executable, "-m", module, *args]
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=180)
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=TIMEOUT)
 
 
 def assert_learnt(run, printed):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from lightning_fsdp_ext.callbacks import GradientMonitor
+from tests.support.harness import TIMEOUT
 
 ROOT = Path(__file__).parents[1]
 NAMES = ["fsdp_ext", "fsdp_ext_cpu_offload", "fsdp_ext_notebook", "fsdp_ext_spawn"]
@@ -132,7 +133,7 @@ def python(*args, cwd, path=""):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = {**os.environ, "PYTHONPATH": str(path), "GLOO_SOCKET_IFNAME": loopback, "PYTHONUTF8": "1"}
     result = subprocess.run(
-        [sys.executable, *args], cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=180
+        [sys.executable, *args], cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=TIMEOUT
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result

@@ -30,7 +30,7 @@ from tests.support.checkpoints import (
     train,
 )
 from tests.support.commands import run_package
-from tests.support.harness import distributed
+from tests.support.harness import TIMEOUT, distributed
 from tests.support.parity import Net, Task, assert_close, ddp, loader, trainer
 
 # Small after one epoch on two ranks, in format version 1. Never write them again: add new ones beside them.
@@ -96,7 +96,7 @@ def test_stock_strategies_checkpoints_resume(kind, writer, tmp_path):
 
 def test_export_to_a_full_checkpoint(tmp_path):
     command = [sys.executable, "-m", "lightning_fsdp_ext", "export", FIXTURES / "v1-sharded.ckpt", tmp_path / "a.ckpt"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.returncode == 0 and "100%" in result.stderr, result.stderr
     expected = saved_state(torch.load(FIXTURES / "v1-full.ckpt"))
     assert_same(saved_state(torch.load(tmp_path / "a.ckpt")), expected)

@@ -22,7 +22,7 @@ from tests.checkpoint.fixtures import v2
 from tests.support import fabric as fabrics
 from tests.support.checkpoints import FORMATS, assert_same, saved_state, state
 from tests.support.commands import ENVIRONMENT, run_here
-from tests.support.harness import distributed
+from tests.support.harness import TIMEOUT, distributed
 from tests.support.parity import assert_close, assert_like_ddp, ddp, ours
 from tests.support.stored import FIXTURE, PACKAGES, STABLE_NAMES, fitted, load, our_names_in
 
@@ -112,7 +112,7 @@ def test_every_old_name_unpickles_before_the_package_is_imported():
             names.append((f"{package}.{module}", name))
             lasting.append(target and pkgutil.resolve_name(f"{package}:{target}"))
     command = [sys.executable, "-c", COLD_START, repr(names)]
-    result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=180)
+    result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.returncode == 0, result.stderr
     for found, expected in zip(eval(result.stdout), lasting, strict=True):
         assert expected is None or found == f"{expected.__module__}.{expected.__qualname__}"

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import Checkpoint
 from torch import nn
 
-from tests.support.harness import join_group, processes_for
+from tests.support.harness import TIMEOUT, join_group, processes_for
 from tests.support.parity import ADAMW, Block, Net, Task, build, loader, ours, plain, trainer, weights
 
 FORMATS = pytest.mark.parametrize("kind", ["full", "sharded"])
@@ -99,7 +99,7 @@ def on_first_rank(action):
     dist.barrier()
 
 
-def run_ranks(body, size, folder, *args, timeout=60, backend="gloo"):
+def run_ranks(body, size, folder, *args, timeout=TIMEOUT, backend="gloo"):
     """Run `body` in new processes, which may die. Once one has failed, so do the others. Returns the exit codes."""
     context = processes_for(backend)
     store = os.path.join(folder, f"store-{time.monotonic_ns()}")

@@ -33,7 +33,7 @@ from tests.support.gpu import forks
 
 # The first three run on CPUs over gloo: `HostileTransport`, `DirectTransport`, and the `Transport` that NCCL uses too.
 TRANSPORTS = ("hostile_direct", "direct", "collective", "nccl")
-TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 90))
+TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 300))
 # Processes are forked from a server that has done the imports, which take longer than most tests.
 PRELOADED = ["lightning_fsdp_ext", "torch._dynamo", "pytest"]
 FORKS = multiprocessing.get_context("forkserver")

@@ -23,7 +23,10 @@ from ..compat.torch_private import is_view, tree_leaves
 
 _PRODUCTS = {*CAST_FUNCTIONS, operator.matmul}
 # The values and the gradients of these are the same, whether the weight is rounded before them or after.
-_TRANSPOSES = {torch.t, torch.transpose, Tensor.t, Tensor.transpose, Tensor.permute, Tensor.T, Tensor.mT}
+_TRANSPOSES = {
+    *(torch.t, torch.transpose, Tensor.t, Tensor.transpose, Tensor.permute),
+    *(Tensor.T, Tensor.mT, torch.ops.aten.numpy_T, torch.ops.aten.mT),  # Releases of torch record one or the other.
+}
 _RESHAPES = {Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.squeeze, Tensor.unsqueeze, Tensor.contiguous}
 _CASTS = {Tensor.to, Tensor.type_as, Tensor.bfloat16, Tensor.half}
 

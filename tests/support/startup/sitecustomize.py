@@ -42,5 +42,15 @@ USUAL_THRESHOLDS = gc.get_threshold()
 gc.set_threshold(200_000)
 sys.meta_path.insert(0, After("lightning_fsdp_ext", end_imports))
 
+
+def skip_extras_of_torchmetrics():
+    """No test needs its plots or its text models. Importing their libraries would take a quarter of a short process."""
+    flags = sys.modules["torchmetrics.utilities.imports"]
+    flags._MATPLOTLIB_AVAILABLE = False
+    flags._TRANSFORMERS_GREATER_EQUAL_4_4 = False
+
+
+sys.meta_path.insert(0, After("torchmetrics.utilities.imports", skip_extras_of_torchmetrics))
+
 if os.environ.get("SIMULATED_GPU"):
     sys.meta_path.insert(0, After("torch", lambda: importlib.import_module("tests.support.gpu.simulator")))
