@@ -177,19 +177,41 @@ def assign_data(block):
     block.up.weight.data = block.up.weight.data.clamp(-0.1, 0.1)
 
 
+def write_between_two_norms(block):
+    weight = block.up.weight
+    before = weight.norm()
+    torch.compiler.disable(weight.data.mul_)(0.9)
+    return weight.norm() / before
+
+
+def keep_a_view(block):
+    if not hasattr(block, "kept"):
+        block.kept = block.up.weight.detach().chunk(2)[0]
+    return block.kept.mean()
+
+
+def write_after_a_break(block):
+    row = block.up.weight.data[0]
+    torch._dynamo.graph_break()
+    row.mul_(0.9)
+
+
 class Writing(Block):
     def __init__(self, write):
         super().__init__()
         self.write = write
 
     def forward(self, x):
-        self.write(self)
-        return super().forward(x)
+        factor = self.write(self)
+        return super().forward(x) * (1 if factor is None else factor)
 
 
 @distributed()
-@pytest.mark.parametrize("write", [clamp_data, scale_without_gradients, assign_data])
-def test_a_compiled_block_may_write_to_its_weights(write):
+@pytest.mark.parametrize(
+    "write",
+    [clamp_data, scale_without_gradients, assign_data, write_between_two_norms, keep_a_view, write_after_a_break],
+)
+def test_a_compiled_block_may_write_to_a_weight_or_keep_a_view(write):
     """The oracle is not compiled, since torch's own graph gives other numbers after an assignment to `.data`."""
 
     def make(**options):
@@ -204,8 +226,9 @@ def test_a_compiled_block_may_write_to_its_weights(write):
     backend = Counting()
     assert_close(fit(partial(make, backend=backend), ours(), **options), expected)
     assert backend.sizes
-    with pytest.raises(Unsupported, match="write to none of them"):
-        fit(partial(make, backend="eager", fullgraph=True), ours(), **options)
+    if write in (clamp_data, keep_a_view):
+        with pytest.raises(Unsupported, match="write to or return none"):
+            fit(partial(make, backend="eager", fullgraph=True), ours(), **options)
 
 
 @distributed()

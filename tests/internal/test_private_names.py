@@ -114,7 +114,7 @@ TORCH = {
     "_recursive_to": lambda: load("torch.distributed.utils"),
     "_world": lambda: dist.distributed_c10d,
     "_get_backend": lambda: dist.ProcessGroup,
-    "_group_end _group_start": nccl_methods,
+    "_group_end|_coalescing_manager _group_start|_coalescing_manager": nccl_methods,
     "_get_default_store _set_pg_timeout|set_timeout": lambda: dist.distributed_c10d,
     "_allgather_base|all_gather_single _reduce_scatter_base|reduce_scatter_single": lambda: dist.ProcessGroup,
     "_HYBRID_SHARD_ZERO2": lambda: load("torch.distributed.fsdp").ShardingStrategy,

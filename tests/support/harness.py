@@ -17,6 +17,7 @@ import inspect
 import logging
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -131,6 +132,7 @@ class _Group:
         atexit.register(self.stop)
 
     def run(self, job):
+        self._signal(signal.SIGCONT)
         for pipe in self.pipes:
             pipe.send(job)
         pending = set(self.pipes)
@@ -149,7 +151,13 @@ class _Group:
         if pending or errors:
             self.stop()
             pytest.fail(errors[0] if errors else f"Timed out after {TIMEOUT} s.", pytrace=False)
+        # Each of gloo's groups wakes a thread 100 times a second. Idle ranks would take a seventh of the processor.
+        self._signal(signal.SIGSTOP)
         gpu.fail_on_races()
+
+    def _signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
 
     def stop(self):
         atexit.unregister(self.stop)

@@ -45,7 +45,7 @@ def refuse_full_graph() -> None:
         raise _RefusedWhileTracing(
             "fullgraph=True cannot hold this code in one graph, because fsdp_ext gathers, recomputes or updates "
             f"weights in the middle of it. Remove fullgraph=True, or compile each block:\n{_COMPILE_BLOCKS}\n"
-            "A block must lie within one unit, use only its own weights and write to none of them. "
+            "A block must lie within one unit, use only its own weights, and write to or return none of them. "
             "activation_checkpointing_policy must name the block itself. With expert_parallel=True, a block that has "
             "experts is never one graph."
         )

@@ -7,9 +7,9 @@ is complete, each use of the copy gets a real input, which a `Path` of attribute
 The invariant is that the compiler takes the weight itself for the source of that parameter. So outside the graph, as
 after a graph break or in a guard on `weight.grad`, the code finds the weight and none of its copies.
 
-A weight that cannot be in a graph is *opaque*: the compiler treats it as any Python object, and breaks the graph at
-each use. For example, a trace of `weight.data.clamp_(-1, 1)` writes to the copy. So the trace starts again with that
-weight opaque, and the write runs uncompiled, where it reaches the shard.
+A weight that a graph would write to, or return a view of, is *opaque*: the compiler treats it as any Python object, and
+breaks the graph at each use. For example, a trace of `weight.data.clamp_(-1, 1)` writes to the copy. So the trace
+starts again with that weight opaque, and the write runs uncompiled, where it reaches the shard.
 """
 
 from collections.abc import Callable
@@ -126,7 +126,7 @@ class _TracedWeight:
         )
 
     def finish(self, then: Callable[[], None]) -> None:
-        if self._is_written():
+        if self._needs_weight_itself():
             self._start_again()
         nodes: dict[Input, Node] = {}
         for user, chosen in self._rules.choose_inputs(self._weight, self._node).items():
@@ -151,11 +151,9 @@ class _TracedWeight:
             source = AttrSource(source, step) if isinstance(step, str) else GetItemSource(source, step)
         return source
 
-    def _is_written(self) -> bool:
-        """Whether the graph writes to the weight, to a view of it or to its `.data`, or gives it other `.data`."""
-        if self._node.meta["example_value"].untyped_storage() is not self._memory:
-            return True
-        return _writes_to(self._node)
+    def _needs_weight_itself(self) -> bool:
+        has_other_data = self._node.meta["example_value"].untyped_storage() is not self._memory
+        return has_other_data or _is_written_or_returned(self._node)
 
     def _start_again(self) -> None:
         refuse_full_graph()
@@ -164,18 +162,24 @@ class _TracedWeight:
         raise RestartAnalysis(restart_reason="a sharded weight cannot be an input of this graph")
 
 
-def _writes_to(node: Node) -> bool:
-    """`.data` has a version counter of its own, so this follows the nodes whose results share the node's memory.
+def _is_written_or_returned(node: Node) -> bool:
+    """Whether the graph writes to the node's memory or returns it, which must then be the weight's and not a copy's.
 
-    A write that it misses, such as a kernel's, reaches the gathered buffer, and is refused when the call ends.
+    A write that this misses, such as a kernel's, reaches a gathered copy, and is refused when the call ends.
     """
-    tensor = node.meta["example_value"]
-    if version(tensor):
+    tensors = _results(node)
+    if any(map(version, tensors)):
         return True
     for user in node.users:
+        if user.op == "output":
+            return True
         if takes(user.target) is TARGET and node in tree_leaves(user.args[:1]):  # A foreach operator bumps no version.
             return True
-        result = user.meta.get("example_value")
-        if isinstance(result, Tensor) and share_memory(result, tensor) and _writes_to(user):
+        is_alias = any(share_memory(result, tensor) for result in _results(user) for tensor in tensors)
+        if is_alias and _is_written_or_returned(user):
             return True
     return False
+
+
+def _results(node: Node) -> list[Tensor]:
+    return [value for value in tree_leaves(node.meta.get("example_value")) if isinstance(value, Tensor)]

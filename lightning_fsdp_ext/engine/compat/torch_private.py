@@ -283,11 +283,21 @@ def abort_nccl_groups(device: torch.device) -> None:
     if not groups:
         return
     groups.sort(key=names.__getitem__, reverse=True)
-    backend: Any = groups[0]._get_backend(device)
-    backend._group_start()
-    for group in groups:
-        group.abort()
-    backend._group_end()
+    with _one_nccl_call(groups[0], device):
+        for group in groups:
+            group.abort()
+
+
+@contextmanager
+def _one_nccl_call(group: Any, device: torch.device) -> Iterator[None]:
+    backend = group._get_backend(device)
+    if hasattr(backend, "_group_start"):
+        backend._group_start()
+        yield
+        backend._group_end()
+    else:  # The NCCL backend of torch 2.16 has only coalescing.
+        with dist.distributed_c10d._coalescing_manager(group, device if backend.supports_coalescing else None):
+            yield
 
 
 @never_compiled

@@ -190,7 +190,7 @@ class Use:
     """One weight in one call. Without `values`, it serves a recompute that runs outside its module's call."""
 
     # With a `__dict__`, the compiler would hold on to its values until the collector runs.
-    __slots__ = ("_master", "call", "flat", "is_taken", "param", "values")
+    __slots__ = ("call", "flat", "is_taken", "param", "values")
 
     def __init__(self, call: Call, param: Param, flat: Flat, values: Tensor | None) -> None:
         self.call = call
@@ -198,7 +198,6 @@ class Use:
         self.flat = flat
         self.values = values
         self.is_taken = False  # An operator has had `values` in the compute dtype.
-        self._master: Tensor | None = None
 
     def autocast_would_cast(self) -> bool:
         """Whether autocast is on, with the very dtype in which the weight is gathered."""
@@ -259,14 +258,16 @@ class Use:
     @never_traced
     def master(self) -> Tensor:
         """The weight's values in the master dtype, gathered once for the call."""
-        if self._master is None:
+        copies = self.param.master_copies
+        if self not in copies:
             weight: Any = self.param.tensor
             with without_torch_function(), torch.inference_mode(False), torch.enable_grad():
-                self._master = stand_in_for(weight)
-                source = source_of(weight, self._master.dtype)
-            self.call.forward.runtime.mesh.phases.keep((self._master, source))  # so that autograd saves only a position
-            self.call.copied.append((self._master, weight))
-        return self._master
+                copy = stand_in_for(weight)
+                source = source_of(weight, copy.dtype)
+            self.call.forward.runtime.mesh.phases.keep((copy, source))  # so that autograd saves only a position
+            self.call.copied.append((copy, weight))
+            copies[self] = copy
+        return copies[self]
 
     def forget_values(self) -> None:
         """The call has ended. The compiler leaves this object in a reference cycle, which must not hold the buffer.
@@ -274,7 +275,7 @@ class Use:
         A buffer that lives on is a follower, which each update gathers again, until this rank's collector runs.
         """
         self.values = None
-        self._master = None
+        self.param.master_copies.pop(self, None)
 
 
 def _may_point_into(result: Any, values: Tensor) -> bool:

@@ -75,6 +75,7 @@ class Param(Owner):
         self.flats: list[Flat] = []  # Its own flat buffer, and then perhaps that of a tied head.
         self.node: torch.autograd.graph.Node | None = None  # where autograd delivers its gradient
         self.is_updated = False  # by step_in_backward, in the step that is still running
+        self.master_copies: dict[object, Tensor] = {}  # for compiled graphs, by the running use that has gathered each
         self._sources: dict[Flat, WeightSource] = {}
         self._refusing_backward: RemovableHandle | None = None
 
@@ -161,7 +162,8 @@ class Param(Owner):
         return None
 
     def gathered_copies(self) -> list[Tensor]:
-        return [self._within(flat) for flat in self.flats if flat.buffer is not None]
+        in_buffers = [self._within(flat) for flat in self.flats if flat.buffer is not None]
+        return in_buffers + [alias(copy, (self.spec.numel,), (1,), 0) for copy in self.master_copies.values()]
 
     def escaped_buffers(self) -> list[Tensor]:
         return [buffer for flat in self.flats for buffer in flat.escaped_buffers()]

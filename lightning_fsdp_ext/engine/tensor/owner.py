@@ -135,7 +135,7 @@ class Owner(ABC):
 
     @abstractmethod
     def gathered_copies(self) -> list[Tensor]:
-        """The weight, flattened, in each buffer that is gathered now."""
+        """The weight, flattened, in each buffer that is gathered now, and in each copy that a running call has."""
 
     @abstractmethod
     def escaped_buffers(self) -> list[Tensor]:

@@ -17,6 +17,7 @@ import time
 import pytest
 import torch.distributed as dist
 
+from tests.support.harness import TIMEOUT
 from tests.support.programs import run
 from tests.support.programs.data import Hook, Node, Program, is_valid, stacks
 from tests.support.programs.draw import NODE_CHOICES, PROGRAM_CHOICES, draw, shrink, simpler, without
@@ -35,7 +36,7 @@ def parse(text):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_gives_the_numbers_of_ddp(seed):
-    if found := report(draw(seed), ranks=2 + seed % 2, shrinking=SHRINK):
+    if found := report(draw(seed), ranks=2 + seed % 2, shrinking=SHRINK, timeout=TIMEOUT):
         pytest.fail(f"Seed {seed} {found}", pytrace=False)
 
 
@@ -57,7 +58,7 @@ FOUND = [
 
 @pytest.mark.parametrize("program", FOUND, ids=range(len(FOUND)))
 def test_a_shrunk_program_gives_the_numbers_of_ddp(program):
-    assert attempt(program, 2) is None
+    assert attempt(program, 2, timeout=TIMEOUT) is None
 
 
 @pytest.mark.skipif(not (SEEDS or PASTED), reason="set PROGRAM_SEEDS or PROGRAM")
