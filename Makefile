@@ -2,9 +2,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The tests that run at once. Each worker keeps its ranks alive, which takes about 5 GiB. With 0, pytest runs them itself.
-WORKERS ?= 2
-PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo install test test-quick test-public test-gpu simulated-gpu lint bench
 
@@ -14,14 +11,14 @@ demo: $(VENV)/.installed-cli
 install: $(VENV)/.installed-dev
 
 test: $(VENV)/.installed-dev
-	$(PYTEST) -ra $(ARGS)
+	$(BIN)/python -m pytest -ra $(ARGS)
 
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --quick -x tests/engine tests/integration/test_training.py tests/internal/integration/test_training.py -k 'not scale.py and not any_model.py' $(ARGS)
 
 # The tests that use public names only.
 test-public: $(VENV)/.installed-dev
-	$(PYTEST) -ra --ignore tests/engine --ignore tests/internal $(ARGS)
+	$(BIN)/python -m pytest -ra --ignore tests/engine --ignore tests/internal $(ARGS)
 
 # On real GPUs where there are any, and otherwise on simulated ones.
 test-gpu: $(VENV)/.installed-dev

@@ -1,6 +1,5 @@
 import gc
 import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -17,7 +16,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "simulated_only: needs the simulated GPU's counters, so a real GPU skips it")
-    _keep_to_own_cores()
     folder = tempfile.TemporaryDirectory(prefix="tests-")
     config.add_cleanup(folder.cleanup)
     races = Path(folder.name, "races")
@@ -27,21 +25,6 @@ def pytest_configure(config):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(gpu.STARTUP), os.environ.get("PYTHONPATH")]))
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["HF_HUB_CACHE"] = os.path.join(folder.name, "hub")
-
-
-def _keep_to_own_cores():
-    """Each worker of pytest-xdist takes an equal share of the cores, which its ranks and subprocesses inherit.
-
-    Ranks mostly wait for each other. On a core that another test keeps busy, each such wait lasts a time slice.
-    """
-    worker = os.environ.get("PYTEST_XDIST_WORKER")
-    if worker is None or sys.platform != "linux":
-        return
-    index = int(worker.removeprefix("gw"))
-    count = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
-    cores = sorted(os.sched_getaffinity(0))
-    if index < count <= len(cores):
-        os.sched_setaffinity(0, cores[index::count])
 
 
 def pytest_collection_finish(session):

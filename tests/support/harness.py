@@ -2,6 +2,7 @@
 
 Starting ranks takes longer than most tests, so there is one group for each size and backend, and tests reuse it. A
 group in which a test has failed is killed, since its ranks may be out of step, and the next test starts a new one.
+Between its tests a group is suspended.
 
     @distributed(ranks=(2, 3))
     def test_something():  # runs on two ranks and then on three, and fails if any rank raises or warns
@@ -34,7 +35,7 @@ from tests.support.gpu import forks
 
 # The first three run on CPUs over gloo: `HostileTransport`, `DirectTransport`, and the `Transport` that NCCL uses too.
 TRANSPORTS = ("hostile_direct", "direct", "collective", "nccl")
-TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 300))
+TIMEOUT = int(os.environ.get("TEST_TIMEOUT", 180))
 # Processes are forked from a server that has done the imports, which take longer than most tests.
 PRELOADED = ["lightning_fsdp_ext", "torch._dynamo", "pytest"]
 FORKS = multiprocessing.get_context("forkserver")
@@ -151,7 +152,7 @@ class _Group:
         if pending or errors:
             self.stop()
             pytest.fail(errors[0] if errors else f"Timed out after {TIMEOUT} s.", pytrace=False)
-        # Each of gloo's groups wakes a thread 100 times a second. Idle ranks would take a seventh of the processor.
+        # Each of gloo's groups wakes a thread 100 times a second. Idle ranks would slow the other tests.
         self._signal(signal.SIGSTOP)
         gpu.fail_on_races()
 
