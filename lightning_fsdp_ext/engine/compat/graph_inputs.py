@@ -87,10 +87,23 @@ def _wrap(rules: Rules, builder: Any, weight: Tensor) -> Any:
     if not rules.is_shown(weight) or id(weight) in _opaque_weights(tracer):
         return _wrap_opaque(builder, weight)
     traced = _TracedWeight(tracer, builder.source, weight, rules)
-    # The compiler removes unused inputs once its graph is complete, and so this is the moment to choose them.
-    output = tracer.output
-    output.remove_unused_graphargs = partial(traced.finish, output.remove_unused_graphargs)
+    _traced_weights(tracer.output).append(traced)
     return traced.variable
+
+
+def _traced_weights(output: Any) -> "list[_TracedWeight]":
+    """Those of one graph. The compiler removes unused inputs once the graph is complete, so they finish just before."""
+    if "traced_weights" not in vars(output):
+        remove_unused_inputs = output.remove_unused_graphargs
+
+        def finish() -> None:
+            for traced in output.traced_weights:
+                traced.finish()
+            remove_unused_inputs()
+
+        output.traced_weights = []
+        output.remove_unused_graphargs = finish
+    return output.traced_weights
 
 
 def _opaque_weights(tracer: Any) -> set[int]:
@@ -99,6 +112,8 @@ def _opaque_weights(tracer: Any) -> set[int]:
 
 
 class _Unguarded(VariableBuilder):
+    """Its own guards would describe the copy that it is given, and would read each input, which may gather."""
+
     def install_guards(self, *guards: Any) -> dict[str, Any]:
         return {}
 
@@ -125,7 +140,8 @@ class _TracedWeight:
             self._source_at(rules.values).make_guard(GuardBuilder.TENSOR_MATCH),
         )
 
-    def finish(self, then: Callable[[], None]) -> None:
+    def finish(self) -> None:
+        """Give each use of the weight its input."""
         if self._needs_weight_itself():
             self._start_again()
         nodes: dict[Input, Node] = {}
@@ -136,7 +152,6 @@ class _TracedWeight:
             user.replace_input_with(self._node, nodes[chosen])
         if not self._node.users:
             self._copy.untyped_storage().resize_(0)  # The compiler holds on to the copy while it compiles.
-        then()
 
     def _add_input(self, new: Input) -> tuple[Tensor, Any]:
         """Its example is a copy. Given the gathered buffer, the compiler would see that all weights share memory."""
